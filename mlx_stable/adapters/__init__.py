@@ -1,0 +1,1 @@
+"""LoRA layers and their file format."""

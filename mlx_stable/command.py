@@ -1,0 +1,78 @@
+"""What all commands share: flags derived from the options, --json, and exit statuses."""
+
+import argparse
+import json
+import signal
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from mlx_stable import config, console
+from mlx_stable.errors import InputError, Interrupted, UnstableTrainingError
+
+
+@dataclass(frozen=True)
+class Result:
+    summary: dict[str, Any]
+    """What --json prints."""
+    status: int = 0
+
+
+def make_parser(name: str, description: str | None, groups: Iterable[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"mlx-stable {name}", description=description, allow_abbrev=False)
+    parser.add_argument("--json", action="store_true", help="print one JSON object on standard output")
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of options; flags override it")
+    sections: dict[str, Any] = {}
+    for option in (config.FIELDS[name] for name in config.names_in(groups)):
+        group, kinds = option.metadata["group"], config.kinds(option.name)
+        if group not in sections:
+            sections[group] = parser.add_argument_group(group)
+        text = option.metadata["help"].replace("%", "%%")
+        if kinds == [bool]:
+            sections[group].add_argument(
+                config.flag(option.name), action="store_true", default=None, help=text
+            )
+            continue
+        metavar = "|".join(
+            kind if isinstance(kind, str) else {int: "N", float: "X"}.get(kind, "TEXT") for kind in kinds
+        )
+        text += "" if option.default is None else f" (default: {option.default})"
+        sections[group].add_argument(config.flag(option.name), metavar=metavar, help=text)
+    return parser
+
+
+def run(
+    parser: argparse.ArgumentParser, argv: Sequence[str] | None, action: Callable[[dict[str, Any]], Result]
+) -> int:
+    """Parse, call `action` with the flags, and turn its outcome into an exit status."""
+    given = vars(parser.parse_args(argv))
+    as_json = given.pop("json")
+    previous = signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        with redirect_stdout(sys.stderr) if as_json else nullcontext():
+            result = action(given)
+    except InputError as error:
+        result = _failure(str(error), 2)
+    except UnstableTrainingError as error:
+        result = _failure(str(error), 3)
+    except KeyboardInterrupt as error:
+        stop = error if isinstance(error, Interrupted) else Interrupted(signal.SIGINT)
+        console.note(str(stop))
+        result = Result({"error": str(stop)}, 128 + stop.number)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if as_json:
+        print(json.dumps(result.summary, allow_nan=False))
+    return result.status
+
+
+def _failure(message: str, status: int) -> Result:
+    console.stderr.print(console.printable(f"Error: {message}"), style="red")
+    return Result({"error": message}, status)
+
+
+def _interrupt(number: int, _: FrameType | None) -> None:
+    raise Interrupted(number)

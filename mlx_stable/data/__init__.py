@@ -1,0 +1,1 @@
+"""Users' files -> `Example`. Knows no model and no MLX."""

@@ -1,0 +1,26 @@
+"""The column names that are recognised. Within a list, the earliest one present is used."""
+
+import re
+
+CHAT = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog", "texts")
+QUESTION = ("question", "query", "prompt", "instruction", "problem", "input")
+ANSWER = ("answer", "response", "completion", "output", "solution", "target")
+CAPTION = ("caption", "text", "description")
+LABEL = ("label", "class", "category")
+SYSTEM = ("system", "system_prompt")
+IMAGE = (
+    *("image", "images", "image_path", "image_paths", "image_file", "image_files", "image_name"),
+    *("image_filename", "img", "imgs", "img_path", "img_name", "photo", "photos", "picture", "pictures"),
+    *("file_name", "file_names", "image_url", "image_urls", "jpg", "png"),
+)
+IMAGE_IF_IT_LOOKS_LIKE_ONE = ("filename", "file", "files", "file_path", "filepath", "path", "url", "image_id")
+NUMBERED_IMAGE = re.compile(r"(?:image|img)_?(\d{1,3})")
+KNOWN = {*CHAT, *QUESTION, *ANSWER, *CAPTION, *LABEL, *SYSTEM, *IMAGE, *IMAGE_IF_IT_LOOKS_LIKE_ONE}
+
+PROMPT_FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w -]*)\}")
+"""`{column}` in --prompt. Other braces, as in a JSON example, stay as they are."""
+
+
+def canonical(name: object) -> str:
+    """`Image Path`, `image-path` and `image_path` are one name."""
+    return re.sub(r"[\s-]+", "_", str(name).strip().casefold())

@@ -1,0 +1,35 @@
+"""One training example, whatever layout it came in."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class ImageSource:
+    """An image that has not been read: a file, or bytes embedded in the data."""
+
+    label: str
+    """How messages refer to it."""
+    content: Path | bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    """system, user or assistant; or "text" for a row that is plain text and no chat."""
+    parts: tuple[str | ImageSource, ...]
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+
+@dataclass(frozen=True)
+class Example:
+    turns: tuple[Turn, ...]
+    remarks: tuple[str, ...] = ()
+    """What the user should know about how the row was read."""
+
+    @property
+    def images(self) -> list[ImageSource]:
+        return [part for turn in self.turns for part in turn.parts if isinstance(part, ImageSource)]

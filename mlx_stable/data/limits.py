@@ -1,0 +1,11 @@
+"""Sizes past which input is refused. All are far above real use; docs/data.md lists them."""
+
+IMAGE_PIXELS = 120_000_000
+IMAGE_BYTES = 500_000_000
+DOWNLOAD_BYTES = 50_000_000
+DOWNLOAD_SECONDS = 20
+ROW_BYTES = 64_000_000
+ROW_TEXT_CHARACTERS = 1_000_000
+ROW_IMAGES = 256
+JSON_FILE_BYTES = 1_000_000_000
+NESTING = 32

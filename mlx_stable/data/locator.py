@@ -1,0 +1,125 @@
+"""Whatever a row holds for an image -> an `ImageSource`."""
+
+import base64
+import http.client
+import io
+import os
+import threading
+import time
+import unicodedata
+import urllib.parse
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from mlx_stable import console, storage
+from mlx_stable.data import images, limits
+from mlx_stable.data.example import ImageSource
+from mlx_stable.errors import BadRow
+
+_EMBEDDED = "the embedded image"
+
+
+def looks_like_image(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and looks_like_image(value[0])
+    if isinstance(value, dict):
+        return "bytes" in value and "path" in value
+    if isinstance(value, str | os.PathLike):
+        text = str(value).strip().lower()
+        return text.startswith("data:image/") or text.partition("?")[0].rstrip("\"']").endswith(
+            images.SUFFIXES
+        )
+    return isinstance(value, Image.Image)
+
+
+class ImageLocator:
+    def __init__(self, image_root: Path | None, download_dir: Path | None) -> None:
+        """URLs are refused unless there is a `download_dir` to keep them in."""
+        self._image_root, self._download_dir = image_root, download_dir
+        self._lock = threading.Lock()
+        self._failed_downloads: dict[str, str] = {}
+
+    def locate(self, value: Any, folder: Path) -> ImageSource:
+        if isinstance(value, dict):
+            value = next((value[key] for key in ("bytes", "path", "url") if value.get(key)), value)
+        if isinstance(value, bytes):
+            return ImageSource(_EMBEDDED, value)
+        if isinstance(value, Image.Image):
+            return self._from_memory(value)
+        if not isinstance(value, str | os.PathLike):
+            raise BadRow(f"{console.excerpt(value)} is not an image. Give a path, a data URI or image bytes.")
+        text = str(value).strip()
+        scheme = text[:8].lower()
+        if scheme.startswith("data:"):
+            try:
+                return ImageSource(_EMBEDDED, base64.b64decode(text.partition(",")[2]))
+            except ValueError as error:
+                raise BadRow(
+                    f"the image's data URI is not valid base64 ({error}). Encode it again."
+                ) from error
+        if scheme.startswith(("http://", "https://")):
+            return ImageSource(f"the image {console.excerpt(text, 200)}", self._download(text))
+        if scheme.startswith("file://"):
+            text = urllib.parse.unquote(text[len("file://") :])
+        path = self._find(text, self._image_root or folder)
+        return ImageSource(f"the image {path}", path)
+
+    def _from_memory(self, image: Image.Image) -> ImageSource:
+        buffer = io.BytesIO()
+        with self._lock:  # Rows may share an image, and Pillow's lazy loading is not thread-safe.
+            try:
+                images.to_rgb(image).save(buffer, "PPM")
+            except (OSError, ValueError) as error:
+                raise BadRow(f"the in-memory image cannot be read ({error}). Open it again.") from error
+        return ImageSource(_EMBEDDED, buffer.getvalue())
+
+    def _find(self, name: str, folder: Path) -> Path:
+        # os.path, unlike pathlib, takes an impossible name or an unknown ~user as simply absent.
+        spellings = [name, name.replace("\\", "/")]
+        spellings += [unicodedata.normalize(form, spellings[1]) for form in ("NFC", "NFD")]
+        for root in (folder, folder / "images"):
+            for spelling in dict.fromkeys(spellings):
+                path = root / (os.path.expanduser(spelling) if spelling.startswith("~/") else spelling)  # noqa: PTH111
+                if os.path.isfile(path):  # noqa: PTH113
+                    return path
+        raise BadRow(
+            f"the image {console.excerpt(name, 200)} is missing from {folder}. "
+            "Correct the path, or name the images' folder with --image-root."
+        )
+
+    def _download(self, url: str) -> Path:
+        quoted = console.excerpt(url, 200)
+        if self._download_dir is None:
+            raise BadRow(f"the image {quoted} is a URL. Pass --fetch-image-urls to download it.")
+        path = self._download_dir / storage.digest_values(url)
+        with self._lock:
+            if url not in self._failed_downloads and not path.exists():
+                try:
+                    self._download_dir.mkdir(parents=True, exist_ok=True)
+                    content = _fetch(url)
+                    images.verified_size(content, "what came back")  # Never keep an error page.
+                    storage.write_atomically(path, content)
+                except (OSError, ValueError, http.client.HTTPException) as error:
+                    self._failed_downloads[url] = str(error)
+        if url in self._failed_downloads:
+            raise BadRow(
+                f"the image {quoted} did not download ({self._failed_downloads[url]}). Check the URL."
+            )
+        return path
+
+
+def _fetch(url: str) -> bytes:
+    deadline, content = time.monotonic() + limits.DOWNLOAD_SECONDS, bytearray()
+    escaped = urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;=")
+    request = urllib.request.Request(escaped, headers={"User-Agent": "mlx_stable"})
+    with urllib.request.urlopen(request, timeout=limits.DOWNLOAD_SECONDS) as response:
+        while block := response.read1(1 << 16):
+            content += block
+            if len(content) > limits.DOWNLOAD_BYTES:
+                raise ValueError(f"it is over the limit of {limits.DOWNLOAD_BYTES // 10**6} MB")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"it took over {limits.DOWNLOAD_SECONDS} s")
+    return bytes(content)

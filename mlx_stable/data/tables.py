@@ -1,0 +1,120 @@
+"""Random access to raw records, in memory that does not grow with their size."""
+
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from mlx_stable.data.text_files import require_shallow
+from mlx_stable.errors import BadRow
+
+
+@dataclass(frozen=True)
+class Record:
+    file: str
+    row: int
+    values: Any
+    """The row's columns, or the `BadRow` that says why they could not be read."""
+    folder: Path
+    """Where its relative image paths start."""
+
+
+class Table(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Record: ...
+
+
+class SpooledTable:
+    """Records parsed once into a private temporary file. Editing the original mid-run changes nothing."""
+
+    def __init__(self, file: str, folder: Path, records: Iterable[tuple[int, Any]]) -> None:
+        self._file, self._folder = file, folder
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the table
+        weakref.finalize(self, self._spool.close)
+        self._offsets = array("q", [0])
+        for row, values in records:
+            try:
+                require_shallow(values)
+            except BadRow as error:
+                values = error
+            self._offsets.append(self._offsets[-1] + self._spool.write(pickle.dumps((row, values))))
+        self._spool.flush()
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Record:
+        start, end = self._offsets[index], self._offsets[index + 1]
+        row, values = pickle.loads(os.pread(self._spool.fileno(), end - start, start))
+        return Record(self._file, row, values, self._folder)
+
+
+class SequenceTable:
+    """A list of dicts, or anything else that can be indexed."""
+
+    def __init__(self, file: str, folder: Path, rows: Sequence[Any]) -> None:
+        self._file, self._folder, self._rows = file, folder, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Record:
+        return Record(self._file, index + 1, self._rows[index], self._folder)
+
+
+class ArrowTable(SequenceTable):
+    """A `datasets.Dataset`, with its images left encoded and its class labels as names."""
+
+    def __init__(self, file: str, folder: Path, dataset: Any) -> None:
+        import datasets
+
+        if dataset.format["type"] != "custom":  # A user's own transform must still see decoded images.
+            dataset = dataset.with_format(None)  # A copy, so the caller's features stay as they were.
+            _stop_decoding(dataset.features)
+        super().__init__(file, folder, dataset)
+        features = dataset.features.items()
+        self._classes = {name: kind.names for name, kind in features if isinstance(kind, datasets.ClassLabel)}
+
+    def __getitem__(self, index: int) -> Record:
+        record = super().__getitem__(index)
+        for column, names in self._classes.items():
+            if isinstance(number := record.values.get(column), int):
+                record.values[column] = names[number] if 0 <= number < len(names) else None
+        return record
+
+
+def _stop_decoding(feature: Any) -> None:
+    if isinstance(feature, dict):
+        for child in feature.values():
+            _stop_decoding(child)
+    elif hasattr(feature, "feature"):
+        _stop_decoding(feature.feature)
+    elif type(feature).__name__ in ("Image", "Audio", "Video"):
+        feature.decode = False
+
+
+class JoinedTable:
+    """Ranges of other tables, end to end."""
+
+    def __init__(self, pieces: list[tuple[Table, range]]) -> None:
+        self._pieces = pieces
+
+    @classmethod
+    def of(cls, tables: Iterable[Table]) -> "JoinedTable":
+        return cls([(table, range(len(table))) for table in tables])
+
+    def __len__(self) -> int:
+        return sum(len(rows) for _, rows in self._pieces)
+
+    def __getitem__(self, index: int) -> Record:
+        for table, rows in self._pieces:
+            if index < len(rows):
+                return table[rows[index]]
+            index -= len(rows)
+        raise IndexError(index)

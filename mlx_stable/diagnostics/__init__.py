@@ -1,0 +1,1 @@
+"""The probe, the self-test and the report."""

@@ -1,0 +1,37 @@
+"""Failures that a user can act on. Commands print them without a traceback."""
+
+import signal
+from dataclasses import dataclass
+
+
+class InputError(ValueError):
+    """The options, data, model or output folder cannot be used. Exit status 2."""
+
+
+class UnstableTrainingError(RuntimeError):
+    """Training could not stay finite. Exit status 3."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the command. Exit status 128 plus its number."""
+
+    def __init__(self, number: int, detail: str = "") -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}. {detail}".strip())
+        self.number = number
+
+
+class BadRow(InputError):
+    """The cause and fix for one row, raised where the file and row are not known."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A finding about the data. `row` counts from 1, and is None for a whole file."""
+
+    file: str
+    row: int | None
+    message: str
+
+    def __str__(self) -> str:
+        place = self.file if self.row is None else f"{self.file}, row {self.row}"
+        return f"{place}: {self.message}"

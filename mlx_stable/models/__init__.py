@@ -1,0 +1,1 @@
+"""Loading, the stateless decoder, and one short file for each model family."""

@@ -1,0 +1,137 @@
+"""Idefics3, SmolVLM and SmolVLM2: a SigLIP tower whose features replace image tokens in a Llama decoder."""
+
+import math
+from typing import Any, ClassVar
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_stable.models import encoder
+from mlx_stable.models.base import Model, Row, TowerWork, replace_image_tokens
+from mlx_stable.models.decoder import Inputs
+from mlx_stable.models.images import ImagePlan, ImageRecipe, Size, shrink_to_fit
+
+_PROCESSOR_SIZE_LIMIT = 4096
+
+
+class Idefics3Recipe(ImageRecipe):
+    image_token = "<image>"
+    defaults: ClassVar[dict[str, Any]] = {
+        "resample": 1,
+        "size": {"longest_edge": 1456},
+        "max_image_size": {"longest_edge": 364},
+        "image_seq_len": 169,
+        "do_resize": True,
+        "do_image_splitting": True,
+    }
+
+    def plan(self, size: Size) -> ImagePlan:
+        tile = self.settings["max_image_size"]["longest_edge"]
+        first = self._first_resize(size)
+        if not (self.splitting and self.settings["do_image_splitting"]):
+            return ImagePlan((first, (tile, tile)), (1, 1), (tile, tile))
+        ratio = first[1] / first[0]
+        long = math.ceil(max(first) / tile)
+        short = max(math.ceil(int(long * tile / ratio if ratio >= 1 else long * tile * ratio) / tile), 1)
+        rows, columns = (short, long) if ratio >= 1 else (long, short)
+        return ImagePlan(
+            (first, (rows * tile, columns * tile)), (rows, columns), (tile, tile), thumbnail=long > 1
+        )
+
+    def _first_resize(self, size: Size) -> Size:
+        target = self.settings["size"]
+        if not self.settings["do_resize"] or not target.get("longest_edge"):
+            fixed = (target["height"], target["width"]) if self.settings["do_resize"] else size
+            return shrink_to_fit(fixed, self.max_size or max(fixed))
+        ratio = size[1] / size[0]
+        long = min(target["longest_edge"], self.max_size or target["longest_edge"])
+        short = int(long / ratio if ratio >= 1 else long * ratio)
+        short = max(short + short % 2, 1)
+        return shrink_to_fit((short, long) if ratio >= 1 else (long, short), _PROCESSOR_SIZE_LIMIT)
+
+    def placeholder(self, plan: ImagePlan) -> str:
+        fence, slots = "<fake_token_around_image>", self.image_token
+        whole = f"{fence}<global-img>{slots}{fence}"
+        if not plan.thumbnail:
+            return whole
+        rows, columns = (range(1, count + 1) for count in plan.grid)
+        lines = ["".join(f"{fence}<row_{row}_col_{column}>{slots}" for column in columns) for row in rows]
+        return "\n".join([*lines, "", whole])
+
+    def run_length(self, plan: ImagePlan) -> int:
+        return self.settings["image_seq_len"]
+
+
+class Idefics3(Model):
+    recipe = Idefics3Recipe
+    decoder_path = "language_model"
+    renames: ClassVar[dict[str, str]] = {
+        "model.text_model.": "language_model.",
+        "model.": "",
+        "lm_head.": "language_model.lm_head.",
+    }
+
+    def __init__(self, module: Any, config: dict[str, Any], dtype_name: str) -> None:
+        super().__init__(module, config, dtype_name)
+        # mlx-vlm leaves this one norm at MLX's default epsilon.
+        module.vision_model.post_layernorm.eps = config["vision_config"]["layer_norm_eps"]
+
+    def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
+        side = plan.tile[0] // self.config["vision_config"]["patch_size"]
+        return self._encode(tiles, np.ones((len(tiles), side, side), bool)).flatten(0, 1)
+
+    def tower_work(self, plan: ImagePlan) -> TowerWork:
+        vision = self.config["vision_config"]
+        patches = (plan.tile[0] // vision["patch_size"]) ** 2
+        features = plan.tiles * patches // self.config["scale_factor"] ** 2
+        return TowerWork(
+            plan.tiles,
+            patches,
+            features,
+            vision["hidden_size"],
+            vision["num_attention_heads"],
+            vision["num_hidden_layers"],
+        )
+
+    def _encode(self, tiles: mx.array, real_patches: np.ndarray) -> mx.array:
+        tower, connector, precision = self.module.vision_model, self.module.connector, self.precision
+        patchify = tower.embeddings.patch_embedding
+        positions = _positions(real_patches, tower.embeddings.num_patches_per_side)
+        hidden = precision.run(patchify, patchify, tiles).flatten(1, 2)
+        hidden = hidden + tower.embeddings.position_embedding(mx.array(positions))
+        mask = None if real_patches.all() else mx.array(real_patches.reshape(len(tiles), 1, 1, -1))
+        activation = self.config["vision_config"]["hidden_act"]
+        for layer in tower.encoder.layers:
+            attention = layer.self_attn
+            normed = layer.layer_norm1(hidden)
+            hidden = hidden + encoder.attention(precision, attention, attention.out_proj, normed, mask)
+            hidden = hidden + encoder.mlp(precision, layer.mlp, activation, layer.layer_norm2(hidden))
+        return precision.run(connector, connector, tower.post_layernorm(hidden))
+
+    def attach_images(self, rows: list[Row], inputs: Inputs) -> None:
+        replace_image_tokens(rows, inputs, self.config["image_token_id"])
+
+    def read_processor_images(self, rows: list[Row], arrays: dict[str, np.ndarray], real: np.ndarray) -> None:
+        pixels, patch = arrays["pixel_values"], self.config["vision_config"]["patch_size"]
+        masks = arrays.get("pixel_attention_mask", np.ones_like(pixels[:, :, 0]))
+        down, across = (side // patch for side in pixels.shape[-2:])
+        for row, tiles, mask in zip(rows, pixels, masks, strict=True):
+            used = tiles.any(axis=(1, 2, 3))  # The processor pads a row with all-zero tiles.
+            if used.any():
+                cropped = mask[used, : down * patch, : across * patch]
+                real_patches = cropped.reshape(-1, down, patch, across, patch).any(axis=(2, 4))
+                channels_last = mx.array(tiles[used].transpose(0, 2, 3, 1), mx.float32)
+                row.features = [self._encode(channels_last, real_patches).flatten(0, 1)]
+
+
+def _positions(real_patches: np.ndarray, side: int) -> np.ndarray:
+    """Stretch each tile's real patches over the position table, rounding in float32 as transformers does."""
+    boundaries = np.arange(1 / side, 1.0, 1 / side).astype(np.float32)
+
+    def buckets(real: np.ndarray) -> np.ndarray:
+        step = 1 / real.sum(axis=1, keepdims=True).astype(np.float32)
+        fractions = np.minimum(np.arange(real.shape[1], dtype=np.float32) * step, np.float32(1 - 1e-6))
+        return np.searchsorted(boundaries, fractions, side="right")
+
+    grid = buckets(real_patches[:, :, 0])[:, :, None] * side + buckets(real_patches[:, 0, :])[:, None, :]
+    return np.where(real_patches, grid, 0).reshape(len(grid), -1)

@@ -1,0 +1,188 @@
+"""Llama 3.2 Vision: a Llama decoder with gated cross-attention layers that read a tiled vision tower."""
+
+import math
+from typing import Any, ClassVar
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_stable.models import decoder, encoder, ops
+from mlx_stable.models.base import Model, Row, TowerWork
+from mlx_stable.models.decoder import Context, Inputs
+from mlx_stable.models.images import ImagePlan, ImageRecipe, Size, shrink_to_fit
+from mlx_stable.models.layout import select
+
+
+def _grids(max_tiles: int) -> list[Size]:
+    """Every arrangement of tiles, in the order that numbers the aspect ratios."""
+    sides = range(1, max_tiles + 1)
+    return [(rows, columns) for rows in sides for columns in sides if rows * columns <= max_tiles]
+
+
+class MllamaRecipe(ImageRecipe):
+    image_token = "<|image|>"
+    defaults: ClassVar[dict[str, Any]] = {"resample": 2, "size": {"height": 224}, "max_image_tiles": 4}
+
+    def plan(self, size: Size) -> ImagePlan:
+        tile = self.settings["size"]["height"]
+        height, width = capped = shrink_to_fit(size, self.max_size or max(size))
+        grids = _grids(self.settings["max_image_tiles"] if self.splitting else 1)
+        scales = {grid: min(grid[0] * tile / height, grid[1] * tile / width) for grid in grids}
+        # The least enlargement, or failing that the least reduction, on the fewest tiles.
+        best = min((scale for scale in scales.values() if scale >= 1), default=max(scales.values()))
+        grid = min((grid for grid in grids if scales[grid] == best), key=math.prod)
+        tall, wide = min(max(height, tile), grid[0] * tile), min(max(width, tile), grid[1] * tile)
+        if wide / width < tall / height:
+            tall = min(math.floor(height * (wide / width)) or 1, tall)
+        else:
+            wide = min(math.floor(width * (tall / height)) or 1, wide)
+        return ImagePlan((capped, (tall, wide)), grid, (tile, tile))
+
+
+class Mllama(Model):
+    recipe = MllamaRecipe
+    decoder_path = "language_model.model"
+    images_reach_earlier_tokens = True
+    renames: ClassVar[dict[str, str]] = {
+        "model.language_model.": "language_model.model.",
+        "model.vision_model.": "vision_tower.",
+        "vision_model.": "vision_tower.",
+        "model.": "",
+        "lm_head.": "language_model.lm_head.",
+    }
+
+    @classmethod
+    def adapt_config(cls, config: dict[str, Any]) -> None:
+        vision = config["vision_config"]
+        vision["num_attention_heads"] = vision["attention_heads"]
+        vision["max_aspect_ratio_id"] = len(vision["supported_aspect_ratios"])
+
+    def __init__(self, module: Any, config: dict[str, Any], dtype_name: str) -> None:
+        super().__init__(module, config, dtype_name)
+        self.tower = module.vision_tower
+        # Transformers does not apply the config's epsilon to these two.
+        self.tower.layernorm_pre.eps = self.tower.layernorm_post.eps = 1e-5
+
+    def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
+        slots = self.tower.max_num_tiles
+        padded = mx.pad(tiles, [(0, slots - plan.tiles), (0, 0), (0, 0), (0, 0)])
+        return self._encode(padded, _grids(slots).index(plan.grid) + 1, np.arange(slots) < plan.tiles)
+
+    def tower_work(self, plan: ImagePlan) -> TowerWork:
+        patches = self.tower.max_num_tiles * self.tower.num_patches
+        vision = self.config["vision_config"]
+        layers = vision["num_hidden_layers"] + vision["num_global_layers"]
+        return TowerWork(1, patches, patches, vision["hidden_size"], vision["attention_heads"], layers)
+
+    def cross_attended_tokens(self, layer: nn.Module, images: int, tower: TowerWork | None) -> int:
+        return images * tower.features if tower and "cross_attn" in layer else 0
+
+    def _encode(self, tiles: mx.array, aspect_ratio: int, real_tiles: np.ndarray) -> mx.array:
+        """(tiles, patches, width) features of one image."""
+        tower, ratio, slots = self.tower, mx.array([[aspect_ratio]]), len(tiles)
+        hidden = self.precision.run(tower.patch_embedding, tower.patch_embedding, tiles).flatten(1, 2)
+        hidden = tower.pre_tile_positional_embedding(hidden[None], ratio)
+        class_token = mx.broadcast_to(tower.class_embedding, (1, slots, 1, hidden.shape[-1]))
+        hidden = tower.gated_positional_embedding(mx.concatenate([class_token, hidden], axis=2), ratio)
+        # The model was trained with patches padded to a multiple of 8, and with a mask that hides padding
+        # only from other padding. Both change its output, so both stay.
+        patches, extra = hidden.shape[2], -hidden.shape[2] % 8
+        hidden = mx.pad(tower.layernorm_pre(hidden), [(0, 0), (0, 0), (0, extra), (0, 0)])
+        real = mx.array((real_tiles[:, None] & (np.arange(patches + extra) < patches)).reshape(-1))
+        mask, tiled = real[:, None] | real[None, :], hidden.shape
+
+        hidden, kept = hidden.flatten(1, 2), []
+        for layer in tower.transformer.layers:
+            hidden = self._vision_layer(layer, hidden, mask)
+            kept.append(hidden)
+        hidden = tower.post_tile_positional_embedding(tower.layernorm_post(hidden).reshape(tiled), ratio)
+        hidden = hidden.flatten(1, 2)
+        for layer in tower.global_transformer.layers:
+            hidden = self._vision_layer(layer, hidden, mask)
+        earlier = mx.stack([kept[index] for index in tower.intermediate_layers_indices], axis=-1).flatten(2)
+        joined = mx.concatenate([hidden, earlier], axis=-1).reshape(slots, patches + extra, -1)
+        projector = self.module.multi_modal_projector
+        return self.precision.run(projector, projector, joined[:, :patches])
+
+    def _vision_layer(self, layer: nn.Module, hidden: mx.array, mask: mx.array) -> mx.array:
+        gates = (mx.tanh(layer.gate_attn), mx.tanh(layer.gate_ffn)) if layer.is_gated else (1, 1)
+        attention, activation = layer.self_attn, self.config["vision_config"]["hidden_act"]
+        normed = layer.input_layernorm(hidden)
+        hidden = hidden + gates[0] * encoder.attention(
+            self.precision, attention, attention.o_proj, normed, mask
+        )
+        normed = layer.post_attention_layernorm(hidden)
+        return hidden + gates[1] * encoder.mlp(self.precision, layer.mlp, activation, normed)
+
+    def attach_images(self, rows: list[Row], inputs: Inputs) -> None:
+        images, slots = max(len(row.features) for row in rows), self.tower.max_num_tiles
+        visible = np.zeros((*inputs["sources"].shape, images, slots), bool)
+        for seen, row in zip(visible, rows, strict=True):
+            tiles = self._visible_tiles(row) if row.visible_tiles is None else row.visible_tiles
+            seen[: len(tiles), : len(row.features)] = tiles
+        sighted = visible.any(axis=(2, 3))
+        for seen, row, sees in zip(visible, rows, sighted, strict=True):
+            # As in transformers, a token before the first image attends to every tile of its own row.
+            # So no attention row is ever wholly masked.
+            seen[~sees, : max(len(row.features), 1)] = True
+        blank = mx.zeros_like(next(row.features[0] for row in rows if row.features))
+        stacks = [mx.stack(row.features + [blank] * (images - len(row.features))) for row in rows]
+        has_image = np.broadcast_to(np.array([[bool(row.features)] for row in rows]), sighted.shape)
+        inputs["image_states"] = mx.stack(stacks).flatten(1, 3)
+        inputs["visible_tiles"] = mx.array(visible.reshape(*sighted.shape, -1))
+        inputs["branch_gates"] = mx.array(np.stack([has_image, sighted], axis=-1))
+
+    def _visible_tiles(self, row: Row) -> np.ndarray:
+        """A run of adjacent image tokens is seen from each of them until the next run starts."""
+        starts = np.flatnonzero(row.token_ids == self.config["image_token_index"])
+        visible = np.zeros((len(row.token_ids), len(row.plans), self.tower.max_num_tiles), bool)
+        end = len(row.token_ids)
+        for image in reversed(range(len(row.plans))):
+            if image + 1 < len(starts) and starts[image + 1] > starts[image] + 1:
+                end = starts[image + 1]
+            visible[starts[image] : end, image, : row.plans[image].tiles] = True
+        return visible
+
+    def layer(self, layer: nn.Module, hidden: mx.array, context: Context, only: mx.array | None) -> mx.array:
+        if "cross_attn" not in layer:
+            return decoder.causal_layer(layer, hidden, context, only)
+        if "image_states" not in context.inputs:
+            return select(hidden, only)
+        attention, layout, inputs = layer.cross_attn, context.layout, context.inputs
+
+        def block(x: mx.array) -> mx.array:
+            states = inputs["image_states"].astype(x.dtype)
+            queries = ops.split_heads(layout.spread(attention.q_proj(x)), context.heads)
+            keys = ops.split_heads(attention.k_proj(states), context.key_value_heads)
+            values = ops.split_heads(attention.v_proj(states), context.key_value_heads)
+            queries, keys = (
+                decoder.in_float32(attention.q_norm, queries),
+                decoder.in_float32(attention.k_norm, keys),
+            )
+            mask = mx.repeat(inputs["visible_tiles"], self.tower.num_patches, axis=-1)[:, None]
+            return attention.o_proj(layout.collect(ops.attend(queries, keys, values, mask), only))
+
+        # The gates make a text-only row in a mixed batch skip this layer, as it does alone.
+        has_image, sighted = mx.split(layout.collect(inputs["branch_gates"], only), 2, axis=-1)
+        attended = context.precision.run(attention, block, layer.input_layernorm(hidden))
+        hidden = select(hidden, only) + has_image * mx.tanh(layer.cross_attn_attn_gate) * attended
+        return hidden + sighted * mx.tanh(layer.cross_attn_mlp_gate) * decoder.gated_mlp(
+            layer, hidden, context
+        )
+
+    def read_processor_images(self, rows: list[Row], arrays: dict[str, np.ndarray], real: np.ndarray) -> None:
+        pixels = arrays["pixel_values"].transpose(0, 1, 2, 4, 5, 3)
+        masks = arrays.get("cross_attention_mask", np.ones((*real.shape, *pixels.shape[1:3])))
+        for index, row in enumerate(rows):
+            images = zip(
+                pixels[index],
+                arrays["aspect_ratio_ids"][index],
+                arrays["aspect_ratio_mask"][index],
+                strict=True,
+            )
+            row.features = [
+                self._encode(mx.array(tiles, mx.float32), int(ratio), used > 0)
+                for tiles, ratio, used in images
+            ]
+            row.visible_tiles = masks[index][real[index]] > 0

@@ -1,0 +1,87 @@
+"""The precision policy: half precision multiplies, float32 accumulates.
+
+The residual stream, norms, rotations, reductions, the loss and everything trained are float32. Only a
+*block* (an attention, an MLP, a projector, the output head) runs in the compute dtype, and only through
+`Precision.run`. MLX promotes weights to the dtype of their input, so handing a block float32 is all it
+takes to run it in float32.
+"""
+
+import re
+from collections.abc import Callable
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_stable.errors import InputError
+
+DTYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
+FLOAT16_MAX = 65504.0
+
+Block = Callable[[mx.array], mx.array]
+
+_MULTIPLIERS = (nn.Linear, nn.QuantizedLinear, nn.Conv2d, nn.Embedding, nn.QuantizedEmbedding)
+
+
+def on_cpu() -> bool:
+    return mx.default_device().type == mx.DeviceType.cpu
+
+
+def device_name() -> str:
+    return str(mx.device_info().get("device_name", "unknown device"))
+
+
+def automatic_dtype(cpu: bool, device: str) -> str:
+    if cpu:
+        return "float32"
+    # M1 and M2 only emulate bfloat16.
+    return "float16" if re.search(r"\bM[12]\b", device) else "bfloat16"
+
+
+def resolve_dtype(name: str) -> str:
+    if name == "auto":
+        return automatic_dtype(on_cpu(), device_name())
+    if name not in DTYPES:
+        raise InputError(f"Unknown dtype {name!r}. Use auto, {', '.join(DTYPES)}.")
+    return name
+
+
+def cast_weights(model: nn.Module, dtype: mx.Dtype) -> None:
+    """Store matrices in `dtype` and norms and gates in float32, one module at a time to bound memory."""
+    for module in model.modules():
+        own = {
+            name: value
+            for name, value in module.items()
+            if isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating)
+        }
+        narrow = isinstance(module, _MULTIPLIERS) and all(_fits(value, dtype) for value in own.values())
+        for name, value in own.items():
+            module[name] = value.astype(dtype if narrow else mx.float32)
+            mx.eval(module[name])
+    mx.eval(model.parameters())
+
+
+def _fits(weight: mx.array, dtype: mx.Dtype) -> bool:
+    if dtype != mx.float16 or weight.dtype == dtype:
+        return True
+    return bool(mx.abs(weight).max().astype(mx.float32) <= FLOAT16_MAX)
+
+
+class Precision:
+    """Runs each block in the compute dtype, or in float32 once it has been promoted."""
+
+    def __init__(self, model: nn.Module, dtype_name: str) -> None:
+        self.dtype_name, self.compute_dtype = dtype_name, DTYPES[dtype_name]
+        self.promoted: frozenset[str] = frozenset()
+        self.observer: Callable[[str, Block, mx.array], mx.array] | None = None
+        """When set, it runs every block in place of `apply`."""
+        self._names = {id(module): name for name, module in model.named_modules()}
+
+    def dtype_of(self, name: str) -> mx.Dtype:
+        return mx.float32 if name in self.promoted else self.compute_dtype
+
+    def run(self, module: nn.Module, block: Block, x: mx.array) -> mx.array:
+        """`block(x)`, float32 in and out. `module` holds the block's weights and gives it its name."""
+        return (self.observer or self.apply)(self._names[id(module)], block, x)
+
+    def apply(self, name: str, block: Block, x: mx.array) -> mx.array:
+        return block(x.astype(self.dtype_of(name))).astype(mx.float32)

@@ -1,0 +1,80 @@
+"""Renders turns with the model's chat template, and finds where the answers landed."""
+
+import re
+from collections.abc import Sequence
+from datetime import date
+from typing import Any
+
+import jinja2
+
+from mlx_stable.data.example import Turn
+from mlx_stable.errors import BadRow
+
+# Private-use characters, which pass through any template filter.
+_MARK = "\ue000answer\ue001"
+
+Span = tuple[int, int]
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Any, today: date) -> None:
+        """`today` is what templates that print the date get, so that rows do not change at midnight."""
+        self._tokenizer, self._today = tokenizer, today
+        self._lead_in = self._find_lead_in()
+
+    def render(self, turns: Sequence[Turn], add_generation_prompt: bool = False) -> str:
+        messages = [
+            {
+                "role": turn.role,
+                "content": [
+                    {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+                    for part in turn.parts
+                ],
+            }
+            for turn in turns
+        ]
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                strftime_now=self._today.strftime,
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            raise BadRow(
+                f"the model's chat template refuses the row ({error}). Change the turns to suit it."
+            ) from error
+
+    def render_with_answers(self, turns: Sequence[Turn]) -> tuple[str, list[Span]]:
+        """The text, and each answer's span in it.
+
+        A second rendering, with a mark for each answer, shows what the template puts between them. So an
+        answer is found by position, even if the prompt quotes it or the template trims it.
+        """
+        text = self.render(turns)
+        answers = [turn.text for turn in turns if turn.role == "assistant"]
+        marked = [Turn(turn.role, (_MARK,)) if turn.role == "assistant" else turn for turn in turns]
+        opening, *gaps = self.render(marked).split(_MARK)
+        spans, position = [], len(opening)
+        if len(gaps) == len(answers) and text.startswith(opening):
+            for answer, gap in zip(answers, gaps, strict=True):
+                forms = (answer, answer.strip(), answer.lstrip(), answer.rstrip())
+                written = next((form for form in forms if text.startswith(form + gap, position)), None)
+                if written is None:
+                    break
+                lead_in = len(self._lead_in) if text.endswith(self._lead_in, 0, position) else 0
+                spans.append((position - lead_in, position + len(written)))
+                position += len(written) + len(gap)
+        if len(spans) != len(answers):
+            raise BadRow(
+                "the model's chat template rewrites or drops an answer. Remove any markup from the answers."
+            )
+        return text, spans
+
+    def _find_lead_in(self) -> str:
+        """White space between the generation prompt and an answer. The model must learn to write it."""
+        question = Turn("user", ("?",))
+        prompt = self.render([question], add_generation_prompt=True)
+        chat = self.render([question, Turn("assistant", (_MARK,))])
+        match = re.match(re.escape(prompt) + r"( *)" + _MARK, chat)
+        return match[1] if match else ""

@@ -1,0 +1,79 @@
+"""Files that are whole or absent, and the hash that identifies content."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from mlx_stable.errors import InputError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
+    """Replace `path` in one step. With `durable`, the content is on disk before the name is."""
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Restore it or download it again.") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{path} should hold a JSON object. Restore it or download it again.")
+    return value
+
+
+def require_known_format(path: Path, content: dict[str, Any], newest: int) -> None:
+    version = content.get("format_version")
+    if not isinstance(version, int) or version > newest:
+        raise InputError(
+            f"{path} has format version {version!r}, and this release reads up to {newest}. "
+            "Upgrade mlx_stable."
+        )
+
+
+def digest(content: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def digest_values(*values: object) -> str:
+    """A hash of values that have a stable `repr`."""
+    return digest(ascii(values).encode())
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    state = xxhash.xxh3_128()
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                state.update(block)
+    return state.hexdigest()

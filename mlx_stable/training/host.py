@@ -1,0 +1,86 @@
+"""The machine around a run: signals, sleep, and MLX's buffer cache."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+
+import mlx.core as mx
+
+from mlx_stable.errors import InputError, Interrupted
+from mlx_stable.training.memory import Plan
+
+WATCHDOG_ADVICE = (
+    'macOS can stop a long GPU job while the display is on ("Impacting Interactivity"). '
+    "Turn the display off with `pmset displaysleepnow`; --resume continues from the last checkpoint."
+)
+_MIN_BUFFER_CACHE = 256 * 2**20
+
+
+@dataclass
+class StopRequest:
+    number: int | None = None
+
+
+@contextmanager
+def deferring_signals() -> Iterator[StopRequest]:
+    """Note the first Ctrl-C or SIGTERM, so that the loop can save. A second Ctrl-C stops at once."""
+    request = StopRequest()
+    if threading.current_thread() is not threading.main_thread():
+        yield request
+        return
+
+    def handle(number: int, _: FrameType | None) -> None:
+        if request.number == number == signal.SIGINT:
+            raise Interrupted(number, "The last checkpoint is intact.")
+        request.number = number
+        # Not through the console, which the interrupted code may be in the middle of using.
+        os.write(2, b"\nSaving after this update. Ctrl-C again stops without saving.\n")
+
+    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield request
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def staying_awake() -> Iterator[None]:
+    """Keep a Mac from idle sleep. The display may still turn off, and the helper dies with this process."""
+    program = shutil.which("caffeinate") if sys.platform == "darwin" else None
+    helper = subprocess.Popen([program, "-i", "-w", str(os.getpid())]) if program else None
+    try:
+        yield
+    finally:
+        if helper:
+            helper.terminate()
+            helper.wait()
+
+
+@contextmanager
+def managing_device(plan: Plan) -> Iterator[None]:
+    """Bound the buffers that MLX keeps for reuse, which otherwise grow with each new shape.
+
+    The wired limit is left alone: raising it has been tied to kernel panics.
+    """
+    spare = min((plan.budget_bytes - plan.estimated_bytes) // 2, plan.estimated_bytes)
+    previous = mx.set_cache_limit(max(spare, _MIN_BUFFER_CACHE))
+    mx.reset_peak_memory()
+    try:
+        yield
+    except RuntimeError as error:
+        if "Impacting Interactivity" in str(error):
+            raise InputError(WATCHDOG_ADVICE) from error
+        if "Insufficient Memory" in str(error) or "malloc]" in str(error):
+            fix = "Close other programs, then pass --resume --gradient-checkpointing."
+            raise InputError(f"The device ran out of memory ({error}). {fix}") from error
+        raise
+    finally:
+        mx.set_cache_limit(previous)

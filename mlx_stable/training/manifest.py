@@ -1,0 +1,108 @@
+"""run.json: what a run was made from, and whether a resume is the same run."""
+
+import platform
+from datetime import date
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from mlx_stable import __version__, config, console, storage
+from mlx_stable.config import Options
+from mlx_stable.errors import InputError
+from mlx_stable.models.precision import device_name
+from mlx_stable.training.job import Job
+from mlx_stable.training.run_folder import RUN_FILE, RunFolder
+
+FORMAT_VERSION = 1
+_PATHS = ("model_path", "dataset", "validation_dataset", "image_root", "cache_dir")
+_FOR_THIS_CALL_ONLY = ("resume", "overwrite", "output_path", "detect_anomaly")
+
+
+def describe(job: Job, today: date) -> dict[str, Any]:
+    options = job.options.to_json()
+    for name in _PATHS:  # So that a resume works from any directory.
+        if options.get(name) and Path(options[name]).expanduser().exists():
+            options[name] = str(Path(options[name]).expanduser().absolute())
+    libraries = {name: version(name) for name in ("mlx", "mlx-lm", "mlx-vlm", "transformers", "datasets")}
+    return {
+        "format_version": FORMAT_VERSION,
+        "date": today.isoformat(),
+        "base_model": options["model_path"],
+        "options": options,
+        "resolved": {
+            "dtype": job.model.precision.dtype_name,
+            "batch_size": job.plan.batch_size,
+            "gradient_checkpointing": job.plan.recompute,
+            "compile": "on" if job.step.gradients.compiled else "off",
+        },
+        "fingerprints": {"model": job.folder.fingerprint}
+        | {role: found.fingerprint for role, found in job.data.surveys.items()},
+        "rows": {role: len(found.rows) for role, found in job.data.surveys.items()},
+        "versions": {"mlx_stable": __version__, "python": platform.python_version(), **libraries},
+        "device": device_name(),
+    }
+
+
+def provenance(manifest: dict[str, Any]) -> dict[str, Any]:
+    """What an adapter's config says of its origin, so that inference can prepare images the same way."""
+    settings = {
+        name: manifest["options"][name]
+        for name in ("no_image_splitting", "max_image_size", "max_seq_length", "prompt")
+    }
+    return {"base_model": manifest["base_model"], "preprocessing": settings}
+
+
+def read(folder: RunFolder) -> dict[str, Any]:
+    path = folder.path / RUN_FILE
+    manifest = storage.read_json_object(path)
+    storage.require_known_format(path, manifest, FORMAT_VERSION)
+    if missing := {"date", "base_model", "options", "resolved", "fingerprints", "rows"} - manifest.keys():
+        raise InputError(f"{path} lacks {', '.join(sorted(missing))}. Start again with --overwrite.")
+    return manifest
+
+
+def options_for_resume(saved: dict[str, Any], given: dict[str, Any]) -> Options:
+    """The saved options, with the neutral ones that were given now. Any other change is refused."""
+    defaults = Options().to_json()
+    before, resolved = defaults | saved["options"], saved["resolved"]
+    changes = [
+        f"{config.flag(name)} was {_show(before[name])} and is now {_show(value)}"
+        for name, value in given.items()
+        if not config.FIELDS[name].metadata["neutral"] and value not in (before[name], resolved.get(name))
+    ]
+    if changes:
+        raise InputError(
+            f"Cannot resume: {'; '.join(changes)}. Undo that, or start a new run in another folder."
+        )
+    kept = {
+        name: value for name, value in before.items() if name in defaults and name not in _FOR_THIS_CALL_ONLY
+    }
+    # What "auto" chose then still holds, even if this machine would choose otherwise.
+    return Options(
+        **kept
+        | resolved
+        | {name: value for name, value in given.items() if config.FIELDS[name].metadata["neutral"]}
+    )
+
+
+def require_same_inputs(saved: dict[str, Any], current: dict[str, Any]) -> None:
+    for role in {**saved["fingerprints"], **current["fingerprints"]}:
+        if saved["fingerprints"].get(role) == current["fingerprints"].get(role):
+            continue
+        before, now = saved["rows"].get(role, 0), current["rows"].get(role, 0)
+        if role == "model":
+            change = f"the weights or config of the model {current['base_model']} (--model-path) changed"
+        else:
+            how = (
+                "its text, its images or their order"
+                if before == now
+                else f"from {before:,} to {console.plural(now, 'row')}"
+            )
+            change = f"the {role} data ({'--dataset' if role == 'train' else '--validation-dataset'}) changed: {how}"
+        raise InputError(f"Cannot resume: {change}. Restore it, or start a new run in another folder.")
+
+
+def _show(value: Any) -> str:
+    return (
+        "not set" if value is None or value is False else "set" if value is True else console.excerpt(value)
+    )
