@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_unflatten
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,6 @@ class Adapter:
             for name, layer in self.layers.items()
             for matrix in ("lora_a", "lora_b")
         }
-        self._model = model
         self._boundaries = np.cumsum([math.prod(shape) for shape in self.shapes.values()])[:-1].tolist()
 
     def initial_weights(self, seed: int) -> mx.array:
@@ -88,10 +86,14 @@ class Adapter:
         pieces = zip(self.shapes.items(), mx.split(vector, self._boundaries), strict=True)
         return {name: piece.reshape(shape) for (name, shape), piece in pieces}
 
-    def install(self, weights: mx.array, dropout_key: mx.array | None = None) -> None:
-        """Make the model use `weights`. Dropout is on only when a key is given."""
-        self._model.update(tree_unflatten(list(self.split(weights).items())))
-        dropping = dropout_key is not None and self.spec.dropout > 0
-        keys = mx.random.split(dropout_key, len(self.layers)) if dropping else None
-        for index, layer in enumerate(self.layers.values()):
+    def install(self, weights: mx.array) -> None:
+        """Make the model use `weights`, with dropout off."""
+        self.bind(self.split(weights), None)
+
+    def bind(self, matrices: dict[str, mx.array], dropout_key: mx.array | None) -> None:
+        keys = None
+        if dropout_key is not None and self.spec.dropout > 0:
+            keys = mx.random.split(dropout_key, len(self.layers))
+        for index, (name, layer) in enumerate(self.layers.items()):
+            layer.lora_a, layer.lora_b = matrices[f"{name}.lora_a"], matrices[f"{name}.lora_b"]
             layer._dropout_key = None if keys is None else keys[index]

@@ -50,12 +50,14 @@ class Gradients:
     def _compute(
         self, weights: mx.array, inputs: Inputs, loss_scale: mx.array, dropout_key: mx.array
     ) -> Totals:
-        def scaled_mean(weights: mx.array) -> tuple[mx.array, Totals]:
-            self.adapter.install(weights, dropout_key)
+        def scaled_mean(matrices: dict[str, mx.array]) -> tuple[mx.array, Totals]:
+            self.adapter.bind(matrices, dropout_key)
             totals = self._totals(inputs, differentiable=True)
             return totals["loss"] * (loss_scale / mx.maximum(totals["count"], 1)), totals
 
-        (_, totals), gradient = mx.value_and_grad(scaled_mean)(weights)
+        # Differentiating through the split would add up one vector-sized gradient for every matrix.
+        (_, totals), pieces = mx.value_and_grad(scaled_mean)(self.adapter.split(weights))
+        gradient = mx.concatenate([pieces[name].flatten() for name in self.adapter.shapes])
         return totals | {"gradient": gradient * (totals["count"] / loss_scale)}
 
     def _compiled(self, inputs: Inputs) -> Callable[..., Totals]:
