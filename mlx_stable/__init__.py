@@ -6,6 +6,8 @@ The names in `__all__` are the public Python interface. Every submodule is inter
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mlx_stable import blas
@@ -22,14 +24,21 @@ blas.preload()
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
-def train(**options: Any) -> dict[str, Any]:
+def train(*, callbacks: Sequence[Callable[[dict[str, Any]], None]] = (), **options: Any) -> dict[str, Any]:
     """Train an adapter. Takes the flags of `mlx_stable.lora` as keywords, and returns what `--json` prints.
 
-    `dataset` may also be a `datasets.Dataset` or a list of dicts.
+    `dataset` may also be a `datasets.Dataset` or a list of dicts. Each callback gets every line of
+    metrics.jsonl as it is written.
     """
-    from mlx_stable.training import loop
+    from mlx_stable import config
+    from mlx_stable.diagnostics import watchers
+    from mlx_stable.training import launch
 
-    return loop.train(options)
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise InputError("callbacks must be a list of functions.")
+    given = config.gather(options, config.TRAINING_GROUPS)
+    watchers.trackers(given.get("report_to"))  # A missing package should show before the model loads.
+    return launch.train(given, partial(watchers.watching, callbacks))
 
 
 def load_model(

@@ -6,7 +6,7 @@ import sys
 
 from mlx_stable import __version__
 
-COMMANDS = ("lora", "check", "probe", "doctor")
+COMMANDS = ("lora", "check", "probe", "eval", "export", "doctor")
 
 
 def main() -> int:

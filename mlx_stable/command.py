@@ -4,7 +4,7 @@ import argparse
 import json
 import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass
 from types import FrameType
@@ -21,7 +21,7 @@ class Result:
     status: int = 0
 
 
-def make_parser(name: str, description: str | None, groups: Iterable[str]) -> argparse.ArgumentParser:
+def make_parser(name: str, description: str | None, groups: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"mlx-stable {name}", description=description, allow_abbrev=False)
     parser.add_argument("--json", action="store_true", help="print one JSON object on standard output")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of options; flags override it")
@@ -37,9 +37,14 @@ def make_parser(name: str, description: str | None, groups: Iterable[str]) -> ar
             )
             continue
         metavar = "|".join(
-            kind if isinstance(kind, str) else {int: "N", float: "X"}.get(kind, "TEXT") for kind in kinds
+            str(kind) if isinstance(kind, str | int) else {int: "N", float: "X"}.get(kind, "TEXT")
+            for kind in kinds
         )
-        text += "" if option.default is None else f" (default: {option.default})"
+        text += (
+            ""
+            if option.default is None or (option.name == "output_path" and "run" not in groups)
+            else f" (default: {option.default})"
+        )
         sections[group].add_argument(config.flag(option.name), metavar=metavar, help=text)
     return parser
 
@@ -64,12 +69,13 @@ def run(
         result = Result({"error": str(stop)}, 128 + stop.number)
     finally:
         signal.signal(signal.SIGTERM, previous)
-    if as_json:
+    if as_json and console.is_leader():
         print(json.dumps(result.summary, allow_nan=False))
     return result.status
 
 
 def _failure(message: str, status: int) -> Result:
+    console.stderr.quiet = False
     console.stderr.print(console.printable(f"Error: {message}"), style="red")
     return Result({"error": message}, status)
 

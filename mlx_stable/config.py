@@ -28,6 +28,18 @@ def _option(group: str, default: Any, text: str, *, neutral: bool = False, **bou
 class Options:
     # Paths are neutral because a resume compares what they hold.
     model_path: str | None = _option("model", None, "a model's folder or Hugging Face id", neutral=True)
+    trust_remote_code: bool = _option(
+        "model", False, "run Python code that comes with the model", neutral=True
+    )
+    adapter_path: str | None = _option(
+        "compute",
+        None,
+        "an adapter to start from or to use: ours, PEFT's, mlx-vlm's or mlx-lm's",
+        neutral=True,
+    )
+    quantize: Literal[4, 8] | None = _option(
+        "compute", None, "quantize the decoder to this many bits as it loads"
+    )
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = _option(
         "compute", "auto", "auto is float16 on M1 and M2, bfloat16 on later chips, float32 on a CPU"
     )
@@ -60,8 +72,20 @@ class Options:
     validation_dataset: Any = _option("validation", None, "data to validate on", neutral=True)
     validation_split: str | None = _option("validation", None, "the split or slice to validate on")
 
-    no_feature_cache: bool = _option("compute", False, "encode an image every time it is used", neutral=True)
-    cache_size_gb: float = _option("compute", 20.0, "the feature cache's size limit", neutral=True, above=0)
+    validation_fraction: float | None = _option(
+        "validation", None, "hold out this share of the rows, keeping each image's together", above=0, below=1
+    )
+    validate_every: int | None = _option(
+        "scoring", None, "updates between validations; default: an epoch", least=1
+    )
+    early_stopping: int | None = _option(
+        "scoring", None, "stop after this many validations with no gain", least=1
+    )
+    samples: int = _option("scoring", 4, "validation rows to answer before and after", neutral=True, least=0)
+    max_new_tokens: int = _option("scoring", 256, "the longest answer to generate", neutral=True, least=1)
+
+    no_feature_cache: bool = _option("cache", False, "encode an image every time it is used", neutral=True)
+    cache_size_gb: float = _option("cache", 20.0, "the feature cache's size limit", neutral=True, above=0)
 
     steps: int | None = _option("training", None, "optimizer updates to make", least=1)
     epochs: float | None = _option(
@@ -90,10 +114,18 @@ class Options:
     max_grad_norm: float = _option(
         "training", 1.0, "clip the gradient to this global norm; 0 turns it off", least=0
     )
-    lora_rank: int = _option("training", 8, "LoRA's rank", least=1, below=4097)
-    lora_alpha: float = _option("training", 16.0, "LoRA's alpha; the scale is alpha / rank", above=0)
-    lora_dropout: float = _option("training", 0.0, "dropout on LoRA's input", least=0, below=1)
-    objective: Literal["sft"] = _option("training", "sft", "what to optimise")
+    lora_rank: int = _option("adapter", 8, "LoRA's rank", least=1, below=4097)
+    lora_alpha: float = _option("adapter", 16.0, "LoRA's alpha; the scale is alpha / rank", above=0)
+    lora_dropout: float = _option("adapter", 0.0, "dropout on LoRA's input", least=0, below=1)
+    dora: bool = _option("adapter", False, "also train the length of each output's weights (DoRA)")
+    rslora: bool = _option("adapter", False, "scale by alpha / sqrt(rank) (rsLoRA)")
+    lora_plus_ratio: float = _option("adapter", 1.0, "train B this many times faster than A (LoRA+)", above=0)
+    target_modules: str | None = _option("adapter", None, "adapt only these, such as q_proj,v_proj")
+    lora_layers: int | None = _option("adapter", None, "adapt only the decoder's last N layers", least=1)
+    train_vision: bool = _option("adapter", False, "put LoRA on the vision tower too; no feature cache")
+    train_projector: bool = _option("adapter", False, "train the projector's own weights; no feature cache")
+    objective: Literal["sft", "orpo", "dpo"] = _option("training", "sft", "orpo and dpo learn from pairs")
+    beta: float = _option("training", 0.1, "the strength of the preference, for orpo and dpo", above=0)
     seed: int = _option("training", 0, "seeds the adapter, the data order and dropout", least=0, below=2**32)
 
     output_path: str = _option("run", "adapters", "the folder to write", neutral=True)
@@ -102,11 +134,25 @@ class Options:
     resume: bool = _option("run", False, "continue the run in --output-path", neutral=True)
     overwrite: bool = _option("run", False, "replace the run in --output-path", neutral=True)
     detect_anomaly: bool = _option("run", False, "trace every module on every step; slow", neutral=True)
+    report_to: str | None = _option("run", None, "tensorboard, wandb, or both with a comma", neutral=True)
+    peer_timeout: float = _option(
+        "training", 1800.0, "seconds to wait for another rank", neutral=True, above=0
+    )
+
+    preview: str | None = _option("check", None, "a folder to write each image to, as the model gets it")
+    probe_steps: int = _option("probe", 2, "updates in each timed repeat", least=1)
+    probe_repeats: int = _option("probe", 3, "timed repeats, whose spread is the noise", least=2)
+    format: Literal["peft", "merged", "transformers"] | None = _option("export", None, "what to write")
+    merged_precision: Literal["auto", "quantized", "float16", "bfloat16", "float32"] = _option(
+        "export", "auto", "of a merged model; auto is the smallest that preserves the adapter"
+    )
 
     def __post_init__(self) -> None:
         for first, second in _EXCLUSIVE:
             if getattr(self, first) and getattr(self, second):
                 raise InputError(f"Give {flag(first)} or {flag(second)}, not both.")
+        if self.objective == "sft" and self.beta != FIELDS["beta"].default:
+            raise InputError("--beta applies to --objective orpo and dpo. Choose one, or leave it out.")
         if self.warmup > 1 and self.warmup % 1:
             raise InputError(
                 f"--warmup is {self.warmup}. Give a fraction below 1, or a whole number of updates."
@@ -124,13 +170,18 @@ class Options:
 
     def to_json(self) -> dict[str, Any]:
         """For run.json. In-memory data has no name, so it is left out."""
-        values = {name: getattr(self, name) for name in FIELDS}
+        values = {name: getattr(self, name) for name in names_in(TRAINING_GROUPS)}
         return {name: value for name, value in values.items() if isinstance(value, str | Real | None)}
 
 
 FIELDS: dict[str, Field[Any]] = {option.name: option for option in fields(Options)}
-TRAINING_GROUPS = ("model", "compute", "data", "validation", "training", "run")
-_EXCLUSIVE = (("steps", "epochs"), ("resume", "overwrite"))
+TRAINING_GROUPS = ("model", "compute", "data", "validation", "scoring", "cache", "training", "adapter", "run")
+_EXCLUSIVE = (
+    ("steps", "epochs"),
+    ("resume", "overwrite"),
+    ("validation_fraction", "validation_split"),
+    ("validation_fraction", "validation_dataset"),
+)
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -167,7 +218,7 @@ def gather(given: Mapping[str, Any], groups: Iterable[str]) -> dict[str, Any]:
 
 
 def kinds(name: str) -> list[Any]:
-    """The types and literal strings that an option accepts."""
+    """The types and literal values that an option accepts."""
     hint = FIELDS[name].type
     members = typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else [hint]
     return [
@@ -180,6 +231,8 @@ def _validate(name: str, value: Any, allowed: Iterable[str]) -> Any:
         close = difflib.get_close_matches(name, list(allowed), 1)
         raise InputError(f"There is no option {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if name in ("target_modules", "report_to") and isinstance(value, list | tuple):
+        value = ",".join(map(str, value))
     for kind in kinds(name):
         if (converted := _convert(value, kind)) is not None:
             break
@@ -202,10 +255,10 @@ def _convert(value: Any, kind: Any) -> Any:
     """`value` as a `kind`, or None. Flags arrive as text, and so does 1e-4 from YAML."""
     if kind is Any:
         return None if isinstance(value, str) and not value else value
-    if isinstance(kind, str):
+    if isinstance(kind, str | int):
         # YAML reads on and off as booleans.
         spelled = ("on" if value else "off") if isinstance(value, bool) else value
-        return kind if isinstance(spelled, str) and spelled == kind else None
+        return kind if isinstance(spelled, str | int) and str(spelled) == str(kind) else None
     if kind in (bool, str) or isinstance(value, bool):
         return value if type(value) is kind and value != "" else None
     if not isinstance(value, str | (Integral if kind is int else Real)):

@@ -1,14 +1,29 @@
 """Messages for people. They go to standard error, and users' text is never read as markup."""
 
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
 
-stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+def launched_rank() -> int | None:
+    """This process's rank, if mlx.launch started it."""
+    rank = os.environ.get("MLX_RANK", os.environ.get("OMPI_COMM_WORLD_RANK", ""))
+    return int(rank) if rank.isdigit() else None
+
+
+def is_leader() -> bool:
+    return not launched_rank()
+
+
+stderr = Console(
+    stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not is_leader()
+)
+stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not is_leader())
 
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -33,6 +48,21 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
         task = bar.add_task(label, total=total)
         yield lambda count: bar.advance(task, count)
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    """A result, on standard output."""
+    grid = Table(box=None, pad_edge=False)
+    for title in header:
+        grid.add_column(printable(title), overflow="fold")
+    for row in rows:
+        grid.add_row(*(printable(str(cell)) for cell in row))
+    stdout.print(grid, soft_wrap=False)
+
+
+def say(message: str) -> None:
+    """A result, on standard output."""
+    stdout.print(printable(message))
 
 
 def excerpt(value: object, limit: int = 80) -> str:

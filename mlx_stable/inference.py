@@ -1,12 +1,11 @@
 """What `mlx_stable.load_model` returns."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlx_stable.adapters.files import load_adapter
+from mlx_stable.adapters.files import SavedAdapter
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.loading import load_weights
 
@@ -17,9 +16,12 @@ class LoadedModel:
     def __init__(
         self, path: str | os.PathLike[str], dtype: str, adapter_path: str | os.PathLike[str] | None
     ) -> None:
-        self._model = load_weights(ModelFolder.open(os.fspath(path)), dtype)
-        if adapter_path is not None:
-            load_adapter(self._model.module, Path(adapter_path))
+        saved = None if adapter_path is None else SavedAdapter.open(os.fspath(adapter_path))
+        self._model = load_weights(
+            ModelFolder.open(os.fspath(path)), dtype, saved.quantization if saved else None
+        )
+        if saved:
+            saved.attach(self._model)
 
     def logits(self, **inputs: Any) -> np.ndarray:
         """Float32 logits of shape (rows, tokens, vocabulary) for what a transformers processor returns.

@@ -1,30 +1,37 @@
-"""Adapter folders in mlx-vlm's format."""
+"""Adapter folders. Ours are in mlx-vlm's and mlx-lm's format; theirs and PEFT's can be read."""
 
+import math
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 import safetensors.numpy
+from mlx.utils import tree_flatten
 
 from mlx_stable import storage
-from mlx_stable.adapters.lora import Adapter, LoraSpec
+from mlx_stable.adapters import peft
+from mlx_stable.adapters.lora import LINEARS, Adapter, LoraSpec
 from mlx_stable.errors import InputError, UnstableTrainingError
+from mlx_stable.models import names
+from mlx_stable.models.base import Model
 
 FORMAT_VERSION = 1
 WEIGHTS_FILE = "adapters.safetensors"
 CONFIG_FILE = "adapter_config.json"
+_WRONG_MODEL = "Load the adapter with the model that it was trained on."
 
 
 def save_adapter(folder: Path, adapter: Adapter, weights: mx.array, provenance: dict[str, Any]) -> None:
-    """`provenance` goes into the config: the base model and the image settings that training used."""
+    """`provenance` goes into the config: the base model and the settings that training used."""
     if not mx.isfinite(weights).all():
         raise UnstableTrainingError(f"The adapter has non-finite weights, so it was not written to {folder}.")
     spec = adapter.spec
     config = {
         "format_version": FORMAT_VERSION,
-        "fine_tune_type": "lora",
+        "fine_tune_type": "dora" if spec.dora else "lora",
         "num_layers": -1,
         "lora_parameters": {
             "rank": spec.rank,
@@ -32,27 +39,111 @@ def save_adapter(folder: Path, adapter: Adapter, weights: mx.array, provenance: 
             "dropout": spec.dropout,
             "keys": spec.targets,
         },
+        "lora_alpha": spec.alpha,
+        "use_rslora": spec.rslora,
+        "whole_weights": spec.whole,
     }
     storage.write_json(folder / CONFIG_FILE, config | provenance)
     matrices = {name: np.array(matrix) for name, matrix in adapter.split(weights).items()}
     storage.write_atomically(folder / WEIGHTS_FILE, safetensors.numpy.save(matrices, {"format": "mlx"}))
 
 
-def load_adapter(model: nn.Module, folder: Path) -> Adapter:
-    """Attach a saved adapter to a model."""
-    adapter = Adapter(model, _read_spec(model, folder / CONFIG_FILE))
-    adapter.install(read_weights(folder, adapter))
-    return adapter
+@dataclass(frozen=True)
+class SavedAdapter:
+    weights_path: Path
+    config: dict[str, Any]
+    spec: LoraSpec
+    """Without the modules, which only a model can name."""
+
+    @classmethod
+    def open(cls, name: str | Path) -> "SavedAdapter":
+        """`name` is the adapter's folder, or a weights file in it."""
+        path = Path(name).expanduser()
+        if not path.exists():
+            raise InputError(f"The adapter {name} does not exist. Check the path.")
+        config_path = (path if path.is_dir() else path.parent) / CONFIG_FILE
+        config = storage.read_json_object(config_path)
+        if "format_version" in config:
+            storage.require_known_format(config_path, config, FORMAT_VERSION)
+        is_peft = "peft_type" in config
+        try:
+            spec = peft.read_spec(config, config_path) if is_peft else _read_spec(config, config_path)
+            is_valid = spec.rank > 0 and math.isfinite(spec.alpha) and 0 <= spec.dropout < 1
+            is_valid &= all(
+                isinstance(config.get(key, {}), dict) for key in ("preprocessing", "base_quantization")
+            )
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, OverflowError):
+            is_valid = False
+        if not is_valid:
+            raise InputError(f"{config_path} needs a positive rank and a finite scale. Restore the file.")
+        weights = path / (peft.WEIGHTS_FILE if is_peft else WEIGHTS_FILE) if path.is_dir() else path
+        return cls(weights, config, spec)
+
+    @property
+    def is_peft(self) -> bool:
+        return "peft_type" in self.config
+
+    @property
+    def quantization(self) -> dict[str, Any]:
+        """How the base model was quantized as it was loaded for training."""
+        return self.config.get("base_quantization", {})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The data options that training used."""
+        return {name: value for name, value in self.config.get("preprocessing", {}).items() if value}
+
+    def attach(self, model: Model) -> tuple[Adapter, mx.array]:
+        """Put the adapter on `model`. Returns it with its weights."""
+        tensors = self._tensors(model)
+        modules = dict(model.module.named_modules())
+        parameters = dict(tree_flatten(model.module.parameters()))
+        targets = {name.rpartition(".")[0] for name in tensors if name.endswith((".lora_a", ".lora_b"))}
+        if "format_version" in self.config:  # Our own config lists what must be there.
+            targets = set(self.spec.targets)
+        whole = self.spec.whole or tuple(sorted(name for name in tensors if name in parameters))
+        absent = [name for name in sorted(targets) if not isinstance(modules.get(name), LINEARS)]
+        if absent := absent + [name for name in whole if name not in parameters]:
+            raise InputError(
+                f"{self.weights_path} adapts {absent[0]}, which is no linear layer of this model. "
+                f"{_WRONG_MODEL}"
+            )
+        if not targets:
+            raise InputError(f"{self.weights_path} has no LoRA matrices. Choose a LoRA or DoRA adapter.")
+        adapter = Adapter(model.module, replace(self.spec, targets=tuple(sorted(targets)), whole=whole))
+        weights = _joined(self.weights_path, tensors, adapter)
+        adapter.install(weights)
+        return adapter, weights
+
+    def _tensors(self, model: Model) -> dict[str, np.ndarray]:
+        tensors = _read(self.weights_path)
+        if self.is_peft:
+            return {names.to_mlx(type(model), name): value for name, value in peft.from_peft(tensors).items()}
+        # mlx-vlm's older adapters call the matrices A and B.
+        return {
+            re.sub(r"\.([AB])$", lambda m: f".lora_{m[1].lower()}", name): v for name, v in tensors.items()
+        }
 
 
 def read_weights(folder: Path, adapter: Adapter) -> mx.array:
-    """A saved adapter's weights. Every tensor must be finite and have its place, and none may be missing."""
-    path = folder / WEIGHTS_FILE
+    """The weights that `save_adapter` wrote for this same adapter."""
+    return _joined(folder / WEIGHTS_FILE, _read(folder / WEIGHTS_FILE), adapter)
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
     try:
-        loaded: Any = mx.load(str(path))
-        matrices = {name: np.array(matrix.astype(mx.float32)) for name, matrix in loaded.items()}
+        loaded: Any = mx.load(str(path), format="safetensors")
+        return {name: np.array(matrix.astype(mx.float32)) for name, matrix in loaded.items()}
     except (RuntimeError, ValueError) as error:
-        raise InputError(f"Cannot read {path} ({error}). Use an adapter from checkpoints/.") from error
+        raise InputError(
+            f"Cannot read {path} ({error}). Restore it, or use one from checkpoints/."
+        ) from error
+
+
+def _joined(path: Path, matrices: dict[str, np.ndarray], adapter: Adapter) -> mx.array:
+    """Every tensor must be finite and have its place, and none may be missing."""
     for name in sorted(matrices.keys() | adapter.shapes.keys()):
         if name not in matrices:
             fault = "is missing"
@@ -66,29 +157,24 @@ def read_weights(folder: Path, adapter: Adapter) -> mx.array:
             )
         else:
             continue
-        raise InputError(f"{path}: {name} {fault}. Load the adapter with the model that it was trained on.")
+        raise InputError(f"{path}: {name} {fault}. {_WRONG_MODEL}")
     return adapter.join(matrices)
 
 
-def _read_spec(model: nn.Module, path: Path) -> LoraSpec:
-    config = storage.read_json_object(path)
-    if "format_version" in config:
-        storage.require_known_format(path, config, FORMAT_VERSION)
-    if config.get("fine_tune_type", "lora") != "lora":
-        raise InputError(f"{path} is a {config['fine_tune_type']!r} adapter. Only 'lora' can be loaded.")
-    try:
-        saved = config["lora_parameters"]
-        targets = tuple(map(str, saved["keys"]))
-        spec = LoraSpec(int(saved["rank"]), float(saved["scale"]), float(saved.get("dropout", 0)), targets)
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} needs lora_parameters with rank, scale and keys.") from error
-    if spec.rank < 1 or not np.isfinite(spec.scale) or not targets:
-        raise InputError(f"{path} needs a positive rank, a finite scale and at least one key.")
-    modules = dict(model.named_modules())
-    for name in targets:
-        if not isinstance(modules.get(name), nn.Linear | nn.QuantizedLinear):
-            raise InputError(
-                f"{path} adapts {name}, which this model does not have. "
-                "Load the adapter with the model that it was trained on."
-            )
-    return spec
+def _read_spec(config: dict[str, Any], path: Path) -> LoraSpec:
+    kind = config.get("fine_tune_type", "lora")
+    if kind not in ("lora", "dora"):
+        raise InputError(f"{path} is a {kind!r} adapter. Only 'lora' and 'dora' can be loaded.")
+    if "lora_parameters" not in config:  # mlx-vlm's older layout.
+        return LoraSpec(
+            int(config["rank"]), float(config.get("alpha", 0.1)), float(config.get("dropout", 0)), ()
+        )
+    saved = config["lora_parameters"]
+    rank, scale, rslora = int(saved["rank"]), float(saved["scale"]), bool(config.get("use_rslora"))
+    # The scale is what every reader uses, so it wins over an alpha that disagrees.
+    alpha = scale * (math.sqrt(rank) if rslora else rank)
+    alpha = config["lora_alpha"] if math.isclose(config.get("lora_alpha", math.nan), alpha) else alpha
+    targets, whole = (
+        tuple(map(str, keys or ())) for keys in (saved.get("keys"), config.get("whole_weights"))
+    )
+    return LoraSpec(rank, alpha, float(saved.get("dropout", 0)), targets, kind == "dora", rslora, whole)

@@ -1,20 +1,33 @@
 """LoRA layers, and the single float32 vector that holds all their weights."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx.utils import tree_flatten, tree_unflatten
+
+LINEARS = (nn.Linear, nn.QuantizedLinear)
 
 
 @dataclass(frozen=True)
 class LoraSpec:
     rank: int
-    scale: float
+    alpha: float
     dropout: float
     targets: tuple[str, ...]
     """Full module names."""
+    dora: bool = False
+    rslora: bool = False
+    whole: tuple[str, ...] = ()
+    """Full names of weights that are trained as they are, without a low-rank update."""
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
 
 
 def matrix_shape(linear: nn.Module) -> tuple[int, int]:
@@ -23,8 +36,21 @@ def matrix_shape(linear: nn.Module) -> tuple[int, int]:
     return (inputs * 32 // linear.bits if isinstance(linear, nn.QuantizedLinear) else inputs), outputs
 
 
+def dense_weight(module: nn.Module) -> mx.array:
+    """The float32 matrix of a layer, quantized or not."""
+    if "scales" not in module:
+        return module.weight.astype(mx.float32)
+    scales, biases = module.scales, module.get("biases")
+    if biases is not None:
+        scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
+    weight = mx.dequantize(module.weight, scales, biases, module.group_size, module.bits, module.mode)
+    return weight.astype(mx.float32)
+
+
 class LoraLinear(nn.Module):
     """A frozen linear layer plus a float32 low-rank update, with mlx-vlm's parameter names."""
+
+    matrices: tuple[str, ...] = ("lora_a", "lora_b")
 
     def __init__(self, linear: nn.Module, spec: LoraSpec) -> None:
         super().__init__()
@@ -35,19 +61,55 @@ class LoraLinear(nn.Module):
         self.scale, self.dropout = spec.scale, spec.dropout
         self._dropout_key: mx.array | None = None
 
+    @property
+    def weight(self) -> mx.array:
+        """Some of mlx-vlm's forward passes read a projection's dtype from here."""
+        return self.linear.weight
+
     def __call__(self, x: mx.array) -> mx.array:
         base, wide = self.linear(x), x.astype(mx.float32)
         # An explicit key gives the same mask on a recomputation, a retry and a resumed run.
         if self._dropout_key is not None:
             kept = mx.random.bernoulli(1 - self.dropout, x.shape, key=self._dropout_key)
             wide = wide * kept / (1 - self.dropout)
-        return mx.addmm(base.astype(mx.float32), self.scale * (wide @ self.lora_a), self.lora_b).astype(
-            base.dtype
-        )
+        adapted = mx.addmm(base.astype(mx.float32), self.scale * (wide @ self.lora_a), self.lora_b)
+        return self.rescale(adapted).astype(base.dtype)
+
+    def rescale(self, adapted: mx.array) -> mx.array:
+        return adapted
+
+    def merged_weight(self) -> mx.array:
+        return dense_weight(self.linear) + self.scale * (self.lora_a @ self.lora_b).T
+
+
+class DoraLinear(LoraLinear):
+    """LoRA sets the direction of each output's weights, and `m` their length."""
+
+    matrices = ("lora_a", "lora_b", "m")
+
+    def __init__(self, linear: nn.Module, spec: LoraSpec) -> None:
+        super().__init__(linear, spec)
+        self._squared_lengths = mx.square(dense_weight(linear)).sum(axis=1)
+        self.m = mx.sqrt(self._squared_lengths)
+        mx.eval(self.m)
+
+    def rescale(self, adapted: mx.array) -> mx.array:
+        bias = self.linear.get("bias", 0)
+        return (adapted - bias) * self._gains() + bias
+
+    def merged_weight(self) -> mx.array:
+        return super().merged_weight() * self._gains()[:, None]
+
+    def _gains(self) -> mx.array:
+        # Expanding the square gives the lengths from rank-sized products, without a merged matrix.
+        a, b = mx.stop_gradient(self.lora_a), self.scale * mx.stop_gradient(self.lora_b)
+        through_base = self.linear(a.T) - self.linear.get("bias", 0)
+        squared = self._squared_lengths + (b * (2 * through_base + a.T @ a @ b)).sum(axis=0)
+        return self.m * mx.rsqrt(mx.maximum(squared, 1e-24))
 
 
 class Adapter:
-    """The LoRA layers of one model.
+    """The trained parts of one model.
 
     Training sees their weights as one vector, so clipping, the finiteness test and AdamW each cost a few
     kernels and not a few for each of hundreds of matrices.
@@ -55,26 +117,36 @@ class Adapter:
 
     def __init__(self, model: nn.Module, spec: LoraSpec) -> None:
         self.spec = spec
-        modules = dict(model.named_modules())
-        self.layers = {name: LoraLinear(modules[name], spec) for name in spec.targets}
-        for name, layer in self.layers.items():
-            parent, _, attribute = name.rpartition(".")
-            setattr(modules[parent], attribute, layer)
-        self.shapes = {
-            f"{name}.{matrix}": layer[matrix].shape
-            for name, layer in self.layers.items()
-            for matrix in ("lora_a", "lora_b")
-        }
+        modules, kind = dict(model.named_modules()), DoraLinear if spec.dora else LoraLinear
+        self.layers = {name: kind(modules[name], spec) for name in spec.targets}
+        model.update_modules(tree_unflatten(list(self.layers.items())))
+        names = [*(f"{name}.{matrix}" for name in self.layers for matrix in kind.matrices), *spec.whole]
+        owners, parameters = modules | self.layers, dict(tree_flatten(model.parameters()))
+        self._places = {name: (owners[name.rpartition(".")[0]], name.rpartition(".")[2]) for name in names}
+        for owner, key in self._places.values():
+            owner.unfreeze(keys=[key], recurse=False)  # Recomputation follows only what is not frozen.
+        self.shapes = {name: parameters[name].shape for name in names}
         self._boundaries = np.cumsum([math.prod(shape) for shape in self.shapes.values()])[:-1].tolist()
+        self.neutral_weights = mx.concatenate(
+            [parameters[name].astype(mx.float32).flatten() for name in names]
+        )
+        """The weights under which the model is the base model."""
+        mx.eval(self.neutral_weights)
+        self.installed = self.neutral_weights
 
     def initial_weights(self, seed: int) -> mx.array:
         """PEFT's initialisation: A is uniform and B is zero, so training starts from the base model."""
         random = np.random.default_rng(seed)
+        matrices = {name: np.array(matrix) for name, matrix in self.split(self.neutral_weights).items()}
+        for name, shape in self.shapes.items():
+            if name.endswith(".lora_a"):
+                matrices[name] = random.uniform(-1, 1, shape) / math.sqrt(shape[0])
+        return self.join(matrices)
+
+    def rate_multipliers(self, for_b: float) -> mx.array:
         return self.join(
             {
-                name: random.uniform(-1, 1, shape) / math.sqrt(shape[0])
-                if name.endswith("_a")
-                else np.zeros(shape)
+                name: np.full(shape, for_b if name.endswith(".lora_b") else 1.0)
                 for name, shape in self.shapes.items()
             }
         )
@@ -88,12 +160,24 @@ class Adapter:
 
     def install(self, weights: mx.array) -> None:
         """Make the model use `weights`, with dropout off."""
+        self.installed = weights
         self.bind(self.split(weights), None)
 
+    @contextmanager
+    def using(self, weights: mx.array) -> Iterator[None]:
+        previous = self.installed
+        try:
+            if weights is not previous:
+                self.install(weights)
+            yield
+        finally:
+            self.install(previous)
+
     def bind(self, matrices: dict[str, mx.array], dropout_key: mx.array | None) -> None:
+        for name, (owner, key) in self._places.items():
+            owner[key] = matrices[name]
         keys = None
         if dropout_key is not None and self.spec.dropout > 0:
             keys = mx.random.split(dropout_key, len(self.layers))
-        for index, (name, layer) in enumerate(self.layers.items()):
-            layer.lora_a, layer.lora_b = matrices[f"{name}.lora_a"], matrices[f"{name}.lora_b"]
+        for index, layer in enumerate(self.layers.values()):
             layer._dropout_key = None if keys is None else keys[index]

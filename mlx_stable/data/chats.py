@@ -67,9 +67,9 @@ def as_list(value: Any, what: str) -> list[Any]:
             raise BadRow(
                 f"{what} is text but not valid JSON ({error.msg}). Write it as a JSON list."
             ) from error
-    if isinstance(value, dict) and value and all(isinstance(item, list) for item in value.values()):
-        if len({len(item) for item in value.values()}) == 1:  # Arrow's form of a list of objects.
-            return [dict(zip(value, items, strict=True)) for items in zip(*value.values(), strict=True)]
+    is_columns = isinstance(value, dict) and all(isinstance(item, list) for item in value.values())
+    if is_columns and len(set(map(len, value.values()))) == 1:  # Arrow's form of a list of objects.
+        return [dict(zip(value, items, strict=True)) for items in zip(*value.values(), strict=True)]
     if not isinstance(value, list | tuple | np.ndarray):
         raise BadRow(f"{what} is {excerpt(value)}. Make it a list.")
     return list(value)

@@ -7,6 +7,8 @@ QUESTION = ("question", "query", "prompt", "instruction", "problem", "input")
 ANSWER = ("answer", "response", "completion", "output", "solution", "target")
 CAPTION = ("caption", "text", "description")
 LABEL = ("label", "class", "category")
+CHOSEN = ("chosen", "chosen_response", "response_chosen")
+REJECTED = ("rejected", "rejected_response", "response_rejected")
 SYSTEM = ("system", "system_prompt")
 IMAGE = (
     *("image", "images", "image_path", "image_paths", "image_file", "image_files", "image_name"),
@@ -15,7 +17,18 @@ IMAGE = (
 )
 IMAGE_IF_IT_LOOKS_LIKE_ONE = ("filename", "file", "files", "file_path", "filepath", "path", "url", "image_id")
 NUMBERED_IMAGE = re.compile(r"(?:image|img)_?(\d{1,3})")
-KNOWN = {*CHAT, *QUESTION, *ANSWER, *CAPTION, *LABEL, *SYSTEM, *IMAGE, *IMAGE_IF_IT_LOOKS_LIKE_ONE}
+KNOWN = {
+    *CHAT,
+    *QUESTION,
+    *ANSWER,
+    *CAPTION,
+    *LABEL,
+    *CHOSEN,
+    *REJECTED,
+    *SYSTEM,
+    *IMAGE,
+    *IMAGE_IF_IT_LOOKS_LIKE_ONE,
+}
 
 PROMPT_FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w -]*)\}")
 """`{column}` in --prompt. Other braces, as in a JSON example, stay as they are."""

@@ -174,9 +174,9 @@ def _folder(folder: Path) -> Splits:
     # Beside train.csv, a file such as labels.json is no split.
     if named := {split: shards for split, shards in by_split.items() if split in _SPLIT_NAMES.values()}:
         return {split: partial(_files, shards, folder) for split, shards in named.items()}
-    if subfolders := [entry for entry in entries if entry.is_dir() and entry.name.casefold() in _SPLIT_NAMES]:
-        if "train" in [_canonical(entry.name) for entry in subfolders]:
-            return {entry.name: partial(_split_folder, entry) for entry in subfolders}
+    subfolders = [entry for entry in entries if entry.is_dir() and entry.name.casefold() in _SPLIT_NAMES]
+    if "train" in [_canonical(entry.name) for entry in subfolders]:
+        return {entry.name: partial(_split_folder, entry) for entry in subfolders}
     if by_split:
         return {split: partial(_files, shards, folder) for split, shards in by_split.items()}
     return {"train": partial(image_folders.read, folder)}

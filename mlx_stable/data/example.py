@@ -29,6 +29,12 @@ class Example:
     turns: tuple[Turn, ...]
     remarks: tuple[str, ...] = ()
     """What the user should know about how the row was read."""
+    rejected: tuple[Turn, ...] | None = None
+    """For a preference pair, the same chat with the worse answer."""
+    prompt_turns: int = 0
+    """Answers among this many first turns are context, and are not learned."""
+    has_answer: bool = True
+    """False for a row that is only to be answered. A stand-in then holds the answer's place."""
 
     @property
     def images(self) -> list[ImageSource]:

@@ -22,7 +22,7 @@ class CheckedImage:
 
 
 class ImageIndex:
-    """Safe to share between threads and between runs. It is only a cache, so its own failures are not fatal."""
+    """Safe to share between threads and runs. It is only a cache, so its own failures are not fatal."""
 
     def __init__(self, cache_dir: Path) -> None:
         self._lock = threading.Lock()
@@ -32,7 +32,8 @@ class ImageIndex:
             self._database = _connect(path)
         except (OSError, sqlite3.Error) as error:
             console.warn(
-                f"Cannot use {path} ({error}), so every image is checked anew. Delete it, or move --cache-dir."
+                f"Cannot use {path} ({error}), so every image is checked anew. "
+                "Delete it, or move --cache-dir."
             )
             self._database = _connect(":memory:")
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlx_stable.console import excerpt, plural
@@ -29,15 +29,44 @@ class Layout:
     prompt: str | None = None
     answer_column: str | None = None
     image_column: str | None = None
-    prompt_is_optional: bool = False
-    """For checking labelled images before their prompt is chosen."""
+    saved: Mapping[str, str] = field(default_factory=dict)
+    """The three settings above, from an adapter's training. Each applies to the rows that it suits."""
+    wants_pairs: bool = False
+    only_checking: bool = False
+    """Takes labelled images before their prompt is chosen, and pairs before the objective is."""
+    answers_are_optional: bool = False
 
     def example(self, record: Record) -> Example:
         if isinstance(record.values, BadRow):
             raise record.values
         if not isinstance(record.values, Mapping):
             raise BadRow(f"the row is {excerpt(record.values)}. Make it an object with named columns.")
-        return _RowReader(self, record).example()
+        reader = _RowReader(self, record)
+        rejected = next((name for name in columns.REJECTED if name in reader.values), None)
+        if rejected is None and self.wants_pairs:
+            raise BadRow(f"the row has no 'rejected' answer, which --objective needs. {reader.column_list()}")
+        if rejected is None or (reader.answer_column and not self.wants_pairs):
+            return reader.example()
+        if not (self.wants_pairs or self.only_checking):
+            raise BadRow(
+                "the row is a preference pair. Pass --objective dpo or orpo, or --answer-column chosen."
+            )
+        chosen = reader.answer_column or reader.filled(columns.CHOSEN + columns.ANSWER)
+        return _pair(reader.example(chosen), _RowReader(self, record).example(rejected))
+
+
+def _pair(chosen: Example, rejected: Example) -> Example:
+    if chosen.turns == rejected.turns:
+        raise BadRow("the chosen and rejected answers are identical. Change one, or remove the row.")
+    both = list(zip(chosen.turns, rejected.turns, strict=False))
+    first = next((index for index, (one, other) in enumerate(both) if one != other), None)
+    if (
+        first is None
+        or {turn.role for turn in both[first]} != {"assistant"}
+        or chosen.images != rejected.images
+    ):
+        raise BadRow("the chosen and rejected chats differ in more than their answers. Give them one prompt.")
+    return replace(chosen, rejected=rejected.turns, prompt_turns=first)
 
 
 class _RowReader:
@@ -53,11 +82,21 @@ class _RowReader:
                 self.values[column] = value
         self.used: set[str] = set()
         self.remarks: list[str] = []
+        self.answer_column = layout.answer_column or self._saved_column("answer_column")
+        self.image_column = layout.image_column or self._saved_column("image_column")
 
-    def example(self) -> Example:
+    def _saved_column(self, setting: str) -> str | None:
+        names = self.layout.saved.get(setting)
+        return names if names and all(columns.canonical(n) in self.values for n in names.split(",")) else None
+
+    def example(self, side: str | None = None) -> Example:
+        """`side` is the column with one answer of a preference pair."""
         pictures = self._image_column()
-        drafts = self._chat() or self._table_row(bool(pictures))
-        if system := self._filled(columns.SYSTEM):
+        drafts = self._side(side) if side else self._chat() or self._table_row(bool(pictures))
+        has_answer = not self.layout.answers_are_optional or _has_final_answer(drafts)
+        if not has_answer:
+            drafts = [*drafts[: -1 if drafts[-1].role == "assistant" else None], Draft("assistant", ["?"])]
+        if system := self.filled(columns.SYSTEM):
             turn = chats.draft("system", self._take(system))
             if drafts[0].role == "text" or (drafts[0].role == "system" and drafts[0] != turn):
                 raise BadRow(f"the column {system!r} conflicts with the row's own text. Keep one of them.")
@@ -65,14 +104,24 @@ class _RowReader:
         _require_answers(drafts)
         _fill_slots(drafts, pictures)
         self._report_unused_images(any(_slots(drafts)))
-        return Example(
-            tuple(Turn(turn.role, tuple(map(self._part, turn.parts))) for turn in drafts), tuple(self.remarks)
-        )
+        turns = tuple(Turn(turn.role, tuple(map(self._part, turn.parts))) for turn in drafts)
+        return Example(turns, tuple(self.remarks), has_answer=has_answer)
+
+    def _side(self, column: str) -> list[Draft]:
+        answer = self._turns("assistant", self._named(column, "--answer-column"))
+        if answer[0].role != "assistant":  # A whole chat, which repeats any prompt column.
+            return answer
+        if chat := self.filled(columns.CHAT):
+            context = chats.read_messages(self._take(chat), chat)
+            return context[: -1 if context and context[-1].role == "assistant" else None] + answer
+        if (question := self._question()) is None:
+            raise BadRow(_NEEDS_PROMPT)
+        return [*chats.read_history(self.values.get("history")), *question, *answer]
 
     def _part(self, part: str | Slot) -> str | ImageSource:
         return part if isinstance(part, str) else self.layout.locator.locate(part.value, self.folder)
 
-    def _filled(self, names: Iterable[str]) -> str | None:
+    def filled(self, names: Iterable[str]) -> str | None:
         return next(
             (name for name in names if name not in self.used and not is_blank(self.values.get(name))), None
         )
@@ -83,21 +132,21 @@ class _RowReader:
 
     def _named(self, name: str, flag: str) -> str:
         if columns.canonical(name) not in self.values:
-            raise BadRow(f"{flag} names the column {name!r}, which the row lacks. {self._column_list()}")
+            raise BadRow(f"{flag} names the column {name!r}, which the row lacks. {self.column_list()}")
         return columns.canonical(name)
 
-    def _column_list(self) -> str:
+    def column_list(self) -> str:
         return f"Its columns are {excerpt(list(self.values), 300)}."
 
     def _image_column(self) -> list[Any]:
-        if self.layout.image_column:
-            names = [self._named(name, "--image-column") for name in self.layout.image_column.split(",")]
+        if self.image_column:
+            names = [self._named(name, "--image-column") for name in self.image_column.split(",")]
         else:
             likely = (
                 name for name in columns.IMAGE_IF_IT_LOOKS_LIKE_ONE if looks_like_image(self.values.get(name))
             )
             numbered = filter(None, map(columns.NUMBERED_IMAGE.fullmatch, self.values))
-            single = self._filled(columns.IMAGE) or next(likely, None)
+            single = self.filled(columns.IMAGE) or next(likely, None)
             names = [single] if single else []
             names += [match[0] for match in sorted(numbered, key=lambda match: int(match[1]))]
         pictures = []
@@ -110,8 +159,8 @@ class _RowReader:
         return [picture for picture in pictures if not is_blank(picture)]
 
     def _chat(self) -> list[Draft]:
-        column = self._filled(columns.CHAT)
-        if column is None or self.layout.answer_column:
+        column = self.filled(columns.CHAT)
+        if column is None or self.answer_column:
             return []
         if self.layout.prompt is not None:
             raise BadRow("the row is a chat, which has its own prompts. Leave out --prompt.")
@@ -120,17 +169,17 @@ class _RowReader:
         return drafts
 
     def _table_row(self, has_images: bool) -> list[Draft]:
-        named = self.layout.answer_column and self._named(self.layout.answer_column, "--answer-column")
+        named = self.answer_column and self._named(self.answer_column, "--answer-column")
         self.used |= {named} if named else set()
         question = self._question()
         answer = named or self._answer_column(question is not None or has_images)
-        if answer is None and question is None and not has_images and self._filled(["text"]):
+        if answer is None and question is None and not has_images and self.filled(["text"]):
             return [Draft("text", [as_text(self._take("text"), "the text")])]
-        if answer is None:
-            raise BadRow(f"no column holds an answer. {self._column_list()} Name one with --answer-column.")
+        if answer is None and not self.layout.answers_are_optional:
+            raise BadRow(f"no column holds an answer. {self.column_list()} Name one with --answer-column.")
         if question is None:
             is_caption = has_images and answer in columns.CAPTION
-            if not is_caption and not self.layout.prompt_is_optional:
+            if not is_caption and not self.layout.only_checking:
                 raise BadRow(_NEEDS_PROMPT)
             self.remarks.append(
                 f"captions get the prompt {CAPTION_PROMPT!r}. --prompt sets another."
@@ -138,14 +187,15 @@ class _RowReader:
                 else _NEEDS_PROMPT
             )
             question = [chats.draft("user", CAPTION_PROMPT)]
-        return [*chats.read_history(self.values.get("history")), *question, *self._turns("assistant", answer)]
+        answers = self._turns("assistant", answer) if answer else []
+        return [*chats.read_history(self.values.get("history")), *question, *answers]
 
     def _answer_column(self, has_prompt: bool) -> str | None:
         captions = columns.CAPTION if has_prompt else ()
         # A blank answer is an error, never a reason to train on some other column.
         for kind in (columns.ANSWER, columns.LABEL + captions):
             present = [name for name in kind if name in self.values and name not in self.used]
-            if chosen := self._filled(present) or next(iter(present), None):
+            if chosen := self.filled(present) or next(iter(present), None):
                 if others := [name for name in present if name != chosen and not is_blank(self.values[name])]:
                     self.remarks.append(
                         f"the answer is {chosen!r}, and {others[0]!r} is unused. --answer-column chooses."
@@ -156,6 +206,7 @@ class _RowReader:
     def _turns(self, role: str, column: str) -> list[Draft]:
         """A column as one turn, or as several when it holds messages, as TRL's prompt and completion do."""
         value = self._take(column)
+        value = [value] if isinstance(value, dict) and {"role", "from"} & set(value) else value
         if (
             isinstance(value, list)
             and value
@@ -167,21 +218,20 @@ class _RowReader:
         return [chats.draft(role, value if is_typed else as_text(value, f"the column {column!r}"))]
 
     def _question(self) -> list[Draft] | None:
-        if self.layout.prompt is not None:
-            fields = [match[1] for match in columns.PROMPT_FIELD.finditer(self.layout.prompt) if match[1]]
-            text = columns.PROMPT_FIELD.sub(self._prompt_field, self.layout.prompt)
-            if not fields and (own := self._filled(columns.QUESTION)):
+        column = self.filled(columns.QUESTION)
+        if prompt := self.layout.prompt or self.layout.saved.get("prompt"):
+            if column is None or any(match[1] for match in columns.PROMPT_FIELD.finditer(prompt)):
+                return [chats.draft("user", columns.PROMPT_FIELD.sub(self._prompt_field, prompt))]
+            if self.layout.prompt:
                 raise BadRow(
-                    f"--prompt would replace the column {own!r}. Put {{{own}}} in it, or leave it out."
+                    f"--prompt would replace the column {column!r}. Put {{{column}}} in it, or leave it out."
                 )
-            return [chats.draft("user", text)]
-        column = self._filled(columns.QUESTION)
         if column is None:
-            if blank := [name for name in columns.QUESTION if name in self.values and name not in self.used]:
-                if not self._filled(columns.CAPTION):
-                    raise BadRow(f"the column {blank[0]!r} is empty. Fill it in, or remove the row.")
+            blank = [name for name in columns.QUESTION if name in self.values and name not in self.used]
+            if blank and not self.filled(columns.CAPTION):
+                raise BadRow(f"the column {blank[0]!r} is empty. Fill it in, or remove the row.")
             return None
-        if column == "instruction" and self._filled(["input"]):
+        if column == "instruction" and self.filled(["input"]):
             text = "\n".join(as_text(self._take(name), f"the column {name!r}") for name in (column, "input"))
             return [chats.draft("user", text)]
         return self._turns("user", column)
@@ -195,7 +245,10 @@ class _RowReader:
     def _report_unused_images(self, has_images: bool) -> None:
         for column, value in self.values.items():
             if column not in self.used and looks_like_image(value):
-                message = f"the column {excerpt(column)} holds images that nothing uses. Name it with --image-column, or remove it."
+                message = (
+                    f"the column {excerpt(column)} holds images that nothing uses. "
+                    "Name it with --image-column, or remove it."
+                )
                 if not has_images:
                     raise BadRow(message)
                 self.remarks.append(message)
@@ -203,6 +256,10 @@ class _RowReader:
 
 def _slots(drafts: list[Draft]) -> list[Slot]:
     return [part for turn in drafts for part in turn.parts if isinstance(part, Slot)]
+
+
+def _has_final_answer(drafts: list[Draft]) -> bool:
+    return drafts[-1].role in ("assistant", "text") and any(str(part).strip() for part in drafts[-1].parts)
 
 
 def _require_answers(drafts: list[Draft]) -> None:

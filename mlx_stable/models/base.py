@@ -1,7 +1,7 @@
 """What a model family provides, and the forward pass that all of them share."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+import importlib
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,11 +11,15 @@ import numpy as np
 from mlx.nn.utils import checkpoint
 
 from mlx_stable.errors import InputError
-from mlx_stable.models import decoder
-from mlx_stable.models.decoder import Context, Inputs
+from mlx_stable.models import decoder, masks, ops, rotary
+from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe
 from mlx_stable.models.layout import TokenLayout
 from mlx_stable.models.precision import Precision
+
+Config = dict[str, Any]
+Features = dict[str, tuple[Any, Any]]
+"""A config's settings by name, each with its value and the values that are implemented."""
 
 
 @dataclass
@@ -25,8 +29,9 @@ class Row:
     token_ids: np.ndarray
     features: list[mx.array] = field(default_factory=list)
     plans: list[ImagePlan] = field(default_factory=list)
-    visible_tiles: np.ndarray | None = None
-    """(tokens, images, tiles), when a processor has already said which token sees which tile."""
+    prompt_length: int = 0
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
+    """What a processor gave for this row that the family would otherwise work out."""
 
 
 @dataclass(frozen=True)
@@ -43,97 +48,189 @@ class TowerWork:
     layers: int
 
 
-class Model(ABC):
-    """An mlx-vlm module tree behind a stateless forward pass. The tree's own `__call__` is never used."""
+class Model:
+    """A module tree behind a stateless forward pass: a Llama decoder, unless a family overrides a part."""
 
-    recipe: ClassVar[type[ImageRecipe]]
-    renames: ClassVar[dict[str, str]]
-    """Prefixes of checkpoint weight names, and what mlx-vlm calls them. The first match applies."""
-    decoder_path: ClassVar[str]
+    recipe: ClassVar[type[ImageRecipe] | None] = None
+    chat_template: ClassVar[str | None] = None
+    """For a family whose checkpoints come without one."""
+    transformers_type: ClassVar[str | None] = None
+    """Transformers' `model_type`, where mlx-vlm's conversions have another."""
+    names: ClassVar[dict[str, str]] = {}
+    """Prefixes of module names in transformers 5, and what the MLX tree calls them."""
+    older_names: ClassVar[dict[str, str]] = {}
+    """The same for checkpoints in transformers 4's layout."""
+    idle_paths: ClassVar[tuple[str, ...]] = ()
+    """Modules that training never runs. They stay on disk."""
+    decoder_path: ClassVar[str] = "language_model.model"
     """The module with `embed_tokens`, `layers` and `norm`."""
+    head_path: ClassVar[str] = "language_model.lm_head"
+    tower_path: ClassVar[str] = "vision_tower"
+    projector_paths: ClassVar[tuple[str, ...]] = ("multi_modal_projector",)
     images_reach_earlier_tokens: ClassVar[bool] = False
+    two_way_prompt: ClassVar[bool] = False
+    has_fast_paths: ClassVar[bool] = True
 
-    def __init__(self, module: nn.Module, config: dict[str, Any], dtype_name: str) -> None:
-        self.module, self.config = module, config
+    def __init__(self, module: nn.Module, config: Config, dtype_name: str) -> None:
+        self.module, self.config, self.text = module, config, config["text_config"]
+        self.vision: Config = config.get("vision_config") or {}
         self.precision = Precision(module, dtype_name)
-        self.decoder = dict(module.named_modules())[self.decoder_path]
-        self.head = module.language_model.lm_head
-        self.vocabulary_size: int = config["text_config"]["vocab_size"]
+        self.vocabulary_size: int = self.text["vocab_size"]
+        self.quantized_at_load: dict[str, Config] = {}
+        self._ropes: dict[str, nn.Module] = {}
 
     @classmethod
-    def adapt_config(cls, config: dict[str, Any]) -> None:
-        """Add the keys that mlx-vlm spells differently from transformers."""
+    def variant(cls, config: Config) -> "type[Model]":
+        """The family for this config, where one `model_type` covers several."""
+        return cls
 
-    @abstractmethod
+    @classmethod
+    def features(cls, config: Config) -> Features:
+        """Settings beyond the common ones for which only some values are implemented."""
+        return {}
+
+    @classmethod
+    def adapt_config(cls, config: Config) -> None:
+        """Add the keys that the MLX tree spells differently from transformers."""
+
+    @classmethod
+    def build(cls, config: Config) -> nn.Module:
+        package = importlib.import_module(f"mlx_vlm.models.{config['model_type']}")
+        settings = package.ModelConfig.from_dict(config)
+        for part in ("text", "vision", "audio"):
+            if config.get(f"{part}_config"):
+                kind = getattr(package, f"{part.title()}Config")
+                setattr(settings, f"{part}_config", kind.from_dict(config[f"{part}_config"]))
+        return package.Model(settings)
+
+    @classmethod
+    def may_be_dropped(cls, weight_name: str) -> bool:
+        """Whether a checkpoint's tensor that has no place in the tree is known to be unused."""
+        return weight_name.endswith(("position_ids", "rotary_emb.inv_freq")) or ".head." in weight_name
+
+    @classmethod
+    def weight_offset(cls, weight_name: str) -> float:
+        """What the MLX tree's tensor holds over transformers'."""
+        return 0.0
+
+    def find(self, path: str) -> Any:
+        """The module at a dotted path, or None."""
+        module = self.module
+        for step in path.split("."):
+            module = module[int(step)] if isinstance(module, list) else module.get(step)
+            if module is None:
+                break
+        return module
+
+    @property
+    def decoder(self) -> nn.Module:
+        return self.find(self.decoder_path)
+
+    @property
+    def layers_path(self) -> str:
+        return f"{self.decoder_path}.layers"
+
+    @property
+    def embedding(self) -> nn.Module:
+        return self.decoder.embed_tokens
+
+    def is_visual(self, name: str) -> bool:
+        return f"{name}.".startswith(tuple(f"{path}." for path in (self.tower_path, *self.projector_paths)))
+
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
         """Features for the decoder, from normalised tiles of shape (tiles, height, width, 3)."""
+        raise InputError("This model takes no images. Choose a vision-language model.")
 
-    @abstractmethod
-    def tower_work(self, plan: ImagePlan) -> TowerWork: ...
+    def tower_work(self, plan: ImagePlan) -> TowerWork | None:
+        return None
 
-    @abstractmethod
-    def attach_images(self, rows: list[Row], inputs: Inputs) -> None:
-        """Put the rows' features into `inputs`, whose "embeddings" are still (rows, length, width)."""
+    def attach_images(self, rows: list[Row], token_ids: np.ndarray, inputs: Inputs) -> None:
+        """Put the rows' features into `inputs`, whose "embeddings" are (rows, length, width)."""
 
-    @abstractmethod
-    def read_processor_images(self, rows: list[Row], arrays: dict[str, np.ndarray], real: np.ndarray) -> None:
-        """Encode a transformers processor's pixels into `rows`. `real` marks the tokens that are not padding."""
-
-    def layer(self, layer: nn.Module, hidden: mx.array, context: Context, only: mx.array | None) -> mx.array:
-        return decoder.causal_layer(layer, hidden, context, only)
+    def read_processor_output(self, rows: list[Row], arrays: dict[str, np.ndarray], real: np.ndarray) -> None:
+        """Encode a transformers processor's pixels into `rows`. `real` is False at padding."""
+        if "pixel_values" in arrays:
+            raise InputError("This model takes no images. Leave out pixel_values.")
 
     def cross_attended_tokens(self, layer: nn.Module, images: int, tower: TowerWork | None) -> int:
         """How many image features `layer` projects and attends to, besides the row's own tokens."""
         return 0
 
-    def adapter_targets(self) -> list[str]:
-        """Every projection in the decoder's layers."""
-        return sorted(
-            name
-            for name, module in self.module.named_modules()
-            if name.startswith(f"{self.decoder_path}.layers.")
-            and isinstance(module, nn.Linear | nn.QuantizedLinear)
-        )
+    def embed(self, rows: list[Row], token_ids: np.ndarray) -> Inputs:
+        return {"embeddings": self.embedding(mx.array(token_ids)).astype(mx.float32)}
 
     def prepare(self, rows: list[Row], sources: np.ndarray, cells: np.ndarray | None) -> Inputs:
         """The decoder's inputs, laid out as `TokenLayout` describes."""
-        token_ids = np.empty(sources.shape, np.int32)
-        for padded, row in zip(token_ids, rows, strict=True):
-            # Padding is never seen or scored, so any real token serves and no pad token is needed.
-            padded[:] = row.token_ids[0]
-            padded[: len(row.token_ids)] = row.token_ids
-        inputs = {
-            "embeddings": self.decoder.embed_tokens(mx.array(token_ids)).astype(mx.float32),
-            "sources": mx.array(sources),
-        }
+        token_ids = pad_rows([row.token_ids for row in rows], sources.shape[1])
+        inputs = self.embed(rows, token_ids) | {"sources": mx.array(sources)}
         if cells is not None:
             inputs["cells"] = mx.array(cells)
         if any(row.features for row in rows):
-            self.attach_images(rows, inputs)
-        inputs["embeddings"] = _layout(inputs).collect(inputs["embeddings"])
+            self.attach_images(rows, token_ids, inputs)
         return inputs
 
+    def initial_states(self, hidden: mx.array, context: Context) -> Inputs:
+        return {}
+
+    def head_width(self, index: int) -> int:
+        return self.text.get("head_dim") or self.text["hidden_size"] // self.text["num_attention_heads"]
+
+    def window(self, index: int) -> int | None:
+        return self.text["sliding_window"] if self.text["layer_types"][index] == "sliding_attention" else None
+
+    def needs_array_masks(self, tokens: int) -> bool:
+        return any((self.window(index) or tokens) < tokens for index in range(len(self.text["layer_types"])))
+
+    def attention(self, index: int, context: Context) -> Attention:
+        kind, parameters = self.text["layer_types"][index], self.text["rope_parameters"]
+        if kind not in self._ropes:
+            self._ropes[kind] = rotary.make_rope(
+                parameters.get(kind, parameters), self.head_width(index), self.text["max_position_embeddings"]
+            )
+        mask = masks.causal(context.layout.sources.shape[1], self.window(index))
+        return Attention(self.head_width(index), self._ropes[kind], mask)
+
+    def layer(self, index: int, layer: nn.Module, hidden: mx.array, context: Context) -> mx.array:
+        attended = self.attention(index, context)(layer.self_attn, layer.input_layernorm(hidden), context)
+        return decoder.finish_layer(layer, hidden, attended, self.activation, context)
+
+    def activation(self, x: mx.array) -> mx.array:
+        return ops.ACTIVATIONS[self.text["hidden_act"]](x)
+
     def hidden_states(
-        self, inputs: Inputs, only: mx.array | None = None, recompute: bool = False
+        self,
+        inputs: Inputs,
+        only: mx.array | None = None,
+        recompute: bool = False,
+        layout: TokenLayout | None = None,
     ) -> mx.array:
         """Final, normalised states of every token, or of those that `only` indexes.
 
         With `recompute`, the backward pass runs each layer again instead of keeping its activations.
         """
-        text = self.config["text_config"]
-        context = Context(
-            self.precision, _layout(inputs), inputs, text["num_attention_heads"], text["num_key_value_heads"]
-        )
-        hidden = inputs["embeddings"]
-        for layer in self.decoder.layers:
-            is_last = layer is self.decoder.layers[-1]
-            run = partial(self.layer, layer, context=context, only=only if is_last else None)
-            hidden = (checkpoint(layer, run) if recompute else run)(hidden)
+        layout = layout or TokenLayout(inputs["sources"], inputs.get("cells"))
+        hidden, layers = layout.collect(inputs["embeddings"]), self.decoder.layers
+        shared = Context(self.precision, layout, inputs, {}, None)
+        states = self.initial_states(hidden, shared)
+
+        def run(index: int, hidden: mx.array, states: Inputs) -> tuple[mx.array, Inputs]:
+            context = replace(shared, states=dict(states), only=only if index == len(layers) - 1 else None)
+            hidden = self.layer(index, layers[index], hidden, context)
+            return hidden, {name: value for name, value in context.states.items() if name not in states}
+
+        for index, layer in enumerate(layers):
+            function = checkpoint(layer, partial(run, index)) if recompute else partial(run, index)
+            hidden, added = function(hidden, states)
+            states = states | added
         return self.decoder.norm(hidden)
 
     def project(self, hidden: mx.array) -> mx.array:
         """Float32 logits."""
-        return self.precision.run(self.head, self.head, hidden)
+        if (head := self.find(self.head_path)) is None:
+            logits = self.precision.run(self.embedding, self.embedding.as_linear, hidden)
+        else:
+            logits = self.precision.run(head, head, hidden)
+        return ops.soft_cap(logits, self.text.get("final_logit_softcapping"))
 
     def logits(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
         """Logits for a transformers processor's output."""
@@ -142,35 +239,22 @@ class Model(ABC):
             raise InputError("logits() needs input_ids of shape (rows, tokens).")
         real = arrays.get("attention_mask", np.ones_like(token_ids)).astype(bool)
         rows = [Row(ids[keep]) for ids, keep in zip(token_ids, real, strict=True)]
-        if "pixel_values" in arrays:
-            self.read_processor_images(rows, arrays, real)
-        sources = np.arange(real.size, dtype=np.int32).reshape(real.shape)
-        right_padded = np.arange(real.shape[1]) < real.sum(axis=1, keepdims=True)
-        hidden = self.hidden_states(self.prepare(rows, sources, None), mx.array(sources[right_padded]))
+        self.read_processor_output(rows, arrays, real)
         logits = np.zeros((*real.shape, self.vocabulary_size), np.float32)
-        logits[real] = np.array(self.project(hidden))
+        logits[real] = np.array(self.row_logits(rows))
         return logits
 
+    def row_logits(self, rows: list[Row]) -> mx.array:
+        """The logits of every token of the rows, end to end."""
+        lengths = np.array([[len(row.token_ids)] for row in rows])
+        real = np.arange(lengths.max()) < lengths
+        sources = np.arange(real.size, dtype=np.int32).reshape(real.shape)
+        return self.project(self.hidden_states(self.prepare(rows, sources, None), mx.array(sources[real])))
 
-def _layout(inputs: Inputs) -> TokenLayout:
-    return TokenLayout(inputs["sources"], inputs.get("cells"))
 
-
-def replace_image_tokens(rows: list[Row], inputs: Inputs, image_token_id: int) -> None:
-    """`attach_images` for families whose features take the place of image tokens."""
-    shape = inputs["embeddings"].shape
-    places = []
-    for index, row in enumerate(rows):
-        positions = np.flatnonzero(row.token_ids == image_token_id)
-        available = sum(len(features) for features in row.features)
-        if row.features and len(positions) != available:
-            raise InputError(
-                f"A row has {len(positions)} image tokens for {available} image features. "
-                "The model's processor settings do not match its config.json."
-            )
-        if row.features:
-            places.append(positions + index * shape[1])
-    embeddings = inputs["embeddings"].flatten(0, 1)
-    features = mx.concatenate([features.astype(mx.float32) for row in rows for features in row.features])
-    embeddings[mx.array(np.concatenate(places))] = features
-    inputs["embeddings"] = embeddings.reshape(shape)
+def pad_rows(rows: list[np.ndarray], length: int) -> np.ndarray:
+    """Padding is never seen or scored, so zeros serve and no pad token is needed."""
+    padded = np.zeros((len(rows), length, *rows[0].shape[1:]), np.int32)
+    for line, row in zip(padded, rows, strict=True):
+        line[: len(row)] = row
+    return padded

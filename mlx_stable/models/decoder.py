@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from mlx_stable.models import ops
 from mlx_stable.models.layout import TokenLayout, select
-from mlx_stable.models.precision import Precision
+from mlx_stable.models.precision import Block, Precision
 
 Inputs = dict[str, mx.array]
 """A batch as plain arrays, so that a step over it can be compiled."""
@@ -15,40 +15,69 @@ Inputs = dict[str, mx.array]
 
 @dataclass(frozen=True)
 class Context:
-    """What every layer of one forward pass shares."""
+    """What a layer gets besides the residual stream."""
 
     precision: Precision
     layout: TokenLayout
     inputs: Inputs
-    heads: int
-    key_value_heads: int
+    states: Inputs
+    """Arrays that a gradient may flow through. A layer may add to them for later layers."""
+    only: mx.array | None
+    """When given, everything after attention runs on just these tokens."""
 
 
-def in_float32(module: nn.Module, x: mx.array) -> mx.array:
-    """Apply a norm or a rotation inside a block."""
-    return module(x.astype(mx.float32)).astype(x.dtype)
+@dataclass(frozen=True)
+class Attention:
+    """How one layer attends."""
+
+    head_width: int
+    rotate: Block | None
+    mask: ops.Mask
+    scale: float | None = None
+    cap: float | None = None
+
+    def heads(self, grid: mx.array, norm: Block | None = None) -> mx.array:
+        """Queries or keys: split, then normalised and rotated in float32."""
+        x = ops.split_heads(grid, self.head_width).astype(mx.float32)
+        x = x if norm is None else norm(x)
+        return (x if self.rotate is None else self.rotate(x)).astype(grid.dtype)
+
+    def mix(self, queries: mx.array, keys: mx.array, values: mx.array, context: Context) -> mx.array:
+        """The attended values, as a token list."""
+        queries, mask = context.layout.asking(queries, self.mask)
+        grid = ops.attend(queries, keys, values, mask, self.scale, self.cap)
+        return context.layout.collect(grid, context.only)
+
+    def keys_and_values(self, module: nn.Module, x: mx.array, context: Context) -> tuple[mx.array, mx.array]:
+        keys = self.heads(context.layout.spread(module.k_proj(x)), module.get("k_norm"))
+        return keys, ops.split_heads(context.layout.spread(module.v_proj(x)), self.head_width)
+
+    def __call__(self, module: nn.Module, x: mx.array, context: Context) -> mx.array:
+        def block(x: mx.array) -> mx.array:
+            queries = self.heads(context.layout.spread(module.q_proj(x)), module.get("q_norm"))
+            return module.o_proj(self.mix(queries, *self.keys_and_values(module, x, context), context))
+
+        return context.precision.run(module, block, x)
 
 
-def gated_mlp(layer: nn.Module, hidden: mx.array, context: Context) -> mx.array:
-    mlp = layer.mlp
-
-    def block(x: mx.array) -> mx.array:
-        return mlp.down_proj(ops.silu(mlp.gate_proj(x)) * mlp.up_proj(x))
-
-    return context.precision.run(mlp, block, layer.post_attention_layernorm(hidden))
+def gated_mlp(precision: Precision, mlp: nn.Module, activation: Block, x: mx.array) -> mx.array:
+    return precision.run(mlp, lambda x: mlp.down_proj(activation(mlp.gate_proj(x)) * mlp.up_proj(x)), x)
 
 
-def causal_layer(layer: nn.Module, hidden: mx.array, context: Context, only: mx.array | None) -> mx.array:
-    """A Llama layer. With `only`, everything after attention runs on just those tokens."""
-    attention, layout = layer.self_attn, context.layout
+def finish_layer(
+    layer: nn.Module, hidden: mx.array, attended: mx.array, activation: Block, context: Context
+) -> mx.array:
+    """The rest of a Llama layer, after its attention."""
+    hidden = select(hidden, context.only) + attended
+    return hidden + gated_mlp(
+        context.precision, layer.mlp, activation, layer.post_attention_layernorm(hidden)
+    )
 
-    def block(x: mx.array) -> mx.array:
-        queries = ops.split_heads(layout.spread(attention.q_proj(x)), context.heads)
-        keys = ops.split_heads(layout.spread(attention.k_proj(x)), context.key_value_heads)
-        values = ops.split_heads(layout.spread(attention.v_proj(x)), context.key_value_heads)
-        queries, keys = in_float32(attention.rope, queries), in_float32(attention.rope, keys)
-        # Padding is on the right, where a causal mask already hides it from every real token.
-        return attention.o_proj(layout.collect(ops.attend(queries, keys, values, "causal"), only))
 
-    hidden = select(hidden, only) + context.precision.run(attention, block, layer.input_layernorm(hidden))
-    return hidden + gated_mlp(layer, hidden, context)
+def finish_sandwich_layer(
+    layer: nn.Module, hidden: mx.array, attended: mx.array, activation: Block, context: Context
+) -> mx.array:
+    """The rest of a layer that also normalises what each block puts out, as Gemma 2 and later do."""
+    hidden = select(hidden, context.only) + layer.post_attention_layernorm(attended)
+    fed = gated_mlp(context.precision, layer.mlp, activation, layer.pre_feedforward_layernorm(hidden))
+    return hidden + layer.post_feedforward_layernorm(fed)

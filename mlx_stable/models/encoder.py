@@ -1,22 +1,79 @@
 """The blocks that vision towers share, under the same precision policy as the decoder."""
 
+from typing import Any
+
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_stable.models import ops
+from mlx_stable.models.decoder import Attention
 from mlx_stable.models.precision import Precision
 
 
-def attention(
-    precision: Precision, module: nn.Module, output: nn.Module, x: mx.array, mask: mx.array | None
-) -> mx.array:
+def attention(precision: Precision, module: nn.Module, style: Attention, x: mx.array) -> mx.array:
+    """Over (sequences, patches, width), with its three projections apart or fused."""
+    output = next(module[name] for name in ("out_proj", "o_proj", "proj") if name in module)
+
     def block(x: mx.array) -> mx.array:
-        projections = (module.q_proj, module.k_proj, module.v_proj)
-        queries, keys, values = (ops.split_heads(project(x), module.num_heads) for project in projections)
-        return output(ops.attend(queries, keys, values, mask))
+        if "qkv" in module:
+            queries, keys, values = mx.split(module.qkv(x), 3, axis=-1)
+        else:
+            queries, keys, values = module.q_proj(x), module.k_proj(x), module.v_proj(x)
+        values = ops.split_heads(values, style.head_width)
+        return output(ops.attend(style.heads(queries), style.heads(keys), values, style.mask))
 
     return precision.run(module, block, x)
 
 
-def mlp(precision: Precision, module: nn.Module, activation: str, x: mx.array) -> mx.array:
-    return precision.run(module, lambda x: module.fc2(ops.ACTIVATIONS[activation](module.fc1(x))), x)
+def mlp(
+    precision: Precision,
+    module: nn.Module,
+    activation: str,
+    x: mx.array,
+    names: tuple[str, str] = ("fc1", "fc2"),
+) -> mx.array:
+    first, second = (module[name] for name in names)
+    return precision.run(module, lambda x: second(ops.ACTIVATIONS[activation](first(x))), x)
+
+
+def embed_patches(precision: Precision, convolution: nn.Module, tiles: mx.array) -> mx.array:
+    return precision.run(convolution, convolution, tiles).flatten(1, 2)
+
+
+def clip_layers(
+    precision: Precision,
+    layers: list[nn.Module],
+    vision: dict[str, Any],
+    hidden: mx.array,
+    mask: ops.Mask = None,
+) -> mx.array:
+    """The layers of a CLIP or SigLIP tower."""
+    style = Attention(vision["hidden_size"] // vision["num_attention_heads"], None, mask)
+    for layer in layers:
+        hidden = hidden + attention(precision, layer.self_attn, style, layer.layer_norm1(hidden))
+        hidden = hidden + mlp(precision, layer.mlp, vision["hidden_act"], layer.layer_norm2(hidden))
+    return hidden
+
+
+def add_positions(embeddings: nn.Module, hidden: mx.array) -> mx.array:
+    return hidden + embeddings.position_embedding(mx.arange(hidden.shape[1]))
+
+
+def siglip(precision: Precision, tower: nn.Module, vision: dict[str, Any], tiles: mx.array) -> mx.array:
+    hidden = add_positions(
+        tower.embeddings, embed_patches(precision, tower.embeddings.patch_embedding, tiles)
+    )
+    return outer_norm(
+        tower.post_layernorm, vision, clip_layers(precision, tower.encoder.layers, vision, hidden)
+    )
+
+
+def outer_norm(norm: nn.Module, vision: dict[str, Any], x: mx.array) -> mx.array:
+    # mlx-vlm leaves the norms outside a tower's layers at MLX's default epsilon.
+    return mx.fast.layer_norm(x, norm.weight, norm.bias, vision["layer_norm_eps"])
+
+
+def squares(grid: mx.array, side: int) -> mx.array:
+    """(height, width, channels) -> (squares, side, side, channels), in reading order."""
+    height, width, channels = grid.shape
+    return grid.reshape(height // side, side, width // side, side, channels).swapaxes(1, 2).flatten(0, 1)

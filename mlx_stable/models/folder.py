@@ -1,5 +1,6 @@
 """A model's folder: its config, tokenizer and processor settings. Nothing here loads weights."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -7,13 +8,14 @@ from typing import Any
 
 from mlx_stable import storage
 from mlx_stable.errors import InputError
-from mlx_stable.models import ops
-from mlx_stable.models.base import Model
+from mlx_stable.models import configs
+from mlx_stable.models.base import Config, Model
 from mlx_stable.models.families import FAMILIES
+from mlx_stable.models.general import General, blaming_mlx_vlm
 from mlx_stable.models.images import ImageRecipe
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-_ROPE_TYPES = ("default", "linear", "llama3")
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_UNSTATED_CONTEXT = 32768
 
 
 @dataclass
@@ -22,28 +24,34 @@ class ModelFolder:
     """As the user gave it: a path or a Hub id."""
     path: Path
     family: type[Model]
-    config: dict[str, Any]
+    config: Config
+    trust_remote_code: bool = False
 
     @classmethod
-    def open(cls, name: str) -> "ModelFolder":
+    def open(cls, name: str, trust_remote_code: bool = False) -> "ModelFolder":
         path = Path(name).expanduser()
         if path.is_file():
             raise InputError(f"{name} is a file. Give --model-path the folder that holds config.json.")
         if not path.is_dir():
-            path = _download(name, _SMALL_FILES)
-        model_type = storage.read_json_object(path / "config.json").get("model_type")
-        if not isinstance(model_type, str) or model_type not in FAMILIES:
-            raise InputError(
-                f"{name} has model_type {model_type!r}, which is not supported. "
-                f"Choose a model of one of these types: {', '.join(FAMILIES)}."
-            )
-        config = _read_config(path)
-        FAMILIES[model_type].adapt_config(config)
-        return cls(name, path, FAMILIES[model_type], config)
+            path = _download(name, _SMALL_FILES + ["*.py"] * trust_remote_code)
+        config = storage.read_json_object(path / "config.json")
+        model_type = config.get("model_type")
+        if not isinstance(model_type, str):
+            raise InputError(f"{path / 'config.json'} has no model_type. Download the model again.")
+        if model_type in FAMILIES:
+            family = FAMILIES[model_type].variant(config)
+            return cls(name, path, family, configs.read_config(path, config, family), trust_remote_code)
+        from mlx_vlm.utils import get_model_and_args
+
+        with blaming_mlx_vlm(f"use the model_type {model_type!r} of {name}"):
+            get_model_and_args(config, path, trust_remote_code)
+        configs.spell_out_rope(config.get("text_config") or config)
+        config["text_config"] = config.get("text_config") or config.get("llm_config") or dict(config)
+        return cls(name, path, General, config, trust_remote_code)
 
     @property
     def context_length(self) -> int:
-        return self.config["text_config"]["max_position_embeddings"]
+        return self.config["text_config"].get("max_position_embeddings") or _UNSTATED_CONTEXT
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -69,27 +77,45 @@ class ModelFolder:
         from transformers import AutoTokenizer
 
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
-        except (OSError, ValueError, KeyError) as error:
-            raise InputError(f"Cannot load the tokenizer in {self.name}: {error}") from error
+            tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=self.trust_remote_code)
+            tokenizer.backend_tokenizer  # noqa: B018 - only this kind gives the offsets that locate answers
+        except (OSError, ValueError, KeyError, AttributeError, ImportError) as error:
+            cause = " ".join(str(error).split()).replace("`trust_remote_code=True`", "--trust-remote-code")
+            raise InputError(f"Cannot load the tokenizer in {self.name}: {cause}") from error
         # The processor's template wins, since the tokenizer's may know nothing of images.
         if not (self.path / "chat_template.jinja").exists():
             for name in ("processor_config.json", "chat_template.json"):
                 tokenizer.chat_template = self._optional(name).get("chat_template") or tokenizer.chat_template
-        if not tokenizer.chat_template:
-            raise InputError(
-                f"{self.name} has no chat template. Use its Instruct version, or add a chat_template.jinja."
-            )
+        tokenizer.chat_template = self.family.chat_template or tokenizer.chat_template
         return tokenizer
 
-    def image_recipe(self, splitting: bool, max_size: int | None) -> ImageRecipe:
+    @cached_property
+    def processor(self) -> Any:
+        """mlx-vlm's own, for a model without a family here."""
+        from mlx_vlm.utils import load_processor
+
+        with blaming_mlx_vlm("load this model's processor"):
+            return load_processor(self.path, add_detokenizer=False, trust_remote_code=self.trust_remote_code)
+
+    @property
+    def image_settings(self) -> dict[str, Any]:
         processor = self._optional("processor_config.json")
         settings = processor.get("image_processor") or self._optional("preprocessor_config.json")
-        if not settings:
+        return processor | settings if settings else {}
+
+    def image_recipe(self, splitting: bool, max_size: int | None) -> ImageRecipe | None:
+        if self.family.recipe is None:
+            return None
+        if not (settings := self.image_settings):
             raise InputError(
-                f"{self.name} has no image processor settings. Copy preprocessor_config.json from the base model."
+                f"{self.name} has no image processor settings. "
+                "Copy preprocessor_config.json from the base model."
             )
-        return self.family.recipe(processor | settings, splitting, max_size)
+        return self.family.recipe({"model": self.config} | settings, splitting, max_size)
+
+    def stop_token_ids(self) -> set[int]:
+        stated = self._optional("generation_config.json").get("eos_token_id")
+        return {*(stated if isinstance(stated, list) else [stated]), self.tokenizer.eos_token_id} - {None}
 
     def _optional(self, name: str) -> dict[str, Any]:
         return storage.read_json_object(self.path / name) if (self.path / name).exists() else {}
@@ -97,44 +123,14 @@ class ModelFolder:
 
 def _download(repository: str, patterns: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
+        with disable_progress_bars() if revision is None else nullcontext():  # Only weights take long.
+            return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except (OSError, ValueError) as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(
             f"The model {repository!r} is not a folder here, and the Hugging Face Hub did not provide it "
             f"({cause}). Check the path, or give a full id such as HuggingFaceTB/SmolVLM-256M-Instruct."
         ) from error
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    """The config with transformers' defaults filled in, and with RoPE spelled as mlx-vlm reads it."""
-    from huggingface_hub.errors import StrictDataclassError
-    from transformers import AutoConfig
-
-    try:
-        config = AutoConfig.from_pretrained(path, trust_remote_code=False).to_dict()
-    except (OSError, ValueError, KeyError, TypeError, StrictDataclassError) as error:
-        raise InputError(f"{path / 'config.json'} is not a valid config: {error}") from error
-    text, vision = config["text_config"], config["vision_config"]
-    rope = text["rope_parameters"]
-    text["rope_theta"], text["rope_scaling"] = rope["rope_theta"], rope
-    text["num_key_value_heads"] = text.get("num_key_value_heads") or text["num_attention_heads"]
-    head_width = text["hidden_size"] // text["num_attention_heads"]
-    implemented: dict[str, tuple[Any, Any]] = {
-        "rope_type": (rope.get("rope_type", "default"), _ROPE_TYPES),
-        "partial_rotary_factor": (rope.get("partial_rotary_factor", 1), [1]),
-        "text_config.hidden_act": (text["hidden_act"], ["silu"]),
-        "text_config.head_dim": (text.get("head_dim") or head_width, [head_width]),
-        "text_config.sliding_window": (text.get("sliding_window"), [None]),
-        "vision_config.hidden_act": (vision["hidden_act"], ops.ACTIVATIONS),
-    }
-    for key, (value, allowed) in implemented.items():
-        if value not in allowed:
-            raise InputError(f"{path / 'config.json'} sets {key} to {value!r}, which is not implemented.")
-    if config.get("quantization_config") and not config.get("quantization"):
-        raise InputError(
-            f"{path} is quantized in a format that MLX does not run. Use 16-bit weights or an MLX conversion."
-        )
-    return config

@@ -8,6 +8,11 @@ from PIL.Image import Resampling
 
 from mlx_stable.errors import InputError
 
+CLIP_COLOURS = {
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+
 Size = tuple[int, int]
 """Height, width."""
 
@@ -23,6 +28,13 @@ class ImagePlan:
     tile: Size
     thumbnail: bool = False
     """Whether the whole image, shrunk to one tile, follows the tiles."""
+    crop: Size = (0, 0)
+    """Where the first tile starts in the resized image."""
+
+    @classmethod
+    def whole(cls, *resizes: Size) -> "ImagePlan":
+        """One tile that is the whole image."""
+        return cls(resizes, (1, 1), resizes[-1])
 
     @property
     def tiles(self) -> int:
@@ -35,12 +47,15 @@ class ImageRecipe(ABC):
     defaults: ClassVar[dict[str, Any]]
     image_token: str
     """What the chat template writes for an image."""
+    unimplemented: ClassVar[tuple[str, ...]] = ()
+    """Settings that must be off."""
 
     def __init__(self, settings: dict[str, Any], splitting: bool, max_size: int | None) -> None:
         shared = {"image_mean": 0.5, "image_std": 0.5, "rescale_factor": 1 / 255}
-        self.settings = settings = (
-            shared | self.defaults | {k: v for k, v in settings.items() if v is not None}
-        )
+        settings = shared | self.defaults | {k: v for k, v in settings.items() if v is not None}
+        self.settings: dict[str, Any] = settings
+        if enabled := [name for name in self.unimplemented if settings.get(name)]:
+            raise InputError(f"The model's processor sets {enabled[0]}, which is not implemented.")
         self.splitting, self.max_size = splitting, max_size
         self.resample = Resampling(settings["resample"])
         if self.resample not in (Resampling.BILINEAR, Resampling.BICUBIC, Resampling.LANCZOS):
@@ -55,13 +70,32 @@ class ImageRecipe(ABC):
     @abstractmethod
     def plan(self, size: Size) -> ImagePlan: ...
 
+    @property
+    def slot_token(self) -> str:
+        """The token whose place a feature takes."""
+        return self.image_token
+
+    def capped(self, size: Size) -> Size:
+        return shrink_to_fit(size, self.max_size or max(size))
+
     def placeholder(self, plan: ImagePlan) -> str:
-        """The text that stands for the image, with one `image_token` for each run of them."""
+        """The text that stands for the image, with one `slot_token` for each run of them."""
         return self.image_token
 
     def run_length(self, plan: ImagePlan) -> int:
-        """How many times each `image_token` of the placeholder is repeated."""
+        """How many times each `slot_token` of the placeholder is repeated."""
         return 1
+
+
+class FixedSizeRecipe(ImageRecipe):
+    """Every image is squeezed to one size, and becomes the same number of tokens."""
+
+    def plan(self, size: Size) -> ImagePlan:
+        target = self.settings["size"]
+        return ImagePlan.whole(self.capped(size), (target["height"], target["width"]))
+
+    def run_length(self, plan: ImagePlan) -> int:
+        return self.settings["image_seq_length"]
 
 
 def shrink_to_fit(size: Size, longest: int) -> Size:

@@ -5,13 +5,17 @@ Only attention needs rows, so it spreads the list over a right-padded (rows, len
 `mask="causal"`, and collects the list again.
 """
 
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 
+from mlx_stable.models import ops
 
-@dataclass(frozen=True)
+
+@dataclass
 class TokenLayout:
     sources: mx.array
     """(rows, length): which token fills each cell of the grid. -1 is padding."""
@@ -30,12 +34,58 @@ class TokenLayout:
             return select(flat, only)
         return flat[select(self.cells, only)]
 
+    def asking(self, queries: mx.array, mask: ops.Mask) -> tuple[mx.array, ops.Mask]:
+        """The queries whose results `collect` will want, with their part of the mask."""
+        return queries, mask
+
+    def once(self, compute: Callable[[], mx.array]) -> mx.array:
+        """A value that depends on the images and not on the tokens."""
+        return compute()
+
+
+class GrowingLayout(TokenLayout):
+    """One row that is being generated. Its token list holds only the tokens added since the last pass.
+
+    Every pass spreads the same things in the same order, so the layout can remember the earlier tokens'
+    part of each. That gives every family a key-value cache with no code of its own.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(mx.zeros((1, 0), mx.int32), None)
+        self.remembered: deque[mx.array] = deque()
+        self._fresh = 0
+
+    def grow_to(self, length: int) -> None:
+        self._fresh = length - self.sources.shape[1]
+        self.sources = mx.arange(length)[None]
+
+    def spread(self, tokens: mx.array) -> mx.array:
+        earlier = [] if self._is_first_pass else [self.remembered.popleft()]
+        self.remembered.append(mx.concatenate([*earlier, tokens[None]], axis=1))
+        return self.remembered[-1]
+
+    def collect(self, grid: mx.array, only: mx.array | None = None) -> mx.array:
+        return select(grid[0, -self._fresh :], only)
+
+    def asking(self, queries: mx.array, mask: ops.Mask) -> tuple[mx.array, ops.Mask]:
+        # "causal" aligns to the last key, so it needs no cutting.
+        fresh = slice(-self._fresh, None)
+        return queries[:, :, fresh], mask[..., fresh, :] if isinstance(mask, mx.array) else mask
+
+    def once(self, compute: Callable[[], mx.array]) -> mx.array:
+        self.remembered.append(compute() if self._is_first_pass else self.remembered.popleft())
+        return self.remembered[-1]
+
+    @property
+    def _is_first_pass(self) -> bool:
+        return self._fresh == self.sources.shape[1]
+
 
 def select(tokens: mx.array, only: mx.array | None) -> mx.array:
     return tokens if only is None else tokens[only]
 
 
-@mx.custom_function
+@ops.with_own_gradient
 def _spread(tokens: mx.array, sources: mx.array, cells: mx.array) -> mx.array:
     return tokens[sources]
 

@@ -7,7 +7,8 @@ takes to run it in float32.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -19,7 +20,7 @@ FLOAT16_MAX = 65504.0
 
 Block = Callable[[mx.array], mx.array]
 
-_MULTIPLIERS = (nn.Linear, nn.QuantizedLinear, nn.Conv2d, nn.Embedding, nn.QuantizedEmbedding)
+_MULTIPLIERS = (nn.Linear, nn.QuantizedLinear, nn.Conv2d, nn.Conv3d, nn.Embedding, nn.QuantizedEmbedding)
 
 
 def on_cpu() -> bool:
@@ -45,19 +46,19 @@ def resolve_dtype(name: str) -> str:
     return name
 
 
-def cast_weights(model: nn.Module, dtype: mx.Dtype) -> None:
-    """Store matrices in `dtype` and norms and gates in float32, one module at a time to bound memory."""
-    for module in model.modules():
-        own = {
-            name: value
-            for name, value in module.items()
-            if isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating)
-        }
-        narrow = isinstance(module, _MULTIPLIERS) and all(_fits(value, dtype) for value in own.values())
-        for name, value in own.items():
-            module[name] = value.astype(dtype if narrow else mx.float32)
-            mx.eval(module[name])
-    mx.eval(model.parameters())
+def cast_weights(modules: Iterable[nn.Module], dtype: mx.Dtype | None) -> None:
+    """Store matrices in `dtype` and norms and gates in float32, one module at a time to bound memory.
+
+    Without a `dtype`, matrices stay as they are stored.
+    """
+    for module in modules:
+        arrays = {name: value for name, value in module.items() if isinstance(value, mx.array)}
+        floats = {name: value for name, value in arrays.items() if mx.issubdtype(value.dtype, mx.floating)}
+        target = dtype if isinstance(module, _MULTIPLIERS) or "scales" in module else mx.float32
+        if target is not None:
+            target = target if all(_fits(value, target) for value in floats.values()) else mx.float32
+            module.update({name: value.astype(target) for name, value in floats.items()})
+        mx.eval([module[name] for name in arrays])
 
 
 def _fits(weight: mx.array, dtype: mx.Dtype) -> bool:
@@ -74,14 +75,30 @@ class Precision:
         self.promoted: frozenset[str] = frozenset()
         self.observer: Callable[[str, Block, mx.array], mx.array] | None = None
         """When set, it runs every block in place of `apply`."""
-        self._names = {id(module): name for name, module in model.named_modules()}
+        self._model = model
+        self._named: dict[int, tuple[str, nn.Module]] = {}
+
+    @property
+    def is_usual(self) -> bool:
+        return self.observer is None and self.compute_dtype == DTYPES[self.dtype_name]
+
+    @contextmanager
+    def widened(self) -> Iterator[None]:
+        """Run every block in float32."""
+        usual, self.compute_dtype = self.compute_dtype, mx.float32
+        try:
+            yield
+        finally:
+            self.compute_dtype = usual
 
     def dtype_of(self, name: str) -> mx.Dtype:
         return mx.float32 if name in self.promoted else self.compute_dtype
 
     def run(self, module: nn.Module, block: Block, x: mx.array) -> mx.array:
         """`block(x)`, float32 in and out. `module` holds the block's weights and gives it its name."""
-        return (self.observer or self.apply)(self._names[id(module)], block, x)
+        if id(module) not in self._named:  # Adapters join the tree after it is loaded.
+            self._named = {id(pair[1]): pair for pair in self._model.named_modules()}
+        return (self.observer or self.apply)(self._named[id(module)][0], block, x)
 
     def apply(self, name: str, block: Block, x: mx.array) -> mx.array:
         return block(x.astype(self.dtype_of(name))).astype(mx.float32)

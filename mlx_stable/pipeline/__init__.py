@@ -1,1 +1,1 @@
-"""`Example` -> `Batch`: tokens and targets, image operations in MLX, batching, prefetch and the feature cache."""
+"""Examples -> batches: tokens, MLX image operations, order, prefetch and the feature cache."""

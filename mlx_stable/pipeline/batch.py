@@ -1,9 +1,12 @@
 """Tokenized rows and their features -> the arrays of one forward pass."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
+from mlx.nn.utils import checkpoint
 
 from mlx_stable.models.base import Model, Row
 from mlx_stable.models.decoder import Inputs
@@ -15,11 +18,38 @@ _WORTH_PACKING = 0.97
 
 @dataclass(frozen=True)
 class Batch:
-    inputs: Inputs
-    """The model's inputs, plus `predictors`, `targets` and `target_weights` for each supervised token."""
-    examples: int
-    supervised_tokens: int
-    input_tokens: int
+    indices: Sequence[int]
+    rows: list[TokenizedRow]
+    images: dict[str, mx.array]
+    """Features by content hash; or tiles, while what encodes them is being trained."""
+    is_encoded: bool = True
+
+    @property
+    def sequences(self) -> list[TokenizedRow]:
+        return [sequence for row in self.rows for sequence in row.sequences]
+
+    def only(self, number: int) -> "Batch":
+        return replace(self, indices=[self.indices[number]], rows=[self.rows[number]])
+
+    def model_rows(self, model: Model, lengths: list[int], recompute: bool = False) -> list[Row]:
+        features = self.images
+        if not self.is_encoded:
+            plans = {placed.image.digest: placed.plan for row in self.rows for placed in row.images}
+            encoders = {digest: partial(model.encode_image, plan=plan) for digest, plan in plans.items()}
+            features = {
+                digest: (checkpoint(model.module, encode) if recompute else encode)(self.images[digest])
+                for digest, encode in encoders.items()
+            }
+        return [
+            Row(
+                row.token_ids[: length if not row.extras else None],
+                [features[placed.image.digest] for placed in row.images if model.has_fast_paths],
+                [placed.plan for placed in row.images],
+                row.answer_starts[0],
+                row.extras,
+            )
+            for row, length in zip(self.sequences, lengths, strict=True)
+        ]
 
 
 def round_up(size: int) -> int:
@@ -29,34 +59,45 @@ def round_up(size: int) -> int:
 
 
 def collate(
-    model: Model, rows: list[TokenizedRow], features: list[list[mx.array]], bucket: bool = False
-) -> Batch:
-    """With `bucket`, sizes are padded to a bounded set of shapes, for a compiled step."""
-    fit = round_up if bucket else int
+    model: Model, batch: Batch, bucket: bool = False, recompute: bool = False, pack: bool = True
+) -> Inputs:
+    """The model's inputs, plus `predictors`, `targets` and `target_weights` for each supervised token.
+
+    `answers` marks which of those belong to each sequence's answer. With `bucket`, sizes are padded to a
+    bounded set of shapes, for a compiled step.
+    """
+    fit, rows = round_up if bucket else int, batch.sequences
     scored = [np.flatnonzero(row.supervised) for row in rows]
     # Whatever follows the last supervised token cannot affect the loss.
     lengths = [
         max([int(at[-1]) if len(at) else 1, *(image.end for image in row.images)])
         for row, at in zip(rows, scored, strict=True)
     ]
-    sources, cells = _pack(model, rows, scored, lengths, fit(max(lengths)))
-    packed = None
-    if fit(len(cells)) <= _WORTH_PACKING * sources.size:
-        packed = _pad(cells, fit(len(cells)))
-    else:
-        sources = np.arange(sources.size, dtype=np.int32).reshape(sources.shape)
-    sequences = [
-        Row(row.token_ids[:length], own, [image.plan for image in row.images])
-        for row, own, length in zip(rows, features, lengths, strict=True)
-    ]
+    sequences = batch.model_rows(model, lengths, recompute)
+    width = fit(max(len(sequence.token_ids) for sequence in sequences))
+    sources, packed = np.arange(len(rows) * width, dtype=np.int32).reshape(-1, width), None
+    if pack and model.has_fast_paths:
+        shared, cells = _pack(model, rows, scored, lengths, width)
+        if fit(len(cells)) <= _WORTH_PACKING * sources.size:
+            sources, packed = shared, _pad(cells, fit(len(cells)))
     inputs = model.prepare(sequences, sources, packed)
     targets = np.concatenate([row.token_ids[at] for row, at in zip(rows, scored, strict=True)])
     predictors = np.concatenate([line[at - 1] for line, at in zip(sources, scored, strict=True)])
+    owners = np.concatenate(
+        [
+            (at >= row.answer_starts[0]) * number
+            for number, (row, at) in enumerate(zip(rows, scored, strict=True), 1)
+        ]
+    )
     size = fit(max(len(targets), 1))
     inputs["predictors"] = mx.array(_pad(predictors, size))
     inputs["targets"] = mx.array(_pad(targets, size))
     inputs["target_weights"] = mx.array(_pad(np.ones(len(targets), np.float32), size))
-    return Batch(inputs, len(rows), len(targets), sum(len(row.token_ids) for row in rows))
+    inputs["answers"] = mx.array(_pad(owners, size) == np.arange(1, len(rows) + 1)[:, None])
+    if len(rows) > len(batch.rows):
+        is_chosen = np.repeat(np.arange(len(rows)) % 2 == 0, [len(at) for at in scored])
+        inputs["chosen"] = mx.array(_pad(is_chosen, size))
+    return inputs
 
 
 def _pad(values: np.ndarray, size: int) -> np.ndarray:
@@ -67,15 +108,15 @@ def _pack(
     model: Model, rows: list[TokenizedRow], scored: list[np.ndarray], lengths: list[int], width: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """`TokenLayout`'s sources and cells. A row reuses the longest prefix that an earlier row has computed."""
-    # A position that predicts a target is never shared, so no two targets add into one gradient.
-    prefixes = [
-        _identities(model, row)[: at[0] - 1 if len(at) else 0] for row, at in zip(rows, scored, strict=True)
-    ]
+    identities = [_identities(model, row)[:length] for row, length in zip(rows, lengths, strict=True)]
     sources = np.full((len(rows), width), -1, np.int32)
     cells: list[int] = []
     for index, length in enumerate(lengths):
-        matches = [(_common_length(prefixes[index], prefixes[other]), other) for other in range(index)]
-        shared, other = max(matches, default=(0, 0))
+        # A row computes its own predictors, so no two targets add into one gradient.
+        prefix = identities[index][: scored[index][0] - 1 if len(scored[index]) else 0]
+        shared, other = max(
+            ((_common_length(prefix, identities[i]), i) for i in range(index)), default=(0, 0)
+        )
         sources[index, :shared] = sources[other, :shared]
         sources[index, shared:length] = np.arange(len(cells), len(cells) + length - shared)
         cells += range(index * width + shared, index * width + length)
@@ -83,11 +124,13 @@ def _pack(
 
 
 def _identities(model: Model, row: TokenizedRow) -> np.ndarray:
-    """Token ids, altered from where each image starts to matter, so that equal prefixes have equal states."""
+    """Token ids, altered where an image or a later token matters, so equal prefixes have equal states."""
     identities = row.token_ids.astype(np.int64)
     for number, placed in enumerate(row.images):
         start = 0 if model.images_reach_earlier_tokens else placed.start
         identities[start : start + 1] ^= hash((number, placed.start, placed.image.digest))
+    if model.two_way_prompt:
+        identities[0] ^= hash(identities[: row.answer_starts[0]].tobytes())
     return identities
 
 

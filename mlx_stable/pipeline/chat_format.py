@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date
 from typing import Any
 
@@ -20,19 +21,29 @@ class ChatFormat:
     def __init__(self, tokenizer: Any, today: date) -> None:
         """`today` is what templates that print the date get, so that rows do not change at midnight."""
         self._tokenizer, self._today = tokenizer, today
+        self._wants_parts = {role: self._takes_parts(role) for role in ("system", "user", "assistant")}
         self._lead_in = self._find_lead_in()
 
     def render(self, turns: Sequence[Turn], add_generation_prompt: bool = False) -> str:
         messages = [
-            {
-                "role": turn.role,
-                "content": [
-                    {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-                    for part in turn.parts
-                ],
-            }
+            _message(
+                turn, self._wants_parts[turn.role] or not all(isinstance(part, str) for part in turn.parts)
+            )
             for turn in turns
         ]
+        return self._apply(messages, add_generation_prompt)
+
+    def _takes_parts(self, role: str) -> bool:
+        """Whether the template reads this role's content as a list of parts. Text models want a string."""
+        roles = ["system"] * (role == "system") + ["user", "assistant"]
+        for others in (True, False):
+            turns = [Turn(each, (_MARK if each == role else "?",)) for each in roles]
+            with suppress(BadRow):
+                text = self._apply([_message(turn, turn.role == role or others) for turn in turns], False)
+                return _MARK in text  # A list that is printed whole has the mark escaped.
+        return False
+
+    def _apply(self, messages: list[dict[str, Any]], add_generation_prompt: bool) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
@@ -40,7 +51,7 @@ class ChatFormat:
                 add_generation_prompt=add_generation_prompt,
                 strftime_now=self._today.strftime,
             )
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, AttributeError) as error:
             raise BadRow(
                 f"the model's chat template refuses the row ({error}). Change the turns to suit it."
             ) from error
@@ -53,6 +64,12 @@ class ChatFormat:
         """
         text = self.render(turns)
         answers = [turn.text for turn in turns if turn.role == "assistant"]
+        for turn in turns:
+            if any(isinstance(part, str) and part.strip() not in text for part in turn.parts):
+                raise BadRow(
+                    f"the model's chat template rewrites or drops the {turn.role}'s text. "
+                    "Remove its markup, or move it to another turn."
+                )
         marked = [Turn(turn.role, (_MARK,)) if turn.role == "assistant" else turn for turn in turns]
         opening, *gaps = self.render(marked).split(_MARK)
         spans, position = [], len(opening)
@@ -78,3 +95,10 @@ class ChatFormat:
         chat = self.render([question, Turn("assistant", (_MARK,))])
         match = re.match(re.escape(prompt) + r"( *)" + _MARK, chat)
         return match[1] if match else ""
+
+
+def _message(turn: Turn, as_parts: bool) -> dict[str, Any]:
+    parts = [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in turn.parts
+    ]
+    return {"role": turn.role, "content": parts if as_parts else turn.text}

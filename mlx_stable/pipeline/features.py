@@ -32,17 +32,20 @@ class FeatureSource:
     def __init__(
         self,
         model: Model,
-        recipe: ImageRecipe,
+        recipe: ImageRecipe | None,
         cache: FeatureCache | None,
         weights_id: str,
         stopwatch: Stopwatch,
+        encodes: bool = True,
     ) -> None:
-        self.model, self.recipe, self.cache = model, recipe, cache
+        """Unless it `encodes`, it stops at the tiles, for an adapter that reaches the tower or projector."""
+        self.model, self.recipe, self.encodes = model, recipe, encodes
+        self.cache = cache if encodes else None
         self.encoded = self.hits = 0
         self._stopwatch = stopwatch
         self._settings = storage.digest_values(
             (FEATURES_VERSION, images.DECODER_VERSION, weights_id, model.precision.dtype_name),
-            (int(recipe.resample), recipe.rescale, recipe.mean, recipe.std),
+            recipe and (int(recipe.resample), recipe.rescale, recipe.mean, recipe.std),
         )
 
     def fetch(self, placed: PlacedImage) -> FetchedImage:
@@ -69,9 +72,12 @@ class FeatureSource:
         if isinstance(content, StoredFeatures):
             self.hits += 1
             return content.to_device()
+        assert self.recipe is not None
         with self._stopwatch("preprocess"):
             tiles = pixels.preprocess(content, placed.plan, self.recipe)
             mx.eval(tiles)
+        if not self.encodes:
+            return tiles
         with self._stopwatch("vision_tower"):
             features = self.model.encode_image(tiles, placed.plan)
             # The tower's last product was in the compute dtype, so narrowing nearly always loses nothing.
@@ -95,7 +101,5 @@ class FeatureSource:
             self.cache = cache
 
     def _key(self, placed: PlacedImage) -> str:
-        promoted = sorted(
-            name for name in self.model.precision.promoted if not name.startswith("language_model.")
-        )
+        promoted = sorted(filter(self.model.is_visual, self.model.precision.promoted))
         return storage.digest_values(self._settings, promoted, placed.image.digest, placed.plan)

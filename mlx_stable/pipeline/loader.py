@@ -8,7 +8,7 @@ from itertools import islice
 
 import mlx.core as mx
 
-from mlx_stable.pipeline.batch import Batch, collate
+from mlx_stable.pipeline.batch import Batch
 from mlx_stable.pipeline.features import FeatureSource, FetchedImage
 from mlx_stable.pipeline.split import Split
 from mlx_stable.pipeline.stopwatch import Stopwatch
@@ -31,7 +31,6 @@ class Loader:
     features: FeatureSource
     stopwatch: Stopwatch
     workers: int
-    bucket: bool = False
 
     def fetch(self, indices: Sequence[int]) -> FetchedBatch:
         batch = FetchedBatch(indices, [], {})
@@ -41,7 +40,7 @@ class Loader:
                     row = self.split.tokenize(index)
                 batch.rows.append(row)
                 for placed in row.images:
-                    if placed.image.digest not in batch.images:
+                    if self.features.recipe and placed.image.digest not in batch.images:
                         batch.images[placed.image.digest] = self.features.fetch(placed)
         return batch
 
@@ -49,12 +48,10 @@ class Loader:
         encoded: dict[str, mx.array] = {}
         for index, row in zip(fetched.indices, fetched.rows, strict=True):
             for placed in row.images:
-                if (digest := placed.image.digest) not in encoded:
+                if (digest := placed.image.digest) in fetched.images and digest not in encoded:
                     with self.split.examples.blaming(index):
                         encoded[digest] = self.features.features(placed, fetched.images[digest])
-        with self.stopwatch("collate"):
-            features = [[encoded[placed.image.digest] for placed in row.images] for row in fetched.rows]
-            return collate(self.features.model, fetched.rows, features, self.bucket)
+        return Batch(fetched.indices, fetched.rows, encoded, self.features.encodes)
 
     def load(self, indices: Sequence[int]) -> Batch:
         """One batch, now, on this thread."""

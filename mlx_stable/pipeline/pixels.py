@@ -30,8 +30,9 @@ def preprocess(pixels: np.ndarray, plan: ImagePlan, recipe: ImageRecipe) -> mx.a
     for size in plan.resizes:
         image = resize(image, size, recipe.resample)
     (rows, columns), (height, width) = plan.grid, plan.tile
+    canvas = image[plan.crop[0] :, plan.crop[1] :][: rows * height, : columns * width]
     canvas = mx.pad(
-        image, [(0, rows * height - image.shape[0]), (0, columns * width - image.shape[1]), (0, 0)]
+        canvas, [(0, rows * height - len(canvas)), (0, columns * width - canvas.shape[1]), (0, 0)]
     )
     tiles = canvas.reshape(rows, height, columns, width, 3).swapaxes(1, 2).flatten(0, 1)
     if plan.thumbnail:

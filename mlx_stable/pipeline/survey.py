@@ -2,7 +2,8 @@
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -42,6 +43,33 @@ class Survey:
     @property
     def fingerprint(self) -> str:
         return storage.digest(self.rows["content"].tobytes())
+
+    def mean_supervised(self, indices: list[int]) -> float:
+        return float(self.rows["supervised"][np.searchsorted(self._indices, indices)].mean())
+
+    @cached_property
+    def _indices(self) -> np.ndarray:
+        # Contiguous, or every search would copy the column.
+        return self.rows["index"].astype(np.int64)
+
+    def hold_out(self, fraction: float, seed: int) -> tuple["Survey", "Survey"] | None:
+        """The rest, and about `fraction` of the rows. Rows linked by any image stay on one side."""
+        _, picture = np.unique(self.images["content"], return_inverse=True)
+        user, groups = np.searchsorted(self.rows["index"], self.images["index"]), np.arange(len(self.rows))
+        while True:  # Each row takes the lowest group that any of its images has, until nothing moves.
+            lowest, before = np.full(len(picture), len(groups)), groups.copy()
+            np.minimum.at(lowest, picture, groups[user])
+            np.minimum.at(groups, user, lowest[picture])
+            if np.array_equal(groups, before):
+                break
+        distinct, sizes = np.unique(groups, return_counts=True)
+        if len(distinct) < 2:
+            return None
+        order = np.random.default_rng(seed).permutation(len(distinct))
+        count = np.abs(sizes[order].cumsum()[:-1] - fraction * len(groups)).argmin() + 1
+        held = np.isin(groups, distinct[order[:count]])
+        rest = replace(self, rows=self.rows[~held], images=self.images[~held[user]])
+        return rest, Survey(int(held.sum()), self.rows[held], self.images[held[user]], [], [], set())
 
 
 @dataclass
@@ -100,13 +128,11 @@ def _measure(found: _Findings, index: int, images: list[CheckedImage], row: Toke
     if row is None:
         found.rows.append((index, 0, 0, len(images), 0, group, 0))
         return
-    content = _short(
-        storage.digest(row.token_ids.tobytes() + row.supervised.tobytes() + "".join(digests).encode())
-    )
+    tokens = b"".join(part.token_ids.tobytes() + part.supervised.tobytes() for part in row.sequences)
+    content = _short(storage.digest(tokens + "".join(digests).encode()))
+    length = max(len(part.token_ids) for part in row.sequences)
     tiles = sum(placed.plan.tiles for placed in row.images)
-    found.rows.append(
-        (index, len(row.token_ids), int(row.supervised.sum()), len(row.images), tiles, group, content)
-    )
+    found.rows.append((index, length, int(row.supervised.sum()), len(row.images), tiles, group, content))
     found.supervised_ids.update(row.token_ids[row.supervised].tolist())
     if row.cut_tokens:
         lost = "whole images and the end of the chat" if row.cut_images else "the end of an answer"

@@ -1,7 +1,7 @@
 """`Example` -> token ids and the positions to learn. Runs in workers, on NumPy alone."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import date
 
 import numpy as np
@@ -29,15 +29,30 @@ class TokenizedRow:
     supervised: np.ndarray
     """True at each token that the loss asks the model to predict."""
     images: tuple[PlacedImage, ...]
+    answer_starts: tuple[int, ...]
     cut_tokens: int = 0
     cut_images: int = 0
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
+    """What the model's own processor gave, for a model without a family here."""
+    rejected: "TokenizedRow | None" = None
+
+    @property
+    def sequences(self) -> tuple["TokenizedRow", ...]:
+        return (self,) if self.rejected is None else (self, self.rejected)
 
 
 class RowTokenizer:
-    def __init__(self, folder: ModelFolder, recipe: ImageRecipe, max_length: int | None, today: date) -> None:
-        self.recipe, self.max_length = recipe, max_length or folder.context_length
+    def __init__(
+        self, folder: ModelFolder, splitting: bool, max_size: int | None, max_length: int | None, today: date
+    ) -> None:
+        self.recipe, self.max_length = (
+            folder.image_recipe(splitting, max_size),
+            max_length or folder.context_length,
+        )
+        self.takes_images = bool(self.recipe or (not folder.family.has_fast_paths and folder.image_settings))
+        self.learns_prompts = False
+        """Whether a chosen answer's prompt is supervised too, as ORPO wants."""
         self._tokenizer = tokenizer = folder.tokenizer
-        self._format = ChatFormat(tokenizer, today)
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -45,37 +60,77 @@ class RowTokenizer:
         self._control_ids = {
             index for index, token in added.items() if token.special or token.content.startswith("<")
         }
-        controls = {token.content for token in added.values() if token.special} | {recipe.image_token}
-        self._control_text = re.compile("|".join(map(re.escape, sorted(controls))))
-        self._image_id = self._backend.token_to_id(recipe.image_token)
-        if self._image_id is None:
-            raise InputError(
-                f"The tokenizer in {folder.name} lacks {recipe.image_token}. Use the base model's."
-            )
+        image_tokens = {self.recipe.image_token, self.recipe.slot_token} if self.recipe else set()
+        if missing := [token for token in image_tokens if self._backend.token_to_id(token) is None]:
+            raise InputError(f"The tokenizer in {folder.name} lacks {missing[0]}. Use the base model's.")
+        controls = {token.content for token in added.values() if token.special} | image_tokens
+        self._control_text = re.compile("|".join(map(re.escape, sorted(controls))) or "(?!)")
+        self.stop_ids = folder.stop_token_ids()
+        try:
+            self._format = ChatFormat(tokenizer, today) if tokenizer.chat_template else None
+            if self._format:
+                chat = self._format.render_with_answers([Turn("user", ("?",)), Turn("assistant", ("Yes",))])
+                row = RowTokenizer._encode(self, *chat, [])
+                self.stop_ids |= self._control_ids & {int(row.token_ids[row.supervised][-1])}
+        except BadRow as error:
+            raise InputError(f"{folder.name} cannot write even a simple chat: {error}") from error
 
     def tokenize(self, example: Example, images: list[CheckedImage]) -> TokenizedRow:
-        for turn in example.turns:
-            if found := self._control_text.search(turn.text):
-                raise BadRow(
-                    f"the text contains {found[0]}, which this model reads as a control token. Reword it."
-                )
-        if example.turns[0].role == "text":
-            return self._truncate(self._plain_text(example.turns[0]))
-        return self._truncate(self._encode(*self._format.render_with_answers(example.turns), images))
+        if images and not self.takes_images:
+            raise BadRow(
+                "the row has an image, and this model reads only text. Choose a vision-language model."
+            )
+        row = self._sequence(example.turns, example.prompt_turns, images)
+        if example.rejected is None:
+            return row
+        rejected = self._sequence(example.rejected, example.prompt_turns, images)
+        if np.array_equal(row.token_ids, rejected.token_ids):
+            cause = "after truncation. Raise --max-seq-length" if row.cut_tokens else "as tokens. Change one"
+            raise BadRow(f"the chosen and rejected answers are identical {cause}.")
+        supervised = row.supervised.copy()
+        if self.learns_prompts:
+            supervised[1 : row.answer_starts[0]] = True
+            for placed in row.images:
+                supervised[placed.start : min(placed.end, row.answer_starts[0])] = False
+        return replace(
+            row, supervised=supervised, rejected=rejected, cut_tokens=row.cut_tokens + rejected.cut_tokens
+        )
 
     def decode(self, token_ids: np.ndarray) -> str:
         return self._backend.decode(token_ids.tolist(), skip_special_tokens=False)
 
+    def _sequence(
+        self, turns: tuple[Turn, ...], prompt_turns: int, images: list[CheckedImage]
+    ) -> TokenizedRow:
+        for turn in turns:
+            if found := self._control_text.search(turn.text):
+                raise BadRow(
+                    f"the text contains {found[0]}, which this model reads as a control token. Reword it."
+                )
+        if turns[0].role == "text":
+            return self._truncate(self._plain_text(turns[0]))
+        if self._format is None:
+            raise BadRow(
+                "the model has no chat template. Use its Instruct version, or add a chat_template.jinja."
+            )
+        text, answers = self._format.render_with_answers(turns)
+        in_prompt = sum(turn.role == "assistant" for turn in turns[:prompt_turns])
+        return self._truncate(self._encode(text, answers[in_prompt:], images))
+
     def _plain_text(self, turn: Turn) -> TokenizedRow:
         ending = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
         token_ids = np.array(self._backend.encode(turn.text).ids + ending, np.int32)
-        return TokenizedRow(token_ids, np.arange(len(token_ids)) > 0, ())
+        return TokenizedRow(token_ids, np.arange(len(token_ids)) > 0, (), (1,))
+
+    def _needs_bos(self, text: str) -> bool:
+        return not (self._tokenizer.bos_token and self._tokenizer.bos_token in text)
 
     def _encode(self, text: str, answers: list[Span], images: list[CheckedImage]) -> TokenizedRow:
-        plans = [self.recipe.plan(image.size) for image in images]
-        text, answers, placeholders = self._insert_placeholders(text, answers, plans)
-        bos = self._tokenizer.bos_token
-        encoding = self._backend.encode(text, add_special_tokens=not (bos and text.startswith(bos)))
+        recipe, plans = self.recipe, [self.recipe.plan(image.size) for image in images if self.recipe]
+        placeholders: list[Span] = []
+        if recipe:
+            text, answers, placeholders = _insert_placeholders(recipe, text, answers, plans)
+        encoding = self._backend.encode(text, add_special_tokens=self._needs_bos(text))
         token_ids = np.array(encoding.ids, np.int32)
         starts, ends = np.array(encoding.offsets).T
 
@@ -84,45 +139,27 @@ class RowTokenizer:
             inside = np.where(ends > starts, starts < span[1], starts <= span[1]) & (ends > span[0])
             return np.flatnonzero(inside)
 
-        supervised = np.zeros(len(token_ids), bool)
+        supervised, firsts = np.zeros(len(token_ids), bool), []
         for span in answers:
             inside = tokens_in(span)
             if not len(inside):
                 raise BadRow("the tokenizer drops the whole answer. Reword it.")
             supervised[inside[0] : self._end_of_turn(token_ids, inside[-1]) + 1] = True
+            firsts.append(inside[0])
         repeats = np.ones(len(token_ids), int)
         covered = [tokens_in(span) for span in placeholders]
         for inside, plan in zip(covered, plans, strict=True):
-            repeats[inside[token_ids[inside] == self._image_id]] = self.recipe.run_length(plan)
+            assert recipe is not None
+            slots = inside[token_ids[inside] == self._backend.token_to_id(recipe.slot_token)]
+            repeats[slots] = recipe.run_length(plan)
         edges = np.concatenate([[0], np.cumsum(repeats)])
         placed = tuple(
             PlacedImage(image, plan, int(edges[inside[0]]), int(edges[inside[-1] + 1]))
             for image, plan, inside in zip(images, plans, covered, strict=True)
         )
-        return TokenizedRow(token_ids.repeat(repeats), supervised.repeat(repeats), placed)
-
-    def _insert_placeholders(
-        self, text: str, answers: list[Span], plans: list[ImagePlan]
-    ) -> tuple[str, list[Span], list[Span]]:
-        """The text with each image written out, the answers' new spans, and the images' spans."""
-        token = self.recipe.image_token
-        text, *rest = text.split(token)
-        if len(rest) != len(plans):
-            raise BadRow(
-                f"the model's chat template wrote {len(rest)} image tokens for {len(plans)} images. "
-                "Use the chat template that came with the model's processor."
-            )
-        placeholders = []
-        for plan, following in zip(plans, rest, strict=True):
-            placeholder = self.recipe.placeholder(plan)
-            growth = len(placeholder) - len(token)
-            answers = [
-                (start + growth, end + growth) if start > len(text) else (start, end)
-                for start, end in answers
-            ]
-            placeholders.append((len(text), len(text) + len(placeholder)))
-            text += placeholder + following
-        return text, answers, placeholders
+        return TokenizedRow(
+            token_ids.repeat(repeats), supervised.repeat(repeats), placed, tuple(edges[firsts].tolist())
+        )
 
     def _end_of_turn(self, token_ids: np.ndarray, last: int) -> int:
         """The control token that closes the answer ending at `last`, or `last` if the template has none."""
@@ -150,6 +187,36 @@ class RowTokenizer:
             if row.supervised[length:].any() or len(images) < len(row.images)
             else 0
         )
+        starts = tuple(start for start in row.answer_starts if start < length)
         return TokenizedRow(
-            row.token_ids[:length], row.supervised[:length], images, cut, len(row.images) - len(images)
+            row.token_ids[:length],
+            row.supervised[:length],
+            images,
+            starts,
+            cut,
+            len(row.images) - len(images),
+            row.extras,
         )
+
+
+def _insert_placeholders(
+    recipe: ImageRecipe, text: str, answers: list[Span], plans: list[ImagePlan]
+) -> tuple[str, list[Span], list[Span]]:
+    """The text with each image written out, the answers' new spans, and the images' spans."""
+    token = recipe.image_token
+    text, *rest = text.split(token)
+    if len(rest) != len(plans):
+        raise BadRow(
+            f"the model's chat template wrote {len(rest)} image tokens for {len(plans)} images. "
+            "Use the chat template that came with the model's processor."
+        )
+    placeholders = []
+    for plan, following in zip(plans, rest, strict=True):
+        placeholder = recipe.placeholder(plan)
+        growth = len(placeholder) - len(token)
+        answers = [
+            (start + growth, end + growth) if start > len(text) else (start, end) for start, end in answers
+        ]
+        placeholders.append((len(text), len(text) + len(placeholder)))
+        text += placeholder + following
+    return text, answers, placeholders

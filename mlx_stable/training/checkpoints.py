@@ -13,7 +13,6 @@ from mlx_stable import console, storage
 from mlx_stable.adapters import files
 from mlx_stable.adapters.lora import Adapter
 from mlx_stable.errors import InputError
-from mlx_stable.training.optimizer import Parameters
 from mlx_stable.training.state import Progress, State
 
 FORMAT_VERSION = 1
@@ -38,15 +37,17 @@ class Checkpoints:
         try:
             partial.mkdir()
             files.save_adapter(partial, self.adapter, state.parameters.weights, self.provenance)
-            vectors = {name: np.array(vector) for name, vector in _vectors(state).items()}
+            vectors = {
+                name: np.array(vector) for name, vector in state.vectors().items() if name != "weights"
+            }
             storage.write_atomically(partial / _OPTIMIZER_FILE, safetensors.numpy.save(vectors))
             checksum = storage.digest_files(partial / name for name in _CHECKED_FILES)
             header = {"format_version": FORMAT_VERSION, "checksum": checksum, "log_bytes": log_bytes}
             storage.write_json(partial / _STATE_FILE, header | {"progress": asdict(state.progress)})
-            storage.sync_folder(partial)
+            storage.sync(partial)
             if not final.exists():  # The same position always holds the same state.
                 partial.rename(final)
-            storage.sync_folder(self.folder)
+            storage.sync(self.folder)
         finally:
             self._clear_partial()
         for old in self._saved()[: -self.keep]:
@@ -82,10 +83,7 @@ class Checkpoints:
             name: mx.array(vector)
             for name, vector in safetensors.numpy.load_file(path / _OPTIMIZER_FILE).items()
         }
-        parameters = Parameters(
-            files.read_weights(path, self.adapter), vectors["first_moment"], vectors["second_moment"]
-        )
-        return State(parameters, progress, vectors["trusted_weights"]), log_bytes
+        return State.of(vectors | {"weights": files.read_weights(path, self.adapter)}, progress), log_bytes
 
     def _saved(self) -> list[Path]:
         return sorted(self.folder.glob("step-" + "[0-9]" * 7))
@@ -98,11 +96,3 @@ class Checkpoints:
 
     def _clear_partial(self) -> None:
         shutil.rmtree(self.folder / storage.PARTIAL_SUFFIX, ignore_errors=True)
-
-
-def _vectors(state: State) -> dict[str, mx.array]:
-    return {
-        "first_moment": state.parameters.first_moment,
-        "second_moment": state.parameters.second_moment,
-        "trusted_weights": state.trusted_weights,
-    }

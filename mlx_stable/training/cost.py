@@ -1,28 +1,29 @@
 """Estimates of a step's memory and arithmetic, from the model's shapes."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_stable.adapters.lora import Adapter, matrix_shape
+from mlx_stable.adapters.lora import LINEARS, Adapter, LoraLinear, matrix_shape
 from mlx_stable.models.base import Model, TowerWork
 from mlx_stable.models.precision import on_cpu
 from mlx_stable.training.log_probs import chunk_tokens
 
 _MARGIN = 1.15
-_ADAPTER_COPIES = 12
-"""Weights, two moments and the gradient, each old and new, with AdamW's temporaries."""
+_ADAPTER_COPIES = 14
+"""Weights, two moments and the gradient, each old and new, with the kept weights and AdamW's temporaries."""
 _LOGIT_COPIES = 5
+_TOWER_ACTIVATIONS = 40
+"""Vectors of the tower's width that one of its layers holds for a patch."""
 
 
 def matrix_weights(module: nn.Module) -> int:
     """Multiply-adds that one token costs in the linear layers under `module`."""
-    shapes = (
-        matrix_shape(leaf) for leaf in module.modules() if isinstance(leaf, nn.Linear | nn.QuantizedLinear)
-    )
-    return sum(inputs * outputs for inputs, outputs in shapes)
+    return sum(math.prod(matrix_shape(leaf)) for leaf in module.modules() if isinstance(leaf, LINEARS))
 
 
 @dataclass(frozen=True)
@@ -35,39 +36,84 @@ class StepCost:
     supervised: int
     images: int
     tower: TowerWork | None
+    sequences: int = 1
+    """In each row. A preference pair has two."""
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        weights = tree_flatten(self.model.module.parameters())
+        distinct = {
+            id(value): value.nbytes for name, value in weights if not name.startswith(self.model.idle_paths)
+        }
+        return sum(distinct.values())
 
     def peak_bytes(self, batch_size: int, recompute: bool) -> int:
-        weights = sum(value.nbytes for _, value in tree_flatten(self.model.module.parameters()))
-        adapter = _ADAPTER_COPIES * 4 * sum(rows * columns for rows, columns in self.adapter.shapes.values())
-        text = self.model.config["text_config"]
-        features = 4 * self.images * self.tower.features * text["hidden_size"] if self.tower else 0
-        layers = [self._layer_bytes(layer) for layer in self.model.decoder.layers]
-        kept = (
-            2 * 4 * self.tokens * text["hidden_size"] * len(layers) + max(layers)
-            if recompute
-            else sum(layers)
-        )
-        chunk = min(batch_size * self.supervised, chunk_tokens(self.model.vocabulary_size))
-        step = batch_size * (kept + max(layers)) + _LOGIT_COPIES * 4 * chunk * self.model.vocabulary_size
-        return int(weights + _MARGIN * (adapter + 2 * batch_size * features + max(step, self._tower_bytes())))
+        rows, vocabulary = batch_size * self.sequences, self.model.vocabulary_size
+        adapter = _ADAPTER_COPIES * 4 * self.adapter.neutral_weights.size
+        features = 4 * self.images * self.tower.features * self._width if self.tower else 0
+        layers = self._layer_bytes
+        kept = 2 * 4 * self.tokens * self._width * len(layers) + max(layers) if recompute else sum(layers)
+        scored = min(rows * self.supervised, chunk_tokens(vocabulary))
+        scored = scored if self.model.has_fast_paths else rows * self.tokens
+        step = rows * (kept + max(layers)) + _LOGIT_COPIES * 4 * scored * vocabulary
+        tower = self._tower_layer_bytes()
+        if self.tower and any(
+            name.startswith(f"{self.model.tower_path}.") for name in self.adapter.spec.targets
+        ):
+            step += tower * self.tower.layers * (1 if recompute else batch_size * self.images)
+        return int(self.weight_bytes + _MARGIN * (adapter + 2 * rows * features + max(step, tower)))
 
-    def _layer_bytes(self, layer: nn.Module) -> int:
-        """What the backward pass keeps of one layer, for one row."""
-        text, size = self.model.config["text_config"], self.model.precision.compute_dtype.size
-        width, inner, heads = text["hidden_size"], text["intermediate_size"], text["num_attention_heads"]
-        # LoRA keeps a float32 copy of each input, and dropout one more for each projection.
-        copies = 3 if self.adapter.spec.dropout else 1
+    def step_flops(self, computed_tokens: int, grid: tuple[int, int], supervised: int, images: int) -> float:
+        """The matrix products of a forward and backward pass, without recomputation.
+
+        `computed_tokens` counts a shared prefix once, and `grid` is the rows and length that attention sees.
+        """
+        total, passes, layers = 4.0 * supervised * self._width * self.model.vocabulary_size, 1, self._layers
+        for layer in layers:
+            if any(isinstance(part, LoraLinear) for part in layer.modules()):
+                passes = 2  # Frozen matrices need only their input's gradient, and only from here up.
+            late = matrix_weights(layer.mlp) if layer is layers[-1] and "mlp" in layer else 0
+            keys = self.model.cross_attended_tokens(layer, images, self.tower)
+            total += 2 * passes * ((matrix_weights(layer) - late) * computed_tokens + late * supervised)
+            total += (2 * passes - 1) * 4 * self._width * grid[1] * (keys or grid[0] * grid[1] / 2)
+        return total + 6 * computed_tokens * self.adapter.neutral_weights.size
+
+    def tower_flops(self, work: TowerWork) -> float:
+        per_patch = (
+            matrix_weights(self.model.find(self.model.tower_path))
+            + 2 * work.layers * work.tokens * work.width
+        )
+        return 2.0 * work.sequences * work.tokens * per_patch
+
+    @property
+    def _layers(self) -> list[nn.Module]:
+        return self.model.find(self.model.layers_path)
+
+    @cached_property
+    def _width(self) -> int:
+        return self.model.embedding(mx.array([0])).shape[-1]
+
+    @cached_property
+    def _layer_bytes(self) -> list[int]:
+        return [self._kept_by(layer) for layer in self._layers]
+
+    def _kept_by(self, layer: nn.Module) -> int:
+        """What the backward pass keeps of one layer, for one sequence."""
+        size, width = self.model.precision.compute_dtype.size, self._width
+        shapes = [matrix_shape(leaf) for leaf in layer.modules() if isinstance(leaf, LINEARS)]
+        inner, heads = max(map(max, shapes), default=width), self.model.text.get("num_attention_heads", 16)
+        # LoRA keeps a float32 copy of each input, dropout more for each projection, and DoRA each output.
+        copies = 1 + 2 * bool(self.adapter.spec.dropout) + 2 * self.adapter.spec.dora
         wide = 4 * (3 * width + copies * (3 * width + inner))
-        narrow = size * (5 * width + 4 * inner)
-        total = self.tokens * (wide + narrow)
+        total = self.tokens * (wide + size * (5 * width + 4 * inner))
         if keys := self.model.cross_attended_tokens(layer, self.images, self.tower):
             return total + keys * (4 * width + 3 * size * width + 2 * size * heads * self.tokens)
-        # Only a GPU has an attention backward that does not keep the scores.
-        return total + (2 * size * heads * self.tokens**2 if on_cpu() else 0)
+        # Only a GPU has an attention backward that does not keep the scores, and only for a causal mask.
+        keeps_scores = on_cpu() or self.model.needs_array_masks(self.tokens)
+        return total + keeps_scores * 2 * size * heads * self.tokens**2
 
-    def _tower_bytes(self) -> int:
-        if self.tower is None:
+    def _tower_layer_bytes(self) -> int:
+        if (tower := self.tower) is None:
             return 0
-        tower = self.tower
         scores = 2 * tower.heads * tower.tokens if on_cpu() else 0
-        return mx.float32.size * tower.sequences * tower.tokens * (40 * tower.width + scores)
+        return mx.float32.size * tower.sequences * tower.tokens * (_TOWER_ACTIVATIONS * tower.width + scores)

@@ -8,51 +8,58 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_stable.adapters.lora import Adapter
-from mlx_stable.models.base import Model
 from mlx_stable.models.decoder import Inputs
-from mlx_stable.training.log_probs import target_log_probs
-from mlx_stable.training.objectives import Objective
+from mlx_stable.pipeline.batch import Batch, collate
+from mlx_stable.training.forward import Forward
+from mlx_stable.training.objectives import Totals
 
 MAX_COMPILED_SHAPES = 24
 """Each trace holds Metal resources, of which a process may have only so many."""
 
-Totals = dict[str, mx.array]
-
 
 @dataclass
 class Gradients:
-    model: Model
+    forward: Forward
     adapter: Adapter
-    objective: Objective
     recompute: bool = False
     compiled: bool = False
+    pack: bool = True
     traces: OrderedDict[Any, Callable[..., Totals]] = field(default_factory=OrderedDict)
 
-    def __call__(self, weights: mx.array, inputs: Inputs, loss_scale: float, dropout_key: mx.array) -> Totals:
+    def __call__(
+        self,
+        weights: mx.array,
+        batch: Batch,
+        mean_supervised: float,
+        loss_scale: float,
+        dropout_key: mx.array,
+    ) -> Totals:
         """The objective's totals, plus "gradient": that of the summed loss, in float32 and unscaled."""
-        is_observed = self.model.precision.observer is not None
-        function = self._compiled(inputs) if self.compiled and not is_observed else self._compute
-        try:
-            return function(weights, inputs, mx.array(loss_scale, mx.float32), dropout_key)
-        finally:
-            self.adapter.install(weights)
+        model, scale = self.forward.model, mx.array(loss_scale, mx.float32)
+        constants = self.forward.constants(batch, mean_supervised)
 
-    def evaluate(self, inputs: Inputs) -> Totals:
-        """The objective's totals under the installed weights, with no gradient and no dropout."""
-        return self._totals(inputs, differentiable=False)
+        def inputs() -> Inputs:
+            return collate(model, batch, self.compiled, self.recompute, self.pack) | constants
 
-    def _totals(self, inputs: Inputs, differentiable: bool) -> Totals:
-        hidden = self.model.hidden_states(inputs, inputs["predictors"], self.recompute and differentiable)
-        return self.objective.totals(
-            target_log_probs(self.model, hidden, inputs["targets"], differentiable), inputs
-        )
+        with self.adapter.using(weights):
+            if not self.compiled or model.precision.observer is not None:
+                return self._compute(weights, inputs, scale, dropout_key)
+            arrays = inputs()
+            return self._compiled(arrays)(weights, arrays, scale, dropout_key)
 
     def _compute(
-        self, weights: mx.array, inputs: Inputs, loss_scale: mx.array, dropout_key: mx.array
+        self,
+        weights: mx.array,
+        make_inputs: Callable[[], Inputs],
+        loss_scale: mx.array,
+        dropout_key: mx.array,
     ) -> Totals:
         def scaled_mean(matrices: dict[str, mx.array]) -> tuple[mx.array, Totals]:
             self.adapter.bind(matrices, dropout_key)
-            totals = self._totals(inputs, differentiable=True)
+            inputs = make_inputs()  # Here, since an adapter may reach into the encoding of images.
+            totals = self.forward.objective.totals(
+                self.forward.log_probs(inputs, True, self.recompute), inputs
+            )
             return totals["loss"] * (loss_scale / mx.maximum(totals["count"], 1)), totals
 
         # Differentiating through the split would add up one vector-sized gradient for every matrix.
@@ -61,13 +68,13 @@ class Gradients:
         return totals | {"gradient": gradient * (totals["count"] / loss_scale)}
 
     def _compiled(self, inputs: Inputs) -> Callable[..., Totals]:
-        key = (
-            self.model.precision.promoted,
-            *((name, value.shape, value.dtype) for name, value in inputs.items()),
-        )
+        promoted = self.forward.model.precision.promoted
+        key = (promoted, *((name, value.shape, value.dtype) for name, value in inputs.items()))
         if key not in self.traces:
             # A function of its own for each shape, so that dropping it frees its trace.
-            self.traces[key] = mx.compile(lambda *arguments: self._compute(*arguments))
+            self.traces[key] = mx.compile(
+                lambda weights, arrays, *rest: self._compute(weights, lambda: arrays, *rest)
+            )
             if len(self.traces) > MAX_COMPILED_SHAPES:
                 self.traces.popitem(last=False)
         self.traces.move_to_end(key)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Protocol
 
 import mlx.core as mx
@@ -11,7 +11,6 @@ import numpy as np
 from mlx_stable import console
 from mlx_stable.errors import UnstableTrainingError
 from mlx_stable.pipeline.batch import Batch
-from mlx_stable.pipeline.loader import in_batches
 from mlx_stable.training.job import Job
 from mlx_stable.training.state import State
 from mlx_stable.training.step import Outcome
@@ -28,6 +27,11 @@ class EventSink(Protocol):
     def __call__(self, event: str, message: str, **details: object) -> None: ...
 
 
+def warn_only(event: str, message: str, **details: object) -> None:
+    """The `EventSink` of a command that keeps no log."""
+    console.warn(message)
+
+
 @dataclass
 class Guard:
     job: Job
@@ -38,7 +42,7 @@ class Guard:
     def update(self, rows: list[int], batches: Iterable[Batch]) -> Outcome | None:
         """Make the next update from `rows`, whose `batches` the loader has ready. None if it was skipped."""
         progress = self.state.progress
-        outcome: Outcome | None = self._first_attempt(batches)
+        outcome: Outcome | None = self._first_attempt(rows, batches)
         if outcome and not outcome.applied:
             outcome = self._recover(rows, outcome)
         if outcome is not None:
@@ -54,7 +58,8 @@ class Guard:
         progress = self.state.progress
         lower = f"Lower --learning-rate (try {self.job.options.learning_rate / 10:g})"
         if progress.failures_in_a_row >= FAILURES_ALLOWED or (finished and progress.step == 0):
-            cause = f"{console.plural(progress.failures_in_a_row, 'update')} in a row could not be made: {self._last_fault}"
+            count = console.plural(progress.failures_in_a_row, "update")
+            cause = f"{count} in a row could not be made: {self._last_fault}"
             fix = (
                 f"{lower}, or check that module's weights and the rows"
                 if progress.step
@@ -68,7 +73,8 @@ class Guard:
         elif len(progress.faulty_rows) > max(
             FAILURES_ALLOWED, _SKIPPABLE_FRACTION * len(self.job.order.rows)
         ):
-            cause = f"{len(progress.faulty_rows)} rows have gone non-finite, too many to skip. Most recently, {self._last_fault}"
+            count = console.plural(len(progress.faulty_rows), "row")
+            cause = f"{count} have gone non-finite, too many to skip. Most recently, {self._last_fault}"
             fix = f"{lower}, or check that module's weights"
         else:
             return
@@ -79,16 +85,16 @@ class Guard:
         """Whether the current weights are fit to be saved in place of older ones."""
         return not (self.state.progress.failures_in_a_row or self.state.progress.explosions_in_a_row)
 
-    def _first_attempt(self, batches: Iterable[Batch]) -> Outcome:
+    def _first_attempt(self, rows: list[int], batches: Iterable[Batch]) -> Outcome:
         if not self.job.options.detect_anomaly:
-            return self.job.step(self.state, batches)
+            return self.job.step(self.state, rows, batches)
         with tracing(self.job.model) as trace:
-            outcome = self.job.step(self.state, batches)
+            outcome = self.job.step(self.state, rows, batches)
             fault, peaks = trace.first_fault(), trace.block_peaks()
-        if fault is None:
+        if fault is None and peaks:
             block = max(peaks, key=peaks.__getitem__)
             outcome.metrics.update(largest_activation=peaks[block], largest_activation_module=block)
-        elif outcome.applied:  # An infinity can vanish again, as in a softmax, and leave a wrong finite loss.
+        elif fault and outcome.applied:  # An infinity can vanish, as in a softmax, and leave a wrong loss.
             self.report(
                 "anomaly",
                 f"{fault}, though the loss and gradient are finite.",
@@ -125,6 +131,11 @@ class Guard:
             return None
         if (repaired := self._repair(rows, outcome)).applied:
             return repaired
+        if (retried := self._attempt(rows)).applied:
+            self.report(
+                "retried", "The fault did not come back, which points to the hardware. The update was made."
+            )
+            return retried
         faulty = [row for row in rows if not self._attempt([row]).applied] if len(rows) > 1 else rows
         rest = [row for row in rows if row not in faulty]
         # When every row of a batch fails, the weights are the likelier cause.
@@ -145,7 +156,7 @@ class Guard:
         return None
 
     def _repair(self, rows: list[int], outcome: Outcome) -> Outcome:
-        """Lower the loss scale, then move blocks to float32, until the update is finite. Undone if it fails."""
+        """Lower the loss scale, then move blocks to float32, until the update is finite, or undo both."""
         progress, precision = self.state.progress, self.job.model.precision
         scale, promoted = progress.loss_scale, precision.promoted
         faults: list[Fault] = []
@@ -176,16 +187,19 @@ class Guard:
             self.report("loss_scale", message, loss_scale=progress.loss_scale)
         return outcome
 
-    def _batches(self, rows: list[int]) -> Iterable[Batch]:
-        return map(self.job.loader.load, in_batches(rows, self.job.plan.batch_size))
-
     def _attempt(self, rows: list[int]) -> Outcome:
-        return self.job.step(self.state, self._batches(rows))
+        return self.job.step(self.state, rows, map(self.job.loader.load, self.job.batches(rows)))
 
     def _locate(self, rows: list[int]) -> Fault:
-        for number, indices in enumerate(in_batches(rows, self.job.plan.batch_size)):
+        """Every rank replays its own part, and all go by the first that finds something."""
+        own = self._replay(rows)
+        found = next(filter(None, self.job.ranks.gather(own and astuple(own))), None)
+        return Fault(*found) if found else Fault("the optimizer's update", "backward", None, None)
+
+    def _replay(self, rows: list[int]) -> Fault | None:
+        for number, indices in enumerate(self.job.batches(rows)):
             with tracing(self.job.model) as trace:
-                totals = self.job.step.batch_totals(self.state, self.job.loader.load(indices), number)
+                totals = self.job.step.batch_totals(self.state, rows, self.job.loader.load(indices), number)
                 mx.eval(totals, trace.peaks)
             if fault := trace.first_fault():
                 return fault
@@ -195,7 +209,7 @@ class Guard:
             for name, matrix in self.job.adapter.split(totals["gradient"]).items():
                 if not np.isfinite(np.array(matrix)).all():
                     return trace.fault_in(name.rpartition(".")[0])
-        return Fault("the optimizer's update", "backward", None, None)
+        return None
 
     def _skip_rows(self, rows: list[int]) -> None:
         progress = self.state.progress

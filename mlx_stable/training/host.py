@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
@@ -64,13 +64,16 @@ def staying_awake() -> Iterator[None]:
             helper.wait()
 
 
+def managing_device(plan: Plan) -> AbstractContextManager[None]:
+    return limiting_buffers(min((plan.budget_bytes - plan.estimated_bytes) // 2, plan.estimated_bytes))
+
+
 @contextmanager
-def managing_device(plan: Plan) -> Iterator[None]:
+def limiting_buffers(spare: int = 0) -> Iterator[None]:
     """Bound the buffers that MLX keeps for reuse, which otherwise grow with each new shape.
 
     The wired limit is left alone: raising it has been tied to kernel panics.
     """
-    spare = min((plan.budget_bytes - plan.estimated_bytes) // 2, plan.estimated_bytes)
     previous = mx.set_cache_limit(max(spare, _MIN_BUFFER_CACHE))
     mx.reset_peak_memory()
     try:

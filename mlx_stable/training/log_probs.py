@@ -5,32 +5,33 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_stable.models import ops
-from mlx_stable.models.base import Model
+from mlx_stable.models.precision import Block
 
 CHUNK_LOGITS = 2**24
 _MIN_CHUNK_TOKENS = 32
 _PROBABILITY_SCALE = 1024.0
-"""Most of a large vocabulary's probabilities would underflow in float16 on their way back through the head."""
+"""Most of a large vocabulary's probabilities would underflow in float16 on the way back through the head."""
 
 
 def chunk_tokens(vocabulary_size: int) -> int:
     return max(CHUNK_LOGITS // vocabulary_size, _MIN_CHUNK_TOKENS)
 
 
-def target_log_probs(
-    model: Model, hidden: mx.array, targets: mx.array, differentiable: bool = True
+def chunked_log_probs(
+    project: Block, vocabulary_size: int, hidden: mx.array, targets: mx.array, differentiable: bool = True
 ) -> mx.array:
     """log p(target) for each row of `hidden`.
 
     The head is frozen, so each chunk's gradient is taken while its logits exist, and only that gradient
     is kept. Leaving it to the backward pass would keep every chunk's logits, or compute them twice.
     """
+    size = chunk_tokens(vocabulary_size)
     if not differentiable:
-        return _in_chunks(model, hidden, targets, with_slopes=False)[0]
+        return _in_chunks(project, size, hidden, targets, with_slopes=False)[0]
 
-    @mx.custom_function
+    @ops.with_own_gradient
     def with_slopes(hidden: mx.array, targets: mx.array) -> tuple[mx.array, ...]:
-        return _in_chunks(model, hidden, targets, with_slopes=True)
+        return _in_chunks(project, size, hidden, targets, with_slopes=True)
 
     @with_slopes.vjp
     def gradient(primals: Any, cotangents: Any, outputs: Any) -> tuple[mx.array, ...]:
@@ -39,19 +40,20 @@ def target_log_probs(
     return with_slopes(hidden, targets)[0]
 
 
-def _in_chunks(model: Model, hidden: mx.array, targets: mx.array, with_slopes: bool) -> tuple[mx.array, ...]:
-    size = chunk_tokens(model.vocabulary_size)
+def _in_chunks(
+    project: Block, size: int, hidden: mx.array, targets: mx.array, with_slopes: bool
+) -> tuple[mx.array, ...]:
     results: list[list[mx.array]] = []
     for start in range(0, len(hidden), size):
         states: Any = hidden[start : start + size]
         if results:  # Otherwise MLX may schedule several chunks at once, and hold all their logits.
             states = mx.depends(states, results[-1])
-        results.append(_score(model, states, targets[start : start + size, None], with_slopes))
+        results.append(_score(project, states, targets[start : start + size, None], with_slopes))
     return tuple(mx.concatenate(list(column)) for column in zip(*results, strict=True))
 
 
-def _score(model: Model, states: mx.array, targets: mx.array, with_slopes: bool) -> list[mx.array]:
-    logits = model.project(states)
+def _score(project: Block, states: mx.array, targets: mx.array, with_slopes: bool) -> list[mx.array]:
+    logits = project(states)
     shifted = logits - logits.max(axis=-1, keepdims=True)
     weights = ops.exp(shifted)
     total = weights.sum(axis=-1, keepdims=True)
@@ -61,5 +63,5 @@ def _score(model: Model, states: mx.array, targets: mx.array, with_slopes: bool)
     is_target = mx.arange(logits.shape[-1]) == targets
     logit_slopes = (is_target - weights / total) * _PROBABILITY_SCALE
     # MLX is lazy, so the forward half of this call is never computed.
-    _, (slopes,) = mx.vjp(model.project, [states], [logit_slopes])
+    _, (slopes,) = mx.vjp(project, [states], [logit_slopes])
     return [log_probs, slopes / _PROBABILITY_SCALE]

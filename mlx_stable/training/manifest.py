@@ -6,15 +6,19 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mlx_stable import __version__, config, console, storage
+from mlx_stable.adapters.inherit import SAVED_SETTINGS, saved_columns
 from mlx_stable.config import Options
 from mlx_stable.errors import InputError
 from mlx_stable.models.precision import device_name
 from mlx_stable.training.job import Job
+from mlx_stable.training.ranks import Ranks
 from mlx_stable.training.run_folder import RUN_FILE, RunFolder
 
 FORMAT_VERSION = 1
-_PATHS = ("model_path", "dataset", "validation_dataset", "image_root", "cache_dir")
+_PATHS = ("model_path", "adapter_path", "dataset", "validation_dataset", "image_root", "cache_dir")
 _FOR_THIS_CALL_ONLY = ("resume", "overwrite", "output_path", "detect_anomaly")
 
 
@@ -35,21 +39,30 @@ def describe(job: Job, today: date) -> dict[str, Any]:
             "gradient_checkpointing": job.plan.recompute,
             "compile": "on" if job.step.gradients.compiled else "off",
         },
-        "fingerprints": {"model": job.folder.fingerprint}
-        | {role: found.fingerprint for role, found in job.data.surveys.items()},
-        "rows": {role: len(found.rows) for role, found in job.data.surveys.items()},
+        "fingerprints": {"model": job.bench.folder.fingerprint, "adapter": _starting_adapter(job)}
+        | {role: found.fingerprint for role, found in job.bench.data.surveys.items()},
+        "rows": {role: len(found.rows) for role, found in job.bench.data.surveys.items()},
         "versions": {"mlx_stable": __version__, "python": platform.python_version(), **libraries},
         "device": device_name(),
+        "ranks": job.ranks.size,
     }
 
 
-def provenance(manifest: dict[str, Any]) -> dict[str, Any]:
+def _starting_adapter(job: Job) -> str | None:
+    return job.options.adapter_path and storage.digest(np.array(job.bench.start_weights).tobytes())
+
+
+def provenance(manifest: dict[str, Any], job: Job) -> dict[str, Any]:
     """What an adapter's config says of its origin, so that inference can prepare images the same way."""
-    settings = {
-        name: manifest["options"][name]
-        for name in ("no_image_splitting", "max_image_size", "max_seq_length", "prompt")
+    settings = {name: manifest["options"][name] for name in SAVED_SETTINGS}
+    settings |= {
+        name: value for name, value in saved_columns(job.options.adapter_path).items() if not settings[name]
     }
-    return {"base_model": manifest["base_model"], "preprocessing": settings}
+    return {
+        "base_model": manifest["base_model"],
+        "preprocessing": settings,
+        "base_quantization": job.model.quantized_at_load,
+    }
 
 
 def read(folder: RunFolder) -> dict[str, Any]:
@@ -86,20 +99,42 @@ def options_for_resume(saved: dict[str, Any], given: dict[str, Any]) -> Options:
 
 
 def require_same_inputs(saved: dict[str, Any], current: dict[str, Any]) -> None:
+    if change := changed_input(saved, current):
+        raise InputError(f"Cannot resume: {change}. Restore it, or start a new run in another folder.")
+
+
+def require_same_on_all_ranks(own: dict[str, Any], ranks: Ranks) -> None:
+    leader, *others = ranks.gather(own)
+    for rank, other in enumerate(others, 1):
+        flags = [
+            config.flag(name)
+            for name, value in leader["options"].items()
+            if not config.FIELDS[name].metadata["neutral"] and other["options"].get(name) != value
+        ]
+        flags += ["--dtype"] * (leader["resolved"]["dtype"] != other["resolved"]["dtype"])
+        if change := changed_input(leader, other) or (flags and f"{flags[0]} changed"):
+            raise InputError(f"From rank 0 to rank {rank}, {change}. Give every machine the same.")
+
+
+def changed_input(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
     for role in {**saved["fingerprints"], **current["fingerprints"]}:
         if saved["fingerprints"].get(role) == current["fingerprints"].get(role):
             continue
         before, now = saved["rows"].get(role, 0), current["rows"].get(role, 0)
         if role == "model":
             change = f"the weights or config of the model {current['base_model']} (--model-path) changed"
+        elif role == "adapter":
+            change = "the starting adapter (--adapter-path) changed"
         else:
             how = (
                 "its text, its images or their order"
                 if before == now
                 else f"from {before:,} to {console.plural(now, 'row')}"
             )
-            change = f"the {role} data ({'--dataset' if role == 'train' else '--validation-dataset'}) changed: {how}"
-        raise InputError(f"Cannot resume: {change}. Restore it, or start a new run in another folder.")
+            source = "--dataset" if role == "train" else "--validation-dataset"
+            change = f"the {role} data ({source}) changed: {how}"
+        return change
+    return None
 
 
 def _show(value: Any) -> str:

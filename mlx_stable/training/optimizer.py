@@ -26,6 +26,8 @@ class Optimizer:
     total_steps: int
     weight_decay: float
     max_grad_norm: float
+    rate_multipliers: mx.array | float = 1.0
+    """For each weight, as LoRA+ wants."""
 
     def learning_rate(self, step: int) -> float:
         """The rate of the update that follows `step` finished ones. No update is wasted on a rate of 0."""
@@ -46,7 +48,8 @@ class Optimizer:
         norm = mx.sqrt(mx.square(gradient).sum())
         if self.max_grad_norm:
             gradient = gradient * mx.minimum(self.max_grad_norm / (norm + 1e-6), 1)
-        adam = AdamW(self.learning_rate(step), weight_decay=self.weight_decay, bias_correction=True)
+        rate = self.learning_rate(step) * self.rate_multipliers
+        adam = AdamW(rate, weight_decay=self.weight_decay, bias_correction=True)
         moments = {"m": old.first_moment, "v": old.second_moment}
         adam.state.update(step=mx.array(step, mx.uint64), weights=moments)
         weights = adam.apply_gradients({"weights": gradient}, {"weights": old.weights})["weights"]

@@ -11,6 +11,8 @@ from mlx_stable.models.base import Model
 from mlx_stable.models.precision import Block
 from mlx_stable.training.guard import EventSink
 from mlx_stable.training.job import Job
+from mlx_stable.training.ranks import Ranks
+from mlx_stable.training.workbench import Workbench
 
 TOLERANCE = 0.1
 """A block's mean relative error from float32. Rounding alone gives a few hundredths at most, in bfloat16."""
@@ -19,14 +21,19 @@ _UNTRAINED_FRACTION = 0.01
 
 def preflight(job: Job, report: EventSink) -> None:
     _warn_of_untrained_tokens(job, report)
-    precision = job.model.precision
+    first_batch = next(job.order.updates())[: job.plan.rows_at_once].tolist()
+    promote_inexact_blocks(job.bench, job.ranks, first_batch, report)
+
+
+def promote_inexact_blocks(bench: Workbench, ranks: Ranks, rows: list[int], report: EventSink) -> None:
+    precision = bench.model.precision
     if precision.compute_dtype == mx.float32:
         return
-    first_batch = next(job.order.updates())[: job.plan.batch_size].tolist()
-    with comparing(job.model) as errors, job.loader.features.bypassing_cache():
-        mx.eval(job.step.gradients.evaluate(job.loader.load(first_batch).inputs))
-    for name, error in errors.items():
-        if error > TOLERANCE:
+    with comparing(bench.model) as errors, bench.features.bypassing_cache():
+        for indices in ranks.batches(rows, len(rows)):
+            mx.eval(bench.forward.evaluate(bench.loader("train").load(indices)))
+    for name, error in (pair for found in ranks.gather(errors) for pair in found.items()):
+        if error > TOLERANCE and name not in precision.promoted:
             precision.promoted |= {name}
             symptom = "overflows" if error == np.inf else f"is {error:.0%} off"
             report(
@@ -64,16 +71,16 @@ def _warn_of_untrained_tokens(job: Job, report: EventSink) -> None:
 
     def lengths(token_ids: np.ndarray) -> np.ndarray:
         chunks = np.array_split(token_ids, len(token_ids) // 4096 + 1)
-        vectors = (job.model.decoder.embed_tokens(mx.array(chunk)).astype(mx.float32) for chunk in chunks)
+        vectors = (job.model.embedding(mx.array(chunk)).astype(mx.float32) for chunk in chunks)
         return np.concatenate([np.array(mx.sqrt(mx.square(chunk).sum(axis=-1))) for chunk in vectors])
 
-    supervised = np.array(sorted(job.data.surveys["train"].supervised_ids), np.int32)
+    supervised = np.array(sorted(job.bench.data.surveys["train"].supervised_ids), np.int32)
     typical = np.nanmedian(lengths(np.linspace(0, job.model.vocabulary_size - 1, 512).astype(np.int32)))
     untrained = supervised[lengths(supervised) < _UNTRAINED_FRACTION * typical]
     if len(untrained):
         tokens = [job.loader.split.tokenizer.decode(token_id[None]) for token_id in untrained]
         message = (
-            f"The model has untrained embeddings for these supervised tokens: {console.excerpt(tokens, 200)}. "
+            f"These supervised tokens have untrained embeddings: {console.excerpt(tokens, 200)}. "
             "LoRA cannot teach it those. Use the model's Instruct version."
         )
         report("untrained_tokens", message, tokens=tokens)

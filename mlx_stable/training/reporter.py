@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,18 +12,21 @@ from mlx_stable import console
 from mlx_stable.models.precision import device_name, on_cpu
 from mlx_stable.training.host import WATCHDOG_ADVICE
 from mlx_stable.training.job import Job
-from mlx_stable.training.run_folder import RunFolder
 from mlx_stable.training.state import State
 
+Callback = Callable[[dict[str, Any]], None]
+"""Gets each line of metrics.jsonl as it is written."""
+
+WAITING_SHARE = 0.2
+"""A run that waits for data for more of its time than this is data-bound."""
 _RECENT_STEPS = 20
-_WAITING_SHARE = 0.25
 _PLAIN_LINES = 50
 """Progress lines for a whole run, when the output is a file and not a terminal."""
 
 
 class Reporter:
-    def __init__(self, job: Job, folder: RunFolder, state: State) -> None:
-        self._job, self._folder, self._state = job, folder, state
+    def __init__(self, job: Job, state: State, callbacks: list[Callback]) -> None:
+        self._job, self._state, self._callbacks = job, state, callbacks
         self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS)
         self._warned_of_waiting = False
         columns = (
@@ -39,11 +42,13 @@ class Reporter:
     @contextmanager
     def showing_progress(self) -> Iterator[None]:
         job, plan = self._job, self._job.plan
+        weights, rows = self._state.parameters.weights.size, console.plural(len(job.order.rows), "row")
+        batch = f"batch size {plan.batch_size}" + " with gradient checkpointing" * plan.recompute
+        devices = f"{job.ranks.size} x " * (job.ranks.size > 1) + device_name()
         console.note(
-            f"Training {self._state.parameters.weights.size:,} weights on {console.plural(len(job.order.rows), 'row')}: "
-            f"{console.plural(job.total_steps, 'update')}, batch size {plan.batch_size}"
-            f"{' with gradient checkpointing' if plan.recompute else ''}, {job.model.precision.dtype_name} on "
-            f"{device_name()}, up to about {console.gigabytes(plan.estimated_bytes)}."
+            f"Training {weights:,} weights on {rows}: {console.plural(job.total_steps, 'update')}, {batch}, "
+            f"{job.model.precision.dtype_name} on {devices}, "
+            f"up to about {console.gigabytes(plan.estimated_bytes)}."
         )
         if sys.platform == "darwin" and not on_cpu():
             console.note(WATCHDOG_ADVICE)
@@ -52,16 +57,18 @@ class Reporter:
 
     def record(self, event: str, **details: object) -> None:
         """An event for the log alone. `after_step` keeps it apart from the lines that have a `step`."""
-        with self._folder.writing():
-            self._folder.log({"event": event, "after_step": self._state.progress.step, **details})
+        self._log({"event": event, "after_step": self._state.progress.step, **details})
+
+    def _log(self, record: dict[str, Any]) -> None:
+        for callback in self._callbacks:
+            callback(dict(record))
 
     def event(self, event: str, message: str, **details: object) -> None:
         self.record(event, message=message, **details)
         (console.note if event == "loss_scale" else console.warn)(message)
 
     def step(self, metrics: dict[str, Any]) -> None:
-        with self._folder.writing():
-            self._folder.log(metrics)
+        self._log(metrics)
         self._recent.append(metrics)
         step, total = metrics["step"], self._job.total_steps
         seconds, waited, examples = (
@@ -69,17 +76,16 @@ class Reporter:
             for key in ("step_seconds", "data_wait_seconds", "examples")
         )
         left = console.duration((total - step) * seconds / len(self._recent))
-        status = f"loss {metrics['loss']:.4f}  lr {metrics['learning_rate']:.1e}  {examples / seconds:.2f} rows/s  {left} left"
+        status = f"loss {metrics['loss']:.4f}  lr {metrics['learning_rate']:.1e}  "
+        status += f"{examples / seconds:.2f} rows/s  {left} left"
         self._bar.update(self._task, completed=step, description=status)
         if self._bar.disable and (step in (1, total) or step % max(total // _PLAIN_LINES, 1) == 0):
             console.note(f"step {step}/{total}  {status}")
-        waits = sum(
-            line["data_wait_seconds"] > _WAITING_SHARE * line["step_seconds"] for line in self._recent
-        )
-        if waits >= _RECENT_STEPS // 4 and waited > _WAITING_SHARE * seconds and not self._warned_of_waiting:
+        waits = sum(line["data_wait_seconds"] > WAITING_SHARE * line["step_seconds"] for line in self._recent)
+        if waits >= _RECENT_STEPS // 4 and waited > WAITING_SHARE * seconds and not self._warned_of_waiting:
             self._warned_of_waiting = True
             message = (
-                f"Training spends {waited / seconds:.0%} of its time waiting for data. Raise --workers, or run "
-                "mlx_stable.probe --same-batch with these flags to see why."
+                f"Training spends {waited / seconds:.0%} of its time waiting for data. Raise --workers, "
+                "or run mlx_stable.probe --same-batch with these flags to see why."
             )
             self.event("data_bound", message)

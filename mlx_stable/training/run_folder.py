@@ -15,9 +15,10 @@ from mlx_stable.errors import InputError
 
 RUN_FILE = "run.json"
 LOG_FILE = "metrics.jsonl"
+REPORT_FILE = "report.html"
 CHECKPOINTS = "checkpoints"
 # Checkpoints first: if removal is cut short, none may outlive the run.json that describes them.
-_OWN_ENTRIES = (CHECKPOINTS, files.WEIGHTS_FILE, files.CONFIG_FILE, LOG_FILE, RUN_FILE)
+_OWN_ENTRIES = (CHECKPOINTS, files.WEIGHTS_FILE, files.CONFIG_FILE, LOG_FILE, REPORT_FILE, RUN_FILE)
 
 
 class RunFolder:
@@ -40,8 +41,16 @@ class RunFolder:
                 entry.unlink(missing_ok=True)
 
     def log(self, record: dict[str, Any]) -> None:
-        with (self.path / LOG_FILE).open("a") as file:
+        with self.writing(), (self.path / LOG_FILE).open("a") as file:
             file.write(json.dumps(record, allow_nan=False) + "\n")
+
+    def read_log(self) -> list[dict[str, Any]]:
+        """Without a last line that a kill cut short."""
+        records = []
+        with suppress(OSError, ValueError), (self.path / LOG_FILE).open() as file:
+            for line in file:
+                records.append(json.loads(line))
+        return records
 
     def sync_log(self) -> int:
         """Put the log on disk, and return its length."""

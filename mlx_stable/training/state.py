@@ -25,6 +25,11 @@ class Progress:
     failures_in_a_row: int = 0
     explosions_in_a_row: int = 0
     trusted_step: int = 0
+    validated_step: int | None = None
+    baseline_loss: float | None = None
+    best_loss: float | None = None
+    best_step: int | None = None
+    validations_without_gain: int = 0
 
 
 @dataclass
@@ -33,3 +38,16 @@ class State:
     progress: Progress
     trusted_weights: mx.array
     """The latest weights that were seen to give a sound loss: those after `trusted_step` updates."""
+    best_weights: mx.array
+    """Those after `best_step` updates, once there is one."""
+
+    def vectors(self) -> dict[str, mx.array]:
+        return self.parameters._asdict() | {
+            "trusted_weights": self.trusted_weights,
+            "best_weights": self.best_weights,
+        }
+
+    @classmethod
+    def of(cls, vectors: dict[str, mx.array], progress: Progress) -> "State":
+        parameters = Parameters(*(vectors[name] for name in Parameters._fields))
+        return cls(parameters, progress, vectors["trusted_weights"], vectors["best_weights"])

@@ -13,6 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_stable.adapters.lora import LoraLinear
+from mlx_stable.models import ops
 from mlx_stable.models.base import Model
 from mlx_stable.models.precision import Block
 
@@ -31,7 +32,7 @@ class Fault:
         size = (
             ""
             if self.input_peak is None
-            else f" (its input has shape {self.input_shape} and peaks at {self.input_peak:.3g})"
+            else f" (its input has shape {tuple(self.input_shape)} and peaks at {self.input_peak:.3g})"
         )
         return f"{self.module} went non-finite in the {self.phase} pass{size}"
 
@@ -59,7 +60,7 @@ class _Call:
 @dataclass
 class Trace:
     forward: list[tuple[_Call, bool, mx.array]] = field(default_factory=list)
-    """In order: the call, whether the value is that call's result or its argument, and its largest magnitude."""
+    """In order: the call, whether the value is its result or its argument, and the largest magnitude."""
     backward: list[tuple[_Call, bool, mx.array]] = field(default_factory=list)
     _block: _Call | None = None
 
@@ -79,7 +80,8 @@ class Trace:
 
     def fault_in(self, module: str) -> Fault:
         """A backward fault in a module that the caller has identified."""
-        return next(call for call, _, _ in self.forward if call.name == module).fault("backward")
+        call = next((call for call, _, _ in self.forward if call.name == module), None)
+        return call.fault("backward") if call else Fault(module, "backward", None, None)
 
     def block_peaks(self) -> dict[str, float]:
         """The largest magnitude that each block holds in the compute dtype on the way forward."""
@@ -103,7 +105,7 @@ class Trace:
         return self._tap(call, result, is_output=True) if _is_float(result) else result
 
     def _tap(self, call: _Call, x: mx.array, is_output: bool) -> Any:
-        @mx.custom_function
+        @ops.with_own_gradient
         def identity(x: mx.array) -> mx.array:
             return x
 

@@ -1,7 +1,32 @@
-"""The supported families, by the `model_type` in config.json."""
+"""The families with a fast path, by the `model_type` in config.json."""
 
 from mlx_stable.models.base import Model
+from mlx_stable.models.families.gemma3 import Gemma3
+from mlx_stable.models.families.gemma4 import Gemma4
 from mlx_stable.models.families.idefics3 import Idefics3
+from mlx_stable.models.families.llava import Llava
 from mlx_stable.models.families.mllama import Mllama
+from mlx_stable.models.families.paligemma import PaliGemma
+from mlx_stable.models.families.pixtral import Mistral3, Pixtral
+from mlx_stable.models.families.qwen2_5_vl import Qwen25VL
+from mlx_stable.models.families.qwen2_vl import Qwen2VL
+from mlx_stable.models.families.qwen3_5 import Qwen35
+from mlx_stable.models.families.qwen3_vl import Qwen3VL
+from mlx_stable.models.families.text import TextModel
 
-FAMILIES: dict[str, type[Model]] = {"idefics3": Idefics3, "smolvlm": Idefics3, "mllama": Mllama}
+FAMILIES: dict[str, type[Model]] = {
+    "idefics3": Idefics3,
+    "smolvlm": Idefics3,
+    "mllama": Mllama,
+    "qwen2_vl": Qwen2VL,
+    "qwen2_5_vl": Qwen25VL,
+    "qwen3_vl": Qwen3VL,
+    "qwen3_5": Qwen35,
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "mistral3": Mistral3,
+    "pixtral": Pixtral,
+    "llava": Llava,
+    "paligemma": PaliGemma,
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], TextModel),
+}

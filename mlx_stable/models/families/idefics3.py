@@ -7,9 +7,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_stable.models import encoder
-from mlx_stable.models.base import Model, Row, TowerWork, replace_image_tokens
-from mlx_stable.models.decoder import Inputs
+from mlx_stable.models.base import Row
 from mlx_stable.models.images import ImagePlan, ImageRecipe, Size, shrink_to_fit
+from mlx_stable.models.merging import MergingModel
 
 _PROCESSOR_SIZE_LIMIT = 4096
 
@@ -29,7 +29,7 @@ class Idefics3Recipe(ImageRecipe):
         tile = self.settings["max_image_size"]["longest_edge"]
         first = self._first_resize(size)
         if not (self.splitting and self.settings["do_image_splitting"]):
-            return ImagePlan((first, (tile, tile)), (1, 1), (tile, tile))
+            return ImagePlan.whole(first, (tile, tile))
         ratio = first[1] / first[0]
         long = math.ceil(max(first) / tile)
         short = max(math.ceil(int(long * tile / ratio if ratio >= 1 else long * tile * ratio) / tile), 1)
@@ -42,7 +42,7 @@ class Idefics3Recipe(ImageRecipe):
         target = self.settings["size"]
         if not self.settings["do_resize"] or not target.get("longest_edge"):
             fixed = (target["height"], target["width"]) if self.settings["do_resize"] else size
-            return shrink_to_fit(fixed, self.max_size or max(fixed))
+            return self.capped(fixed)
         ratio = size[1] / size[0]
         long = min(target["longest_edge"], self.max_size or target["longest_edge"])
         short = int(long / ratio if ratio >= 1 else long * ratio)
@@ -62,57 +62,41 @@ class Idefics3Recipe(ImageRecipe):
         return self.settings["image_seq_len"]
 
 
-class Idefics3(Model):
+class Idefics3(MergingModel):
     recipe = Idefics3Recipe
     decoder_path = "language_model"
-    renames: ClassVar[dict[str, str]] = {
+    tower_path = "vision_model"
+    projector_paths = ("connector",)
+    names: ClassVar[dict[str, str]] = {
         "model.text_model.": "language_model.",
-        "model.": "",
+        "model.vision_model.": "vision_model.",
+        "model.connector.": "connector.",
         "lm_head.": "language_model.lm_head.",
     }
+    older_names: ClassVar[dict[str, str]] = {}
 
-    def __init__(self, module: Any, config: dict[str, Any], dtype_name: str) -> None:
-        super().__init__(module, config, dtype_name)
-        # mlx-vlm leaves this one norm at MLX's default epsilon.
-        module.vision_model.post_layernorm.eps = config["vision_config"]["layer_norm_eps"]
+    @property
+    def pooling(self) -> int:
+        return self.config["scale_factor"]
 
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
-        side = plan.tile[0] // self.config["vision_config"]["patch_size"]
-        return self._encode(tiles, np.ones((len(tiles), side, side), bool)).flatten(0, 1)
-
-    def tower_work(self, plan: ImagePlan) -> TowerWork:
-        vision = self.config["vision_config"]
-        patches = (plan.tile[0] // vision["patch_size"]) ** 2
-        features = plan.tiles * patches // self.config["scale_factor"] ** 2
-        return TowerWork(
-            plan.tiles,
-            patches,
-            features,
-            vision["hidden_size"],
-            vision["num_attention_heads"],
-            vision["num_hidden_layers"],
-        )
+        return self._encode(tiles, np.ones((len(tiles), *self.patch_grid(plan)), bool)).flatten(0, 1)
 
     def _encode(self, tiles: mx.array, real_patches: np.ndarray) -> mx.array:
         tower, connector, precision = self.module.vision_model, self.module.connector, self.precision
-        patchify = tower.embeddings.patch_embedding
         positions = _positions(real_patches, tower.embeddings.num_patches_per_side)
-        hidden = precision.run(patchify, patchify, tiles).flatten(1, 2)
+        hidden = encoder.embed_patches(precision, tower.embeddings.patch_embedding, tiles)
         hidden = hidden + tower.embeddings.position_embedding(mx.array(positions))
         mask = None if real_patches.all() else mx.array(real_patches.reshape(len(tiles), 1, 1, -1))
-        activation = self.config["vision_config"]["hidden_act"]
-        for layer in tower.encoder.layers:
-            attention = layer.self_attn
-            normed = layer.layer_norm1(hidden)
-            hidden = hidden + encoder.attention(precision, attention, attention.out_proj, normed, mask)
-            hidden = hidden + encoder.mlp(precision, layer.mlp, activation, layer.layer_norm2(hidden))
-        return precision.run(connector, connector, tower.post_layernorm(hidden))
+        hidden = encoder.clip_layers(precision, tower.encoder.layers, self.vision, hidden, mask)
+        return precision.run(
+            connector, connector, encoder.outer_norm(tower.post_layernorm, self.vision, hidden)
+        )
 
-    def attach_images(self, rows: list[Row], inputs: Inputs) -> None:
-        replace_image_tokens(rows, inputs, self.config["image_token_id"])
-
-    def read_processor_images(self, rows: list[Row], arrays: dict[str, np.ndarray], real: np.ndarray) -> None:
-        pixels, patch = arrays["pixel_values"], self.config["vision_config"]["patch_size"]
+    def read_processor_output(self, rows: list[Row], arrays: dict[str, np.ndarray], real: np.ndarray) -> None:
+        if "pixel_values" not in arrays:
+            return
+        pixels, patch = arrays["pixel_values"], self.vision["patch_size"]
         masks = arrays.get("pixel_attention_mask", np.ones_like(pixels[:, :, 0]))
         down, across = (side // patch for side in pixels.shape[-2:])
         for row, tiles, mask in zip(rows, pixels, masks, strict=True):

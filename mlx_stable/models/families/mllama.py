@@ -8,9 +8,9 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_stable.models import decoder, encoder, ops
-from mlx_stable.models.base import Model, Row, TowerWork
-from mlx_stable.models.decoder import Context, Inputs
-from mlx_stable.models.images import ImagePlan, ImageRecipe, Size, shrink_to_fit
+from mlx_stable.models.base import Config, Model, Row, TowerWork
+from mlx_stable.models.decoder import Attention, Context, Inputs
+from mlx_stable.models.images import ImagePlan, ImageRecipe, Size
 from mlx_stable.models.layout import select
 
 
@@ -26,7 +26,7 @@ class MllamaRecipe(ImageRecipe):
 
     def plan(self, size: Size) -> ImagePlan:
         tile = self.settings["size"]["height"]
-        height, width = capped = shrink_to_fit(size, self.max_size or max(size))
+        height, width = capped = self.capped(size)
         grids = _grids(self.settings["max_image_tiles"] if self.splitting else 1)
         scales = {grid: min(grid[0] * tile / height, grid[1] * tile / width) for grid in grids}
         # The least enlargement, or failing that the least reduction, on the fewest tiles.
@@ -42,23 +42,22 @@ class MllamaRecipe(ImageRecipe):
 
 class Mllama(Model):
     recipe = MllamaRecipe
-    decoder_path = "language_model.model"
     images_reach_earlier_tokens = True
-    renames: ClassVar[dict[str, str]] = {
+    names: ClassVar[dict[str, str]] = {
         "model.language_model.": "language_model.model.",
         "model.vision_model.": "vision_tower.",
-        "vision_model.": "vision_tower.",
-        "model.": "",
+        "model.multi_modal_projector.": "multi_modal_projector.",
         "lm_head.": "language_model.lm_head.",
     }
+    older_names: ClassVar[dict[str, str]] = {"vision_model.": "vision_tower."}
 
     @classmethod
-    def adapt_config(cls, config: dict[str, Any]) -> None:
+    def adapt_config(cls, config: Config) -> None:
         vision = config["vision_config"]
         vision["num_attention_heads"] = vision["attention_heads"]
         vision["max_aspect_ratio_id"] = len(vision["supported_aspect_ratios"])
 
-    def __init__(self, module: Any, config: dict[str, Any], dtype_name: str) -> None:
+    def __init__(self, module: nn.Module, config: Config, dtype_name: str) -> None:
         super().__init__(module, config, dtype_name)
         self.tower = module.vision_tower
         # Transformers does not apply the config's epsilon to these two.
@@ -71,7 +70,7 @@ class Mllama(Model):
 
     def tower_work(self, plan: ImagePlan) -> TowerWork:
         patches = self.tower.max_num_tiles * self.tower.num_patches
-        vision = self.config["vision_config"]
+        vision = self.vision
         layers = vision["num_hidden_layers"] + vision["num_global_layers"]
         return TowerWork(1, patches, patches, vision["hidden_size"], vision["attention_heads"], layers)
 
@@ -81,7 +80,7 @@ class Mllama(Model):
     def _encode(self, tiles: mx.array, aspect_ratio: int, real_tiles: np.ndarray) -> mx.array:
         """(tiles, patches, width) features of one image."""
         tower, ratio, slots = self.tower, mx.array([[aspect_ratio]]), len(tiles)
-        hidden = self.precision.run(tower.patch_embedding, tower.patch_embedding, tiles).flatten(1, 2)
+        hidden = encoder.embed_patches(self.precision, tower.patch_embedding, tiles)
         hidden = tower.pre_tile_positional_embedding(hidden[None], ratio)
         class_token = mx.broadcast_to(tower.class_embedding, (1, slots, 1, hidden.shape[-1]))
         hidden = tower.gated_positional_embedding(mx.concatenate([class_token, hidden], axis=2), ratio)
@@ -107,21 +106,19 @@ class Mllama(Model):
 
     def _vision_layer(self, layer: nn.Module, hidden: mx.array, mask: mx.array) -> mx.array:
         gates = (mx.tanh(layer.gate_attn), mx.tanh(layer.gate_ffn)) if layer.is_gated else (1, 1)
-        attention, activation = layer.self_attn, self.config["vision_config"]["hidden_act"]
+        style = Attention(hidden.shape[-1] // self.vision["attention_heads"], None, mask)
         normed = layer.input_layernorm(hidden)
-        hidden = hidden + gates[0] * encoder.attention(
-            self.precision, attention, attention.o_proj, normed, mask
-        )
+        hidden = hidden + gates[0] * encoder.attention(self.precision, layer.self_attn, style, normed)
         normed = layer.post_attention_layernorm(hidden)
-        return hidden + gates[1] * encoder.mlp(self.precision, layer.mlp, activation, normed)
+        return hidden + gates[1] * encoder.mlp(self.precision, layer.mlp, self.vision["hidden_act"], normed)
 
-    def attach_images(self, rows: list[Row], inputs: Inputs) -> None:
+    def attach_images(self, rows: list[Row], token_ids: np.ndarray, inputs: Inputs) -> None:
         images, slots = max(len(row.features) for row in rows), self.tower.max_num_tiles
         visible = np.zeros((*inputs["sources"].shape, images, slots), bool)
         for seen, row in zip(visible, rows, strict=True):
-            tiles = self._visible_tiles(row) if row.visible_tiles is None else row.visible_tiles
+            tiles = row.extras["visible_tiles"] if row.extras else self._visible_tiles(row)
             seen[: len(tiles), : len(row.features)] = tiles
-        sighted = visible.any(axis=(2, 3))
+        sighted = visible.reshape(*token_ids.shape, -1).sum(axis=-1) > 0
         for seen, row, sees in zip(visible, rows, sighted, strict=True):
             # As in transformers, a token before the first image attends to every tile of its own row.
             # So no attention row is ever wholly masked.
@@ -144,34 +141,37 @@ class Mllama(Model):
             visible[starts[image] : end, image, : row.plans[image].tiles] = True
         return visible
 
-    def layer(self, layer: nn.Module, hidden: mx.array, context: Context, only: mx.array | None) -> mx.array:
+    def initial_states(self, hidden: mx.array, context: Context) -> Inputs:
+        return {name: value for name, value in context.inputs.items() if name == "image_states"}
+
+    def layer(self, index: int, layer: nn.Module, hidden: mx.array, context: Context) -> mx.array:
         if "cross_attn" not in layer:
-            return decoder.causal_layer(layer, hidden, context, only)
-        if "image_states" not in context.inputs:
-            return select(hidden, only)
+            return super().layer(index, layer, hidden, context)
+        if "image_states" not in context.states:
+            return select(hidden, context.only)
         attention, layout, inputs = layer.cross_attn, context.layout, context.inputs
+        mask = mx.repeat(inputs["visible_tiles"], self.tower.num_patches, axis=-1)[:, None]
+        style = Attention(self.head_width(index), None, mask)
 
         def block(x: mx.array) -> mx.array:
-            states = inputs["image_states"].astype(x.dtype)
-            queries = ops.split_heads(layout.spread(attention.q_proj(x)), context.heads)
-            keys = ops.split_heads(attention.k_proj(states), context.key_value_heads)
-            values = ops.split_heads(attention.v_proj(states), context.key_value_heads)
-            queries, keys = (
-                decoder.in_float32(attention.q_norm, queries),
-                decoder.in_float32(attention.k_norm, keys),
-            )
-            mask = mx.repeat(inputs["visible_tiles"], self.tower.num_patches, axis=-1)[:, None]
-            return attention.o_proj(layout.collect(ops.attend(queries, keys, values, mask), only))
+            states = context.states["image_states"].astype(x.dtype)
+            queries = style.heads(layout.spread(attention.q_proj(x)), attention.q_norm)
+            keys = layout.once(lambda: style.heads(attention.k_proj(states), attention.k_norm))
+            values = layout.once(lambda: ops.split_heads(attention.v_proj(states), style.head_width))
+            return attention.o_proj(style.mix(queries, keys, values, context))
 
         # The gates make a text-only row in a mixed batch skip this layer, as it does alone.
-        has_image, sighted = mx.split(layout.collect(inputs["branch_gates"], only), 2, axis=-1)
-        attended = context.precision.run(attention, block, layer.input_layernorm(hidden))
-        hidden = select(hidden, only) + has_image * mx.tanh(layer.cross_attn_attn_gate) * attended
-        return hidden + sighted * mx.tanh(layer.cross_attn_mlp_gate) * decoder.gated_mlp(
-            layer, hidden, context
+        has_image, sighted = mx.split(layout.collect(inputs["branch_gates"], context.only), 2, axis=-1)
+        attended = self.precision.run(attention, block, layer.input_layernorm(hidden))
+        hidden = select(hidden, context.only) + has_image * mx.tanh(layer.cross_attn_attn_gate) * attended
+        fed = decoder.gated_mlp(
+            self.precision, layer.mlp, self.activation, layer.post_attention_layernorm(hidden)
         )
+        return hidden + sighted * mx.tanh(layer.cross_attn_mlp_gate) * fed
 
-    def read_processor_images(self, rows: list[Row], arrays: dict[str, np.ndarray], real: np.ndarray) -> None:
+    def read_processor_output(self, rows: list[Row], arrays: dict[str, np.ndarray], real: np.ndarray) -> None:
+        if "pixel_values" not in arrays:
+            return
         pixels = arrays["pixel_values"].transpose(0, 1, 2, 4, 5, 3)
         masks = arrays.get("cross_attention_mask", np.ones((*real.shape, *pixels.shape[1:3])))
         for index, row in enumerate(rows):
@@ -185,4 +185,4 @@ class Mllama(Model):
                 self._encode(mx.array(tiles, mx.float32), int(ratio), used > 0)
                 for tiles, ratio, used in images
             ]
-            row.visible_tiles = masks[index][real[index]] > 0
+            row.extras = {"visible_tiles": masks[index][real[index]] > 0}

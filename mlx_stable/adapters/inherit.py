@@ -1,0 +1,47 @@
+"""Options that an existing adapter settles."""
+
+from typing import Any
+
+from mlx_stable import config
+from mlx_stable.adapters.files import SavedAdapter
+from mlx_stable.errors import InputError
+
+SAVED_SETTINGS = (
+    "no_image_splitting",
+    "max_image_size",
+    "max_seq_length",
+    "prompt",
+    "answer_column",
+    "image_column",
+)
+_COLUMNS = SAVED_SETTINGS[3:]
+_SHAPE = ("target_modules", "lora_layers", "train_vision", "train_projector")
+
+
+def with_adapter(given: dict[str, Any]) -> dict[str, Any]:
+    """`given`, completed from the adapter that it names. A flag that contradicts the adapter is an error."""
+    if "adapter_path" not in given:
+        return given
+    saved = SavedAdapter.open(given["adapter_path"])
+    spec = saved.spec
+    fixed = {"lora_rank": spec.rank, "lora_alpha": spec.alpha, "dora": spec.dora, "rslora": spec.rslora}
+    if saved.quantization:
+        fixed["quantize"] = next(iter(saved.quantization.values())).get("bits")
+    for name, value in (fixed | dict.fromkeys(_SHAPE, False)).items():
+        if given.get(name, value) != value:
+            has = "decides which modules are adapted" if name in _SHAPE else f"has {value}"
+            raise InputError(f"{config.flag(name)} conflicts with --adapter-path, which {has}. Leave it out.")
+    inherited = {name: value for name, value in saved.settings.items() if name in SAVED_SETTINGS[:3]}
+    if base := saved.config.get("base_model") or saved.config.get("base_model_name_or_path"):
+        inherited["model_path"] = base
+    try:
+        inherited = config.gather(inherited, config.FIELDS)
+    except InputError as error:
+        raise InputError(f"The settings saved with {given['adapter_path']} are damaged: {error}") from error
+    return {"lora_dropout": spec.dropout} | inherited | given | fixed
+
+
+def saved_columns(adapter_path: str | None) -> dict[str, str]:
+    """The prompt and column names of training. They apply only to rows that they suit."""
+    settings = SavedAdapter.open(adapter_path).settings if adapter_path else {}
+    return {name: value for name, value in settings.items() if name in _COLUMNS and isinstance(value, str)}

@@ -1,0 +1,70 @@
+"""Which of a model's modules the options ask to adapt."""
+
+import re
+
+from mlx.utils import tree_flatten
+
+from mlx_stable import console
+from mlx_stable.adapters.lora import LINEARS, LoraSpec
+from mlx_stable.config import Options
+from mlx_stable.errors import InputError
+from mlx_stable.models.base import Model
+
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+"""These choose among experts, which is no place for a smooth update."""
+
+
+def choose(model: Model, options: Options) -> LoraSpec:
+    linears = sorted(name for name, module in model.module.named_modules() if isinstance(module, LINEARS))
+    first = max(len(model.find(model.layers_path)) - (options.lora_layers or 2**31), 0)
+    in_layers = (re.match(rf"{re.escape(model.layers_path)}\.(\d+)\.", name) for name in linears)
+    targets = [match.string for match in in_layers if match and int(match[1]) >= first]
+    if (options.train_vision or options.train_projector) and model.recipe is None:
+        raise InputError(
+            "--train-vision and --train-projector need a vision model of a family in docs/models.md."
+        )
+    if options.train_vision:
+        targets += [
+            name for name in linears if re.match(rf"{model.tower_path}\.(.*\.)?(layers|blocks)\.", name)
+        ]
+    if options.target_modules:
+        targets = _named(targets, options.target_modules)
+    else:
+        targets = [name for name in targets if name.rpartition(".")[2] not in _ROUTERS]
+    whole: list[str] = []
+    if options.train_projector:
+        inside = tuple(f"{path}." for path in model.projector_paths)
+        packed = [name for name in linears if f"{name}.".startswith(inside) and "scales" in model.find(name)]
+        if packed:
+            console.note("The projector is quantized, so its matrices are trained through LoRA.")
+        targets += packed
+        weights = (name for name, _ in tree_flatten(model.module.parameters()) if name.startswith(inside))
+        whole = sorted(name for name in weights if name.rpartition(".")[0] not in packed)
+    if not targets:
+        raise InputError("This model has no linear layer to adapt. Choose a family in docs/models.md.")
+    return LoraSpec(
+        options.lora_rank,
+        options.lora_alpha,
+        options.lora_dropout,
+        tuple(sorted(targets)),
+        options.dora,
+        options.rslora,
+        tuple(whole),
+    )
+
+
+def reaches_images(model: Model, spec: LoraSpec) -> bool:
+    """Whether the adapter changes what the feature cache would hold."""
+    return any(map(model.is_visual, spec.targets + spec.whole))
+
+
+def _named(candidates: list[str], wanted: str) -> list[str]:
+    chosen: set[str] = set()
+    for ending in wanted.replace(",", " ").split():
+        if not (matches := [name for name in candidates if f".{name}".endswith(f".{ending}")]):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in candidates}))
+            raise InputError(
+                f"--target-modules names {ending!r}, which no adapted layer has. Choose from: {known}."
+            )
+        chosen.update(matches)
+    return list(chosen)

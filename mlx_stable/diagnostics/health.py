@@ -1,0 +1,107 @@
+"""What `doctor` reports: versions, the BLAS, numerics, and a model's headroom in float16."""
+
+import platform
+import re
+from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, requires, version
+from typing import Any
+
+import mlx.core as mx
+from packaging.requirements import Requirement
+
+from mlx_stable import __version__, blas, console
+from mlx_stable.config import Options
+from mlx_stable.diagnostics import device, numerics
+from mlx_stable.models.folder import ModelFolder
+from mlx_stable.models.loading import load_weights
+from mlx_stable.models.precision import FLOAT16_MAX, device_name, resolve_dtype
+from mlx_stable.pipeline.sample import sample_row
+from mlx_stable.training.trace import tracing
+
+_LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "transformers", "datasets", "numpy", "pillow")
+
+
+def examine(options: Options) -> dict[str, Any]:
+    checks = [*_versions(), _blas(), *numerics.check_all()]
+    system = f"{platform.platform(terse=True)} {platform.machine()}, Python {platform.python_version()}"
+    result = {"version": __version__, "system": system, "device": device_name(), "checks": checks}
+    result["automatic_dtype"] = resolve_dtype("auto")
+    return result | ({"headroom": _headroom(options)} if options.model_path else {})
+
+
+def _versions() -> Iterator[dict[str, Any]]:
+    try:
+        wanted = {
+            requirement.name: requirement for requirement in map(Requirement, requires("mlx-stable") or [])
+        }
+    except PackageNotFoundError:  # Run from a checkout that was never installed.
+        wanted = {}
+    for name in _LIBRARIES:
+        bounds = wanted[name].specifier if name in wanted else None
+        passed = bounds is None or bounds.contains(version(name), prereleases=True)
+        yield {
+            "name": f"{name} version",
+            "passed": passed,
+            "detail": version(name) + f", but needs {bounds}" * (not passed),
+        }
+
+
+def _blas() -> dict[str, Any]:
+    speed = f"{device.matmul_peak(mx.float32) / 1e9:,.0f} GFLOP/s in float32"
+    return {
+        "name": "BLAS",
+        "passed": blas.advice() is None,
+        "detail": f"{speed}. {blas.advice() or ''}".strip(),
+    }
+
+
+def _headroom(options: Options) -> list[dict[str, Any]]:
+    """The largest value that each layer's blocks would hold in half precision, measured in float32."""
+    folder = ModelFolder.open(str(options.model_path), options.trust_remote_code)
+    model = load_weights(folder, "float32", options.quantize, cast=False)
+    with tracing(model) as trace:
+        mx.eval(model.row_logits([sample_row(folder, model)]), trace.peaks)
+    layers: dict[str, tuple[float, str]] = {}
+    for block, peak in trace.block_peaks().items():
+        layer = match[0] if (match := re.match(r".*\.\d+(?=\.)", block)) else block
+        layers[layer] = max(layers.get(layer, (0.0, "")), (min(peak, 1e38), block))
+    return [
+        {"layer": layer, "block": block, "peak": peak, "headroom": FLOAT16_MAX / max(peak, 1e-6)}
+        for layer, (peak, block) in layers.items()
+    ]
+
+
+def show(result: dict[str, Any]) -> None:
+    def error(value: float | None) -> str:
+        return "not finite" if value is None else f"{value:.1e}"
+
+    console.say(f"mlx_stable {result['version']} on {result['device']}, {result['system']}")
+    console.say(f"--dtype auto is {result['automatic_dtype']} here.\n")
+    marks = {True: "ok", False: "FAILED"}
+    checks = result["checks"]
+    console.table(
+        ["check", "", ""], ([c["name"], marks[c["passed"]], c["detail"]] for c in checks if "detail" in c)
+    )
+    console.say("")
+    console.table(
+        ["against float64", "", "output error", "gradient error", "ms"],
+        (
+            [
+                c["name"],
+                marks[c["passed"]],
+                error(c["output_error"]),
+                error(c["gradient_error"]),
+                f"{1e3 * c['seconds']:.2f}",
+            ]
+            for c in checks
+            if "seconds" in c
+        ),
+    )
+    if layers := result.get("headroom"):
+        console.say(
+            "\nHeadroom to float16 overflow on a sample chat. Below 1x, training moves the block to float32."
+        )
+        console.table(
+            ["layer", "peak", "headroom"],
+            ([e["layer"], f"{e['peak']:.4g}", f"{e['headroom']:,.1f}x"] for e in layers),
+        )

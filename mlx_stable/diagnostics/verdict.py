@@ -1,0 +1,158 @@
+"""Turns the probe's timings into a verdict, a projection and advice."""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_stable import blas, console
+from mlx_stable.diagnostics import device
+from mlx_stable.diagnostics.timing import Phase, Timings
+from mlx_stable.models.precision import device_name, on_cpu
+from mlx_stable.training.job import Job
+from mlx_stable.training.reporter import WAITING_SHARE
+
+WORKER_STAGES = ("read", "decode", "tokenize")
+DEVICE_STAGES = ("preprocess", "vision_tower", "forward_backward", "optimizer")
+_STAGES = (*WORKER_STAGES, *DEVICE_STAGES, "cache_write", "communication", "wait")
+
+
+def judge(job: Job, timings: Timings) -> dict[str, Any]:
+    """Figures for the whole run: the first epoch and the cached ones, each weighted by its updates."""
+    cold, cached, share = (
+        timings.first_epoch,
+        timings.cached or timings.first_epoch,
+        _cold_share(job, timings),
+    )
+
+    def mixed(first: Any, later: Any) -> Any:
+        return share * np.array(first) + (1 - share) * np.array(later)
+
+    seconds, waits = mixed(cold.seconds, cached.seconds), mixed(cold.waits, cached.waits)
+    stages = {name: float(mixed(cold.stages[name], cached.stages[name])) for name in _STAGES}
+    waiting, shares = float(waits.sum() / seconds.sum()), waits / seconds
+    is_data_bound = waiting > WAITING_SHARE
+    slowest = max(
+        WORKER_STAGES if is_data_bound else (*DEVICE_STAGES, "cache_write", "communication"),
+        key=stages.__getitem__,
+    )
+    busy = sum(stages[name] for name in DEVICE_STAGES)
+    flops = timings.step_flops + timings.image_flops * float(
+        mixed(cold.images_encoded, cached.images_encoded)
+    )
+    peak_memory = mx.get_peak_memory()
+    phases = {"first_epoch": cold} | ({"cached_epochs": timings.cached} if timings.cached else {})
+    return {
+        "verdict": "data" if is_data_bound else "compute",
+        "waiting_share": waiting,
+        "waiting_share_range": [float(shares.min()), float(shares.max())],
+        "within_noise": bool(abs(waiting - WAITING_SHARE) <= shares.max() - shares.min()),
+        "slowest_stage": slowest,
+        "same_batch_seconds": timings.same_batch and float(np.mean(timings.same_batch.seconds)),
+        "loader_seconds": float(seconds.mean()),
+        "stages": {name: _describe(phase) for name, phase in phases.items()},
+        "device_busy_share": min(busy / float(seconds.mean()), 1.0),
+        "achieved_flops": flops / float(seconds.mean()),
+        "peak_flops": device.matmul_peak(job.model.precision.compute_dtype),
+        "system_gpu_share": float(np.mean(timings.gpu_samples)) if timings.gpu_samples else None,
+        "peak_memory_bytes": peak_memory,
+        "planned_memory_bytes": job.plan.estimated_bytes,
+        "steps": job.total_steps,
+        "projected_seconds": float(seconds.mean()) * job.total_steps,
+        "advice": _advice(job, slowest),
+        "device": device_name(),
+    }
+
+
+def _cold_share(job: Job, timings: Timings) -> float:
+    """The share of the run's updates that are like the first epoch's: each image is encoded once."""
+    if not timings.first_epoch.images_encoded:
+        return 1.0
+    cold_updates = len(np.unique(job.step.survey.images["content"])) / timings.first_epoch.images_encoded
+    return min(cold_updates / job.total_steps, 1.0)
+
+
+def _describe(phase: Phase) -> dict[str, float]:
+    return {name: float(phase.stages[name]) for name in _STAGES} | {"update": float(np.mean(phase.seconds))}
+
+
+def _advice(job: Job, slowest: str) -> str:
+    options, rows = job.options, job.step.survey.rows
+    more_workers = f"raise --workers from {options.workers}"
+    fixed = {
+        "read": f"Storage is slow: copy the images to the internal disk, or {more_workers}.",
+        "decode": f"Decoding is slow: scale the photos down once, or {more_workers}.",
+        "tokenize": f"Tokenizing is slow: shorten the rows, or {more_workers}.",
+        "preprocess": "Resizing is slow: scale the photos down once.",
+        "cache_write": "The cache's disk is slow: move --cache-dir to the internal disk.",
+        "communication": "Raise --gradient-accumulation-steps, so that gradients are sent less often.",
+        "optimizer": "Raise --batch-size, so that there are fewer updates.",
+    }
+    if slowest in fixed:
+        return fixed[slowest]
+    shares_images = len(np.unique(rows["group"])) < 0.5 * len(rows)
+    reuses_images = job.total_steps > job.order.updates_per_epoch or shares_images
+    is_tower = slowest == "vision_tower"
+    candidates = [
+        (
+            on_cpu() and job.model.precision.dtype_name != "float32",
+            "Pass --dtype float32: a CPU is slow in half precision.",
+        ),
+        (blas.advice(), blas.advice()),
+        (
+            is_tower and options.no_feature_cache and reuses_images,
+            "Leave out --no-feature-cache, so that each image is encoded once.",
+        ),
+        ((rows["tiles"] > rows["images"]).any(), "Pass --no-image-splitting, for one tile an image."),
+        (
+            is_tower,
+            "Lower --max-image-size if the model's images vary in size. A second run skips this stage.",
+        ),
+        (
+            shares_images and not options.group_by_image,
+            "Pass --group-by-image, so that rows which share an image compute it once.",
+        ),
+        (job.plan.recompute, "Lower --batch-size until it fits without --gradient-checkpointing."),
+        (
+            not options.lora_layers,
+            "Pass --lora-layers with half of the model's layers, to halve the backward pass.",
+        ),
+    ]
+    return next((str(advice) for applies, advice in candidates if applies), "Choose a smaller model.")
+
+
+def show(result: dict[str, Any]) -> None:
+    low, high = result["waiting_share_range"]
+    console.say(
+        f"{result['verdict'].title()}-bound: waiting takes {result['waiting_share']:.0%} of the time "
+        f"({low:.0%} to {high:.0%} over repeats; above {WAITING_SHARE:.0%} is data-bound)."
+        + " The margin is within the noise: raise --probe-steps."
+        * result["within_noise"]
+    )
+    if result["same_batch_seconds"] is not None:
+        console.say(f"An update on the same, resident batch: {result['same_batch_seconds']:.3f} s")
+    console.say(f"An update behind the loader, averaged over the run: {result['loader_seconds']:.3f} s\n")
+    phases = result["stages"]
+    shown = [name for name in (*_STAGES, "update") if any(phase[name] for phase in phases.values())]
+    console.table(
+        ["seconds an update", *(name.replace("_", " ") for name in phases)],
+        (
+            [
+                name.replace("_", " ") + " (workers)" * (name in WORKER_STAGES),
+                *(f"{p[name]:.4f}" for p in phases.values()),
+            ]
+            for name in shown
+        ),
+    )
+    achieved, peak, system = result["achieved_flops"], result["peak_flops"], result["system_gpu_share"]
+    console.say(
+        f"\n{result['device']}: busy {result['device_busy_share']:.0%} of the time, "
+        f"at about {achieved / 1e9:,.1f} GFLOP/s, "
+        f"which is {achieved / peak:.0%} of its matmul peak of {peak / 1e9:,.1f}.\n"
+        f"The system's GPU figure: {'not available here' if system is None else f'{system:.0%}'}.\n"
+        f"Peak memory: {console.gigabytes(result['peak_memory_bytes'])}; planned for the longest rows: "
+        f"{console.gigabytes(result['planned_memory_bytes'])}.\n"
+        f"The run's {console.plural(result['steps'], 'update')}, from an empty cache and without validation: "
+        f"about {console.duration(result['projected_seconds'])}.\n"
+        f"What would help most: {result['advice']}"
+    )

@@ -1,0 +1,28 @@
+"""Test this machine's numerics. With --model-path, also the model's headroom in float16."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from mlx_stable import command, config
+
+GROUPS = ("model", "quantize")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return command.run(command.make_parser("doctor", __doc__, GROUPS), argv, _run)
+
+
+def _run(given: dict[str, Any]) -> command.Result:
+    from mlx_stable.diagnostics import health
+
+    options = config.Options(**config.gather(given, GROUPS))
+    if options.quantize:
+        options.require("model_path")
+    result = health.examine(options)
+    health.show(result)
+    return command.Result(result, 0 if all(check["passed"] for check in result["checks"]) else 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

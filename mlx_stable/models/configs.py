@@ -1,0 +1,73 @@
+"""config.json, in whichever layout it was saved -> one form that both we and the MLX trees read."""
+
+from pathlib import Path
+
+from mlx_stable.errors import InputError
+from mlx_stable.models import ops, rotary
+from mlx_stable.models.base import Config, Features, Model
+
+_LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
+
+
+def read_config(path: Path, saved: Config, family: type[Model]) -> Config:
+    """With transformers' defaults filled in. A feature that is not implemented is an error."""
+    from huggingface_hub.errors import StrictDataclassError
+    from transformers import CONFIG_MAPPING
+
+    try:
+        kind = CONFIG_MAPPING[family.transformers_type or saved["model_type"]]
+        config = kind.from_dict(saved | {"model_type": kind.model_type}).to_dict()
+    except (ValueError, KeyError, TypeError, AttributeError, StrictDataclassError) as error:
+        raise InputError(f"{path / 'config.json'} is not a valid config: {error}") from error
+    if config.get("quantization_config") and not config.get("quantization"):
+        raise InputError(
+            f"{path} is quantized in a format that MLX does not run. Use 16-bit weights or an MLX conversion."
+        )
+    text = config.setdefault("text_config", dict(config))
+    text["num_key_value_heads"] = text.get("num_key_value_heads") or text["num_attention_heads"]
+    text["hidden_act"] = text.get("hidden_activation") or text["hidden_act"]
+    if not text.get("layer_types"):
+        slides = text.get("sliding_window") and text["model_type"] in ("mistral", "ministral3")
+        text["layer_types"] = ["sliding_attention" if slides else "full_attention"] * text[
+            "num_hidden_layers"
+        ]
+    for key, (value, allowed) in (_common_features(config) | family.features(config)).items():
+        if value not in allowed:
+            raise InputError(
+                f"{path / 'config.json'} sets {key} to {value!r}, which is not implemented. "
+                "Choose another model of this family."
+            )
+    spell_out_rope(text)
+    family.adapt_config(config)
+    return config
+
+
+def spell_out_rope(text: Config) -> None:
+    """Add the older RoPE keys. Several of mlx-vlm's families read only those, and ignore the new one."""
+    rope = text.get("rope_parameters") or {}
+    if "rope_theta" in rope:
+        kind = rope.get("rope_type", "default")
+        text["rope_theta"] = rope["rope_theta"]
+        text["rope_scaling"] = rope | {"type": kind} if kind != "default" or "mrope_section" in rope else None
+
+
+def _common_features(config: Config) -> Features:
+    text, vision = config["text_config"], config.get("vision_config") or {}
+    features: Features = {
+        "hidden_act": (text["hidden_act"], ops.ACTIVATIONS),
+        "vision_config.hidden_act": (vision.get("hidden_act", "gelu"), ops.ACTIVATIONS),
+        "projector_hidden_act": (config.get("projector_hidden_act", "gelu"), ops.ACTIVATIONS),
+        "attention_dropout": (text.get("attention_dropout") or 0, [0]),
+        "use_bidirectional_attention": (text.get("use_bidirectional_attention") or None, [None]),
+    }
+    for index, kind in enumerate(text["layer_types"]):
+        features[f"layer_types[{index}]"] = (kind, _LAYER_TYPES)
+    by_layer = [rope for rope in text["rope_parameters"].values() if isinstance(rope, dict)]
+    for number, rope in enumerate(by_layer or [text["rope_parameters"]]):
+        suffix, kind = f" (rotation {number + 1})" if by_layer else "", rope.get("rope_type", "default")
+        features[f"rope_type{suffix}"] = (kind, rotary.ROPE_TYPES)
+        features[f"attention_factor{suffix}"] = (rope.get("attention_factor"), [None])
+        features[f"truncate{suffix}"] = (rope.get("truncate", True), [True])
+        if kind != "proportional":
+            features[f"partial_rotary_factor{suffix}"] = (rope.get("partial_rotary_factor", 1), [1])
+    return features

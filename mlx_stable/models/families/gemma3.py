@@ -1,0 +1,82 @@
+"""Gemma 3: a pooled SigLIP tower, sliding and global layers, and attention both ways inside an image."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_stable.models import decoder, encoder, masks
+from mlx_stable.models.base import Config, Row
+from mlx_stable.models.decoder import Attention, Context, Inputs
+from mlx_stable.models.images import FixedSizeRecipe, ImagePlan
+from mlx_stable.models.merging import MergingModel
+
+
+class Gemma3Recipe(FixedSizeRecipe):
+    image_token = "<start_of_image>"
+    slot_token = "<image_soft_token>"
+    unimplemented = ("do_pan_and_scan",)
+    defaults: ClassVar[dict[str, Any]] = {
+        "resample": 2,
+        "size": {"height": 224, "width": 224},
+        "image_seq_length": 256,
+    }
+
+    def placeholder(self, plan: ImagePlan) -> str:
+        return f"\n\n{self.image_token}{self.slot_token}<end_of_image>\n\n"
+
+
+class GemmaDecoder(MergingModel):
+    """What every Gemma shares. Its residual stream outgrows float16, which a float32 stream does not mind."""
+
+    def embed(self, rows: list[Row], token_ids: np.ndarray) -> Inputs:
+        return {"embeddings": super().embed(rows, token_ids)["embeddings"] * self.text["hidden_size"] ** 0.5}
+
+    def needs_array_masks(self, tokens: int) -> bool:
+        return True
+
+    def attention(self, index: int, context: Context) -> Attention:
+        mask = masks.causal(
+            context.layout.sources.shape[1], self.window(index), context.inputs.get("two_way")
+        )
+        scale = self.text.get("query_pre_attn_scalar", self.head_width(index)) ** -0.5
+        cap = self.text.get("attn_logit_softcapping")
+        return replace(super().attention(index, context), mask=mask, scale=scale, cap=cap)
+
+    def layer(self, index: int, layer: nn.Module, hidden: mx.array, context: Context) -> mx.array:
+        attended = self.attention(index, context)(layer.self_attn, layer.input_layernorm(hidden), context)
+        finish = (
+            decoder.finish_sandwich_layer if "pre_feedforward_layernorm" in layer else decoder.finish_layer
+        )
+        return finish(layer, hidden, attended, self.activation, context)
+
+
+class Gemma3(GemmaDecoder):
+    recipe = Gemma3Recipe
+
+    @classmethod
+    def adapt_config(cls, config: Config) -> None:
+        text = config["text_config"]
+        local, wide = (text["rope_parameters"][kind] for kind in ("sliding_attention", "full_attention"))
+        text["rope_local_base_freq"], text["rope_global_base_freq"] = local["rope_theta"], wide["rope_theta"]
+        text["rope_scaling"] = wide if wide["rope_type"] != "default" else None
+        text["sliding_window_pattern"] = [*text["layer_types"], "full_attention"].index("full_attention") + 1
+        text["mm_tokens_per_image"] = config["mm_tokens_per_image"]
+        # Transformers applies neither cap in this model.
+        text["attn_logit_softcapping"] = text["final_logit_softcapping"] = None
+
+    @property
+    def pooling(self) -> int:
+        return self.module.multi_modal_projector.kernel_size
+
+    def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
+        projector = self.module.multi_modal_projector
+        hidden = encoder.siglip(self.precision, self.module.vision_tower.vision_model, self.vision, tiles)
+        pooled = encoder.squares(hidden.reshape(*self.patch_grid(plan), -1), self.pooling).mean(axis=(1, 2))
+        return projector.mm_soft_emb_norm(pooled) @ projector.mm_input_projection_weight
+
+    def attach_images(self, rows: list[Row], token_ids: np.ndarray, inputs: Inputs) -> None:
+        super().attach_images(rows, token_ids, inputs)
+        inputs["two_way"] = masks.number_runs(token_ids == self.image_token_id)

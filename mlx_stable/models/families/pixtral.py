@@ -1,0 +1,125 @@
+"""Pixtral and Mistral 3: images at their own aspect ratio, written out a line of tokens at a time."""
+
+import math
+from typing import Any, ClassVar
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_stable.models import decoder, encoder, ops, rotary
+from mlx_stable.models.base import Config, Features
+from mlx_stable.models.decoder import Attention, Context
+from mlx_stable.models.images import CLIP_COLOURS, ImagePlan, ImageRecipe, Size
+from mlx_stable.models.merging import MergingModel
+
+PROJECTOR_LAYERS = ("linear_1", "linear_2")
+
+
+class PixtralRecipe(ImageRecipe):
+    image_token = "[IMG]"
+    defaults: ClassVar[dict[str, Any]] = {**CLIP_COLOURS, "resample": 3, "size": {"longest_edge": 1024}}
+
+    def plan(self, size: Size) -> ImagePlan:
+        capped, step = self.capped(size), self._step
+        excess = max(max(capped) / self.settings["size"]["longest_edge"], 1)
+        rows, columns = (max(math.ceil(math.floor(side / excess) / step), 1) for side in capped)
+        return ImagePlan.whole(capped, (rows * step, columns * step))
+
+    def placeholder(self, plan: ImagePlan) -> str:
+        return "[IMG_BREAK]".join([self.image_token] * (plan.tile[0] // self._step)) + "[IMG_END]"
+
+    def run_length(self, plan: ImagePlan) -> int:
+        return plan.tile[1] // self._step
+
+    @property
+    def _step(self) -> int:
+        model = self.settings["model"]
+        return model["vision_config"]["patch_size"] * model.get("spatial_merge_size", 1)
+
+
+class Pixtral(MergingModel):
+    recipe = PixtralRecipe
+    transformers_type = "llava"
+
+    @classmethod
+    def features(cls, config: Config) -> Features:
+        return {
+            "vision_feature_layer": (config["vision_feature_layer"], [-1]),
+            "vision_feature_select_strategy": (
+                config.get("vision_feature_select_strategy", "full"),
+                ["full"],
+            ),
+            "text_config.model_type": (config["text_config"]["model_type"], ["mistral", "ministral3"]),
+        }
+
+    @classmethod
+    def adapt_config(cls, config: Config) -> None:
+        text, vision = config["text_config"], config["vision_config"]
+        text["head_dim"] = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
+        vision["rope_theta"] = vision["rope_parameters"]["rope_theta"]
+        vision["head_dim"] = vision["hidden_size"] // vision["num_attention_heads"]
+        if config["model_type"] == "llava":
+            config["model_type"] = "pixtral"
+
+    def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
+        tower, precision, width = (
+            self.module.vision_tower.vision_model,
+            self.precision,
+            self.vision["head_dim"],
+        )
+        rates = rotary.frequencies(width, self.vision["rope_theta"])
+        angles = rotary.grid_angles(*self.patch_grid(plan), rates[::2], rates[1::2])
+        style, activation = (
+            Attention(width, rotary.by_angles(angles), None),
+            ops.ACTIVATIONS[self.vision["hidden_act"]],
+        )
+        hidden = tower.ln_pre(encoder.embed_patches(precision, tower.patch_conv, tiles))
+        for layer in tower.transformer.layers:
+            hidden = hidden + encoder.attention(
+                precision, layer.attention, style, layer.attention_norm(hidden)
+            )
+            hidden = hidden + decoder.gated_mlp(
+                precision, layer.feed_forward, activation, layer.ffn_norm(hidden)
+            )
+        projector, pooled = self.module.multi_modal_projector, self.pool(hidden[0], plan)
+        return encoder.mlp(
+            precision, projector, self.config["projector_hidden_act"], pooled, PROJECTOR_LAYERS
+        )
+
+    def pool(self, hidden: mx.array, plan: ImagePlan) -> mx.array:
+        return hidden
+
+    def processor_images(self, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
+        images = super().processor_images(arrays)
+        sizes = arrays.get("image_sizes", [image.shape[:2] for image in images])
+        return [image[:height, :width] for image, (height, width) in zip(images, sizes, strict=True)]
+
+
+class Mistral3(Pixtral):
+    transformers_type = "mistral3"
+
+    @property
+    def pooling(self) -> int:
+        return self.config["spatial_merge_size"]
+
+    def pool(self, hidden: mx.array, plan: ImagePlan) -> mx.array:
+        projector = self.module.multi_modal_projector
+        squares = encoder.squares(projector.norm(hidden).reshape(*self.patch_grid(plan), -1), self.pooling)
+        merger = projector.patch_merger
+        return self.precision.run(merger, merger.merging_layer, squares.transpose(0, 3, 1, 2).flatten(1))
+
+    def layer(self, index: int, layer: nn.Module, hidden: mx.array, context: Context) -> mx.array:
+        rope, style, module = self.text["rope_parameters"], self.attention(index, context), layer.self_attn
+        if not rope.get("llama_4_scaling_beta"):
+            return super().layer(index, layer, hidden, context)
+        # Ministral 3 sharpens the queries that lie past its original context.
+        laps = mx.arange(context.layout.sources.shape[1])[:, None] // rope["original_max_position_embeddings"]
+        sharpness = 1 + rope["llama_4_scaling_beta"] * mx.log1p(laps)
+
+        def block(x: mx.array) -> mx.array:
+            queries = style.heads(context.layout.spread(module.q_proj(x)), lambda x: x * sharpness)
+            return module.o_proj(style.mix(queries, *style.keys_and_values(module, x, context), context))
+
+        attended = self.precision.run(module, block, layer.input_layernorm(hidden))
+        return decoder.finish_layer(layer, hidden, attended, self.activation, context)

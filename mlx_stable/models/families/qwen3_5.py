@@ -1,0 +1,90 @@
+"""Qwen3.5: Qwen3-VL's tower over a decoder of gated-delta layers and gated attention."""
+
+from typing import ClassVar
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_stable.models import decoder, ops
+from mlx_stable.models.base import Config, Features
+from mlx_stable.models.decoder import Context
+from mlx_stable.models.families.qwen3_vl import Qwen3VL
+from mlx_stable.models.layout import select
+
+_ZERO_CENTRED_NORMS = ("layernorm.weight", "q_norm.weight", "k_norm.weight", "model.norm.weight")
+
+
+class Qwen35(Qwen3VL):
+    default_sections: ClassVar[list[int]] = [11, 11, 10]
+
+    @classmethod
+    def features(cls, config: Config) -> Features:
+        fraction = config["text_config"]["rope_parameters"].get("partial_rotary_factor", 1)
+        return super().features(config) | {"partial_rotary_factor": (fraction, [fraction])}
+
+    @classmethod
+    def adapt_config(cls, config: Config) -> None:
+        text = config["text_config"]
+        text["full_attention_interval"] = text["layer_types"].index("full_attention") + 1
+        text["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+        super().adapt_config(config)
+
+    @classmethod
+    def may_be_dropped(cls, weight_name: str) -> bool:
+        """The multi-token prediction head serves only speculative decoding."""
+        return "mtp." in weight_name or super().may_be_dropped(weight_name)
+
+    @classmethod
+    def weight_offset(cls, weight_name: str) -> float:
+        return float(weight_name.startswith("language_model.") and weight_name.endswith(_ZERO_CENTRED_NORMS))
+
+    def layer(self, index: int, layer: nn.Module, hidden: mx.array, context: Context) -> mx.array:
+        normed = layer.input_layernorm(hidden)
+        if "linear_attn" in layer:
+            attended = _gated_delta(layer.linear_attn, normed, context)
+        else:
+            attended = self._gated_attention(index, layer.self_attn, normed, context)
+        return decoder.finish_layer(layer, hidden, attended, self.activation, context)
+
+    def _gated_attention(self, index: int, module: nn.Module, x: mx.array, context: Context) -> mx.array:
+        style = self.attention(index, context)
+
+        def block(x: mx.array) -> mx.array:
+            both = module.q_proj(x).reshape(len(x), -1, 2, style.head_width)
+            queries = style.heads(context.layout.spread(both[:, :, 0].flatten(1)), module.q_norm)
+            attended = style.mix(queries, *style.keys_and_values(module, x, context), context)
+            return module.o_proj(attended * mx.sigmoid(select(both[:, :, 1].flatten(1), context.only)))
+
+        return self.precision.run(module, block, x)
+
+
+def _gated_delta(module: nn.Module, x: mx.array, context: Context) -> mx.array:
+    """Only the projections run in the compute dtype. The recurrence is a long sum, so it is float32."""
+    layout = context.layout
+
+    def block(x: mx.array) -> mx.array:
+        mixed, strengths, decays = (
+            layout.spread(project(x).astype(mx.float32))
+            for project in (module.in_proj_qkv, module.in_proj_b, module.in_proj_a)
+        )
+        taps, length = module.conv1d.weight[..., 0].T, mixed.shape[1]
+        padded = mx.pad(mixed, [(0, 0), (len(taps) - 1, 0), (0, 0)])
+        mixed = padded[:, :length] * taps[0]
+        for shift in range(1, len(taps)):
+            mixed = mixed + padded[:, shift : shift + length] * taps[shift]
+        queries, keys, values = mx.split(ops.silu(mixed), [module.key_dim, 2 * module.key_dim], axis=-1)
+        queries, keys = (_unit(mx.unflatten(part, -1, (-1, module.head_k_dim))) for part in (queries, keys))
+        kept = mx.exp(-mx.exp(module.A_log) * nn.softplus(decays + module.dt_bias))
+        values = mx.unflatten(values, -1, (-1, module.head_v_dim))
+        grid, _ = mx.fast.gated_delta_update(
+            queries * module.head_k_dim**-0.5, keys, values, kept, mx.sigmoid(strengths)
+        )
+        normed = mx.fast.rms_norm(layout.collect(grid, context.only), module.norm.weight, module.norm.eps)
+        gate = ops.silu(module.in_proj_z(select(x, context.only)).astype(mx.float32))
+        return module.out_proj((normed.flatten(1) * gate).astype(x.dtype))
+
+    return context.precision.run(module, block, x)
+
+
+def _unit(x: mx.array) -> mx.array:
+    return x * mx.rsqrt(mx.square(x).sum(axis=-1, keepdims=True) + 1e-6)

@@ -1,0 +1,19 @@
+"""Text-only Llama, Mistral, Qwen2 and Qwen3, in mlx-lm's tree."""
+
+import importlib
+
+import mlx.nn as nn
+
+from mlx_stable.models.base import Config, Model
+
+
+class TextModel(Model):
+    decoder_path = "model"
+    head_path = "lm_head"
+
+    @classmethod
+    def build(cls, config: Config) -> nn.Module:
+        name = "llama" if config["model_type"] == "mistral" else config["model_type"]
+        package = importlib.import_module(f"mlx_lm.models.{name}")
+        # The tree's own masks are never used, and it cannot be built with a window on every layer.
+        return package.Model(package.ModelArgs.from_dict(config["text_config"] | {"layer_types": None}))

@@ -1,0 +1,24 @@
+"""Translates names and tensor layouts between transformers and the MLX trees."""
+
+import mlx.core as mx
+
+from mlx_stable.models.base import Model
+
+
+def to_mlx(family: type[Model], name: str) -> str:
+    already = {prefix: prefix for prefix in family.names.values()}
+    return _replace_prefix(name, already | family.older_names | family.names)
+
+
+def to_transformers(family: type[Model], name: str) -> str:
+    return _replace_prefix(name, {ours: theirs for theirs, ours in family.names.items()})
+
+
+def _replace_prefix(name: str, prefixes: dict[str, str]) -> str:
+    old = max((prefix for prefix in prefixes if name.startswith(prefix)), key=len, default="")
+    return prefixes.get(old, "") + name[len(old) :]
+
+
+def channels_last(weight: mx.array, shape: tuple[int, ...]) -> mx.array:
+    """PyTorch keeps a convolution's channels first, MLX last."""
+    return mx.moveaxis(weight, 1, -1) if weight.ndim > 2 and weight.shape != shape else weight

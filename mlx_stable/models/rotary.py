@@ -1,0 +1,53 @@
+"""Rotary positions, always in float32."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx_lm.models.rope_utils import initialize_rope
+
+from mlx_stable.models.precision import Block
+
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+
+
+def make_rope(parameters: dict[str, Any], head_width: int, context_length: int) -> nn.Module:
+    """From the config and not from the loaded tree, as some of mlx-vlm's families ignore RoPE scaling."""
+    scaling = {key: value for key, value in parameters.items() if key != "type" and value is not None}
+    return initialize_rope(head_width, parameters["rope_theta"], False, scaling, context_length)
+
+
+def frequencies(width: int, base: float) -> np.ndarray:
+    return (1 / base ** (np.arange(0, width, 2) / width)).astype(np.float32)
+
+
+def grid_angles(rows: int, columns: int, down: np.ndarray, across: np.ndarray) -> mx.array:
+    """(patches, angles) for a grid in reading order: those of its row, then those of its column."""
+    y, x = np.indices((rows, columns), np.float32).reshape(2, -1, 1)
+    return mx.array(np.concatenate([y * down, x * across], axis=-1))
+
+
+def by_angles(angles: mx.array) -> Block:
+    """A rotation by given angles, for positions with several axes. Channels past them stay as they are."""
+    cos, sin, half = mx.cos(angles), mx.sin(angles), angles.shape[-1]
+
+    def rotate(x: mx.array) -> mx.array:
+        first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+        return mx.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+
+    return rotate
+
+
+def multimodal_positions(is_image: np.ndarray, grids: Sequence[tuple[int, int]]) -> np.ndarray:
+    """(tokens, 3) time, row and column. Text advances all three; an image spreads over the last two."""
+    pieces, done, position = [], 0, 0
+    for rows, columns in grids:
+        start = done + int(is_image[done:].argmax())
+        pieces.append(np.tile(np.arange(start - done) + position, (3, 1)))
+        position += start - done
+        pieces.append(np.indices((1, rows, columns)).reshape(3, -1) + position)
+        done, position = start + rows * columns, position + max(rows, columns)
+    pieces.append(np.tile(np.arange(len(is_image) - done) + position, (3, 1)))
+    return np.concatenate(pieces, axis=1).T

@@ -1,0 +1,154 @@
+"""Writes an export beside its destination, reads it back, compares logits, and only then renames it."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from mlx_stable import console, storage
+from mlx_stable.adapters import files, peft
+from mlx_stable.adapters.files import SavedAdapter
+from mlx_stable.adapters.lora import Adapter
+from mlx_stable.config import Options
+from mlx_stable.errors import InputError
+from mlx_stable.models import names
+from mlx_stable.models.base import Model
+from mlx_stable.models.folder import ModelFolder
+from mlx_stable.models.loading import load_weights
+from mlx_stable.pipeline.sample import sample_row
+from mlx_stable.shipping import merge
+from mlx_stable.shipping.card import model_card
+
+ROUNDING_ALLOWED = 0.1
+"""Of the adapter's own effect on the logits. A merge that errs by more has not preserved it."""
+_FLOAT32_NOISE = 1e-5
+_CARD = "README.md"
+
+
+def export(options: Options, destination: Path) -> dict[str, Any]:
+    options.require("adapter_path", "model_path", "format")
+    saved = SavedAdapter.open(str(options.adapter_path))
+    folder = ModelFolder.open(str(options.model_path), options.trust_remote_code)
+    _require_free(destination, options.overwrite, [folder.path, saved.weights_path])
+    if options.format != "merged" and not folder.family.has_fast_paths:
+        raise InputError(f"--format {options.format} needs a family in docs/models.md. Use --format merged.")
+    if options.format == "peft" and options.merged_precision != "auto":
+        raise InputError("--merged-precision does not apply to --format peft. Leave it out.")
+    quantize = saved.quantization or options.quantize
+    model = load_weights(folder, "float32", quantize, cast=False)
+    base = _logits(folder, model)
+    adapter, _ = saved.attach(model)
+    expected = _logits(folder, model)
+    effect = float(np.abs(expected - base).mean())
+
+    attempts: dict[str, float] = {}
+    with _staging(destination) as staged:
+        for precision in _precisions(options, model, adapter):
+            shutil.rmtree(staged, ignore_errors=True)
+            staged.mkdir()
+            if options.format == "peft":
+                _write_peft(staged, saved, model, adapter, folder.name)
+                reloaded = load_weights(folder, "float32", quantize, cast=False)
+                SavedAdapter.open(staged).attach(reloaded)
+            else:
+                write = merge.write_for_mlx if options.format == "merged" else merge.write_for_transformers
+                write(staged, folder, model, precision)
+                reloaded = load_weights(
+                    ModelFolder.open(str(staged), options.trust_remote_code), "float32", cast=False
+                )
+            errors = np.abs(_logits(folder, reloaded) - expected)
+            del reloaded
+            if not np.isfinite(errors).all():
+                raise InputError(
+                    f"In {precision} the export gives non-finite logits. Pass --merged-precision float32."
+                )
+            attempts[precision] = float(errors.mean()) / max(effect, _FLOAT32_NOISE / ROUNDING_ALLOWED)
+            if attempts[precision] <= ROUNDING_ALLOWED:
+                break
+            console.warn(
+                f"Merging into {precision} weights errs by {attempts[precision]:.0%} of the adapter's effect."
+            )
+        difference = float(errors.max())
+        card = model_card(str(options.format), folder.name, adapter.spec, saved.settings, difference)
+        (staged / _CARD).write_text(card, encoding="utf-8")
+    if saved.quantization and options.format == "peft":
+        console.warn(
+            "The adapter was trained on a quantized model. On 16-bit weights its logits will differ a little."
+        )
+    console.say(
+        f"Wrote {destination} in {precision}. Read back, its logits differ by at most {difference:.2g}."
+    )
+    return {
+        "output_path": str(destination),
+        "max_logit_difference": difference,
+        "precision": precision,
+        "rounding_over_effect": attempts,
+    }
+
+
+def _precisions(options: Options, model: Model, adapter: Adapter) -> list[str]:
+    """From the smallest."""
+    can_quantize = options.format == "merged" and merge.is_quantized(adapter)
+    if options.merged_precision == "quantized" and not can_quantize:
+        raise InputError(
+            "--merged-precision quantized needs --format merged, and a quantized model or --quantize."
+        )
+    if options.merged_precision != "auto":
+        return [options.merged_precision]
+    smaller = [] if options.format == "peft" else ["quantized"] * can_quantize + [merge.stored_dtype(model)]
+    return list(dict.fromkeys([*smaller, "float32"]))
+
+
+def _logits(folder: ModelFolder, model: Model) -> np.ndarray:
+    row = sample_row(folder, model)
+    return np.array(model.row_logits([row])[max(row.prompt_length - 1, 0) :])
+
+
+def _write_peft(target: Path, saved: SavedAdapter, model: Model, adapter: Adapter, base_model: str) -> None:
+    if saved.is_peft:  # Its names and settings may be those of another version of transformers, so they stay.
+        shutil.copyfile(saved.weights_path, target / peft.WEIGHTS_FILE)
+        shutil.copyfile(saved.weights_path.with_name(files.CONFIG_FILE), target / files.CONFIG_FILE)
+        return
+    rename = partial(names.to_transformers, type(model))
+    matrices = {name: np.array(matrix) for name, matrix in adapter.split(adapter.installed).items()}
+    safetensors.numpy.save_file(peft.to_peft(matrices, rename), target / peft.WEIGHTS_FILE, {"format": "pt"})
+    storage.write_json(target / files.CONFIG_FILE, peft.make_config(adapter.spec, rename, base_model))
+
+
+def _require_free(destination: Path, overwrite: bool, sources: list[Path]) -> None:
+    if any(source.resolve().is_relative_to(destination.resolve()) for source in sources):
+        raise InputError(f"{destination} holds the model or the adapter. Choose another --output-path.")
+    if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
+        return
+    card = destination / _CARD
+    if not (card.is_file() and "Exported by mlx_stable" in card.read_text(errors="replace")):
+        raise InputError(f"{destination} exists, and is not an earlier export. Choose another --output-path.")
+    if not overwrite:
+        raise InputError(f"{destination} holds an export. Pass --overwrite to replace it.")
+
+
+@contextmanager
+def _staging(destination: Path) -> Iterator[Path]:
+    destination = destination.resolve()
+    staged, old = (destination.with_name(f".{uuid.uuid4().hex}{storage.PARTIAL_SUFFIX}") for _ in range(2))
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        yield staged
+        for file in [*staged.iterdir(), staged]:
+            storage.sync(file)
+        if destination.exists():
+            destination.rename(old)
+        staged.rename(destination)
+        shutil.rmtree(old, ignore_errors=True)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"Cannot write {destination}: {error}. Make room, or choose another --output-path."
+        ) from error
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)

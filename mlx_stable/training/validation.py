@@ -1,0 +1,78 @@
+"""Validates during a run, and keeps track of the best weights."""
+
+import time
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from mlx_stable import console
+from mlx_stable.training import scoring
+from mlx_stable.training.job import Job
+from mlx_stable.training.reporter import Reporter
+from mlx_stable.training.state import State
+
+_ROLE = "validation"
+
+
+@dataclass
+class Validator:
+    job: Job
+    state: State
+    reporter: Reporter
+
+    def is_due(self, finished: bool) -> bool:
+        progress, every = self.state.progress, self.job.options.validate_every
+        if _ROLE not in self.job.bench.data.surveys or progress.validated_step == progress.step:
+            return False
+        on_schedule = (
+            progress.step % every == 0 if every else progress.position % self.job.order.updates_per_epoch == 0
+        )
+        return finished or on_schedule
+
+    @property
+    def has_stalled(self) -> bool:
+        patience = self.job.options.early_stopping
+        return patience is not None and self.state.progress.validations_without_gain >= patience
+
+    def validate(self) -> None:
+        job, progress, started = self.job, self.state.progress, time.perf_counter()
+        metrics = scoring.mean_metrics(
+            job.bench, _ROLE, job.bench.by_length(_ROLE), job.plan.rows_at_once, job.ranks
+        )
+        loss, progress.validated_step = metrics["loss"], progress.step
+        # The baseline is never delivered: that would be no adapter at all.
+        is_best = (
+            bool(progress.step)
+            and loss is not None
+            and (progress.best_loss is None or loss < progress.best_loss)
+        )
+        if progress.step == 0:
+            progress.baseline_loss = loss
+        elif is_best:
+            progress.best_loss, progress.best_step, progress.validations_without_gain = loss, progress.step, 0
+            self.state.best_weights = self.state.parameters.weights
+        else:
+            progress.validations_without_gain += 1
+        figures = ", ".join(
+            f"{name} {'not finite' if v is None else f'{v:.4f}'}" for name, v in metrics.items()
+        )
+        console.note(f"Validation after step {progress.step}: {figures}{' (best so far)' * is_best}")
+        samples = self._samples() if job.ranks.is_leader and (is_best or progress.step == 0) else []
+        job.bench.stopwatch.take()  # None of this was a step's time.
+        self.reporter.record(
+            "validation",
+            **{f"validation_{name}": value for name, value in metrics.items()},
+            is_best=is_best,
+            samples=[asdict(sample) for sample in samples],
+            seconds=time.perf_counter() - started,
+        )
+
+    def _samples(self) -> list[scoring.Answer]:
+        rows = self.job.bench.data.surveys[_ROLE].rows["index"]
+        chosen = rows[np.linspace(0, len(rows) - 1, min(self.job.options.samples, len(rows))).astype(int)]
+        samples = list(scoring.answers(self.job.bench, _ROLE, chosen.tolist(), brief=True))
+        for sample in samples:
+            console.note(
+                f"  row {sample.row}: {console.excerpt(sample.answer)} for {console.excerpt(sample.expected)}"
+            )
+        return samples
