@@ -37,12 +37,26 @@ def read_config(path: Path, saved: Config, family: type[Model]) -> Config:
                 f"{path / 'config.json'} sets {key} to {value!r}, which is not implemented. "
                 "Choose another model of this family."
             )
-    spell_out_rope(text)
+    _spell_out_rope(text)
     family.adapt_config(config)
     return config
 
 
-def spell_out_rope(text: Config) -> None:
+def add_older_keys(config: Config) -> None:
+    """For a model without a family: mlx-vlm reads many settings only under their former names."""
+    from transformers import CONFIG_MAPPING
+
+    text, vision = config.get("text_config") or config, config.get("vision_config") or {}
+    if vision.get("model_type") == f"{config['model_type']}_vision" and "qwen" in config["model_type"]:
+        vision["model_type"] = config["model_type"]
+    _spell_out_rope(text)
+    if text.get("model_type") in CONFIG_MAPPING:
+        for former, current in CONFIG_MAPPING[text["model_type"]].attribute_map.items():
+            if current in text:
+                text.setdefault(former, text[current])
+
+
+def _spell_out_rope(text: Config) -> None:
     """Add the older RoPE keys. Several of mlx-vlm's families read only those, and ignore the new one."""
     rope = text.get("rope_parameters") or {}
     if "rope_theta" in rope:

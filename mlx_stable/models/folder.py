@@ -45,7 +45,7 @@ class ModelFolder:
 
         with blaming_mlx_vlm(f"use the model_type {model_type!r} of {name}"):
             get_model_and_args(config, path, trust_remote_code)
-        configs.spell_out_rope(config.get("text_config") or config)
+        configs.add_older_keys(config)
         config["text_config"] = config.get("text_config") or config.get("llm_config") or dict(config)
         return cls(name, path, General, config, trust_remote_code)
 

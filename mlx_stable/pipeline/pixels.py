@@ -43,7 +43,8 @@ def preprocess(pixels: np.ndarray, plan: ImagePlan, recipe: ImageRecipe) -> mx.a
 def resize(image: mx.array, size: Size, resample: Resampling) -> mx.array:
     """Pillow's antialiased resize: one axis, then the other, each rounded to 8 bits."""
     height, width, _ = image.shape
-    if height > 100 * width and size[0] < height:  # Pillow's one exception to width first.
+    # Each pass clips, so the order matters. Pillow takes the height first when that shrinks far more.
+    if height - size[0] > max(2 * (width - size[1]), 0):
         image = _resize_first_axis(image, size[0], resample)
     if width != size[1]:
         image = _resize_first_axis(image.swapaxes(0, 1), size[1], resample).swapaxes(0, 1)

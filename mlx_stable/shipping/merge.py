@@ -54,10 +54,9 @@ def write_for_mlx(target: Path, folder: ModelFolder, model: Model, precision: st
     _write_shards(target, tensors(), "mlx")
     config = _unquantized(model.config if model.has_fast_paths else folder.config, dtype_name)
     if folder.family.recipe is None and model.has_fast_paths:
-        config = config | config.pop("text_config")
-        config = _unquantized(
-            {key: value for key, value in config.items() if key != "text_config"}, dtype_name
-        )
+        # mlx-lm reads these models' own configs, once the RoPE keys are spelled out.
+        spelled = {key: model.text[key] for key in ("rope_theta", "rope_scaling", "tie_word_embeddings")}
+        config = _unquantized(storage.read_json_object(folder.path / "config.json") | spelled, dtype_name)
     if quantization:
         usual = next(iter(quantization.values()))
         config["quantization"] = usual | {name: own for name, own in quantization.items() if own != usual}

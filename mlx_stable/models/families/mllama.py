@@ -55,7 +55,14 @@ class Mllama(Model):
     def adapt_config(cls, config: Config) -> None:
         vision = config["vision_config"]
         vision["num_attention_heads"] = vision["attention_heads"]
-        vision["max_aspect_ratio_id"] = len(vision["supported_aspect_ratios"])
+
+    @classmethod
+    def build(cls, config: Config) -> nn.Module:
+        # Not in the config that an export writes, where transformers would refuse it.
+        config["vision_config"]["max_aspect_ratio_id"] = len(
+            config["vision_config"]["supported_aspect_ratios"]
+        )
+        return super().build(config)
 
     def __init__(self, module: nn.Module, config: Config, dtype_name: str) -> None:
         super().__init__(module, config, dtype_name)

@@ -37,11 +37,6 @@ class PaliGemma(GemmaDecoder):
             "use_bidirectional_attention": (text.get("use_bidirectional_attention"), [None, True]),
         }
 
-    @classmethod
-    def adapt_config(cls, config: Config) -> None:
-        # Transformers caps the attention scores of this model, but not its logits.
-        config["text_config"]["final_logit_softcapping"] = None
-
     def embed(self, rows: list[Row], token_ids: np.ndarray) -> Inputs:
         is_prompt = np.arange(token_ids.shape[1]) < np.array([[row.prompt_length] for row in rows])
         return super().embed(rows, token_ids) | {"two_way": masks.number_runs(is_prompt)}

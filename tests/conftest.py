@@ -1,0 +1,58 @@
+import os
+
+# The models are tiny, and the test processes already fill the cores.
+for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
+    os.environ.setdefault(name, "1")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+import mlx_stable  # noqa: E402 - before MLX, for its BLAS
+from tests import helpers, tiny  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    return lambda name: tiny.load(name, root)
+
+
+@pytest.fixture(scope="session")
+def smol(models):
+    return models("idefics3")
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    """A JSONL file of 12 pictures, each with its colour as the answer."""
+    return helpers.write_colours(tmp_path_factory.mktemp("colours"))
+
+
+@pytest.fixture
+def usual(smol, colours, tmp_path):
+    return {
+        "model_path": smol.path,
+        "dataset": colours,
+        "output_path": tmp_path / "run",
+        "learning_rate": 1e-2,
+    }
+
+
+@pytest.fixture
+def train(usual):
+    return lambda **options: mlx_stable.train(**usual | options)
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    return helpers.download("HuggingFaceTB/SmolVLM-256M-Instruct")

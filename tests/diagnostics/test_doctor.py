@@ -1,0 +1,37 @@
+import mlx.core as mx
+import pytest
+
+from mlx_stable.diagnostics import device
+from mlx_stable.models import ops
+from tests import surgery
+from tests.helpers import command
+
+
+@pytest.fixture(autouse=True)
+def quick_peak(monkeypatch):
+    monkeypatch.setattr(device, "_LARGEST_SIDE", 256)
+
+
+def failures(result):
+    # Whether OpenBLAS loads first depends on what else the test run has imported.
+    return {check["name"] for check in result["checks"] if not check["passed"]} - {"BLAS"}
+
+
+def test_every_operation_passes_in_every_dtype_and_headroom_is_found(models, tmp_path):
+    path = surgery.scaled(models("idefics3").path, tmp_path / "loud", {"layers.1.mlp.up_proj.weight": 1e5})
+    _, result = command("doctor", model_path=path)
+    assert failures(result) == set()
+    assert sum("output_error" in check for check in result["checks"]) == 27
+    assert [entry["block"] for entry in result["headroom"] if entry["headroom"] < 1] == [
+        "language_model.layers.1.mlp"
+    ]
+    assert any(entry["layer"].startswith("vision_model.encoder") for entry in result["headroom"])
+
+
+def test_a_wrong_gradient_fails_its_checks(monkeypatch):
+    attend = ops.attend
+    monkeypatch.setattr(ops, "attend", lambda q, k, v, mask: attend(q, mx.stop_gradient(k), v, mask))
+    status, result = command("doctor")
+    assert status == 1
+    assert {name.split()[0] for name in failures(result)} == {"attention"}
+    assert len(failures(result)) == 9

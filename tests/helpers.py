@@ -1,0 +1,139 @@
+import importlib
+import io
+import json
+from contextlib import redirect_stdout
+from datetime import date
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from huggingface_hub import snapshot_download
+from PIL import Image
+from safetensors.numpy import load_file
+
+from mlx_stable import config
+from mlx_stable.adapters.inherit import with_adapter
+from mlx_stable.training.job import Job
+from mlx_stable.training.ranks import Ranks
+
+ROOT = Path(__file__).parents[1]
+TODAY = date(2026, 1, 2)
+COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
+QUESTION = "What colour is this?"
+
+
+def picture(seed=0, size=(40, 30), colour=(128, 128, 128)):
+    noise = np.random.default_rng(seed).integers(-40, 41, (size[1], size[0], 3))
+    return Image.fromarray((noise + colour).astype(np.uint8))
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def write_colours(folder, count=12, seed=0):
+    folder.mkdir(exist_ok=True)
+    rows = []
+    for number in range(count):
+        name = list(COLOURS)[number % 3]
+        picture(seed + number, (40 + 8 * (number % 2), 30), COLOURS[name]).save(folder / f"{number}.png")
+        rows.append({"image": f"{number}.png", "question": QUESTION, "answer": name})
+    return write_jsonl(folder / "train.jsonl", rows)
+
+
+def text_rows(count=8):
+    return [
+        {"question": f"What is {'very ' * n}{name}?", "answer": name}
+        for n, name in zip(range(count), [*COLOURS] * count, strict=False)
+    ]
+
+
+def mixed_rows(with_images=True):
+    """Of unequal length, with one image, two of other shapes, and none."""
+    rows = [
+        {"image": picture(0), "question": QUESTION, "answer": "It is red."},
+        {
+            "image": [picture(1, (24, 50)), picture(2, (70, 33))],
+            "question": "And these two?",
+            "answer": "blue",
+        },
+        {"question": "Say something much longer than the others do.", "answer": "green, then blue, then red"},
+        {"image": picture(0), "question": "Sure?", "answer": "Yes"},
+    ]
+    return rows if with_images else [{"question": row["question"], "answer": row["answer"]} for row in rows]
+
+
+def make_job(**options):
+    return Job.prepare(
+        config.Options(**with_adapter(config.gather(options, config.FIELDS))), TODAY, Ranks(60)
+    )
+
+
+def random_weights(adapter, seed=0, size=0.1):
+    """With B non-zero, so that every matrix has an effect and a gradient."""
+    return adapter.neutral_weights + size * mx.random.normal(
+        adapter.neutral_weights.shape, key=mx.random.key(seed)
+    )
+
+
+def loss_and_gradient(job, rows, weights, scale=1.0):
+    """Means over the rows' supervised tokens, or over their pairs."""
+    mean_supervised = job.step.survey.mean_supervised(rows)
+    totals = job.step.gradients(weights, job.loader.load(rows), mean_supervised, scale, mx.random.key(0))
+    return float(totals["loss"] / totals["count"]), np.array(totals["gradient"] / totals["count"])
+
+
+def assert_close(found, expected, tolerance=1e-4):
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance, equal_nan=False)
+
+
+def flags(options):
+    given = {config.flag(name): v for name, v in options.items() if v is not None and v is not False}
+    return [
+        str(part) for flag, value in given.items() for part in ([flag] if value is True else [flag, value])
+    ]
+
+
+def command(name, *arguments, **options):
+    """The exit status and what --json printed."""
+    with redirect_stdout(io.StringIO()) as output:
+        status = importlib.import_module(f"mlx_stable.{name}").main(["--json", *arguments, *flags(options)])
+    return status, json.loads(output.getvalue())
+
+
+def succeed(name, *arguments, **options):
+    status, result = command(name, *arguments, **options)
+    assert status == 0, result
+    return result
+
+
+def updates(folder):
+    return [line for line in read_jsonl(Path(folder) / "metrics.jsonl") if "event" not in line]
+
+
+def losses(folder):
+    return [line["loss"] for line in updates(folder)]
+
+
+def events(folder, kind):
+    return [line for line in read_jsonl(Path(folder) / "metrics.jsonl") if line.get("event") == kind]
+
+
+def adapter_vector(folder):
+    matrices = load_file(Path(folder) / "adapters.safetensors")
+    return np.concatenate([matrices[name].ravel() for name in sorted(matrices)])
+
+
+def download(name):
+    try:
+        return Path(
+            snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"])
+        )
+    except OSError as error:
+        pytest.skip(f"{name} did not download: {error}")

@@ -1,0 +1,156 @@
+import ast
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import mlx_stable
+from mlx_stable import config
+from tests.helpers import ROOT, command, flags, succeed, updates
+
+LAYERS = ["data", "models", "adapters", "pipeline", "training", "diagnostics", "shipping"]
+
+
+def test_a_run_writes_what_the_design_promises(usual, capsys):
+    result = succeed("lora", **usual, steps=3)
+    assert (result["steps"], result["output_path"], result["loss"]) == (
+        3,
+        str(usual["output_path"]),
+        updates("run")[-1]["loss"],
+    )
+    names = {
+        "adapters.safetensors",
+        "adapter_config.json",
+        "run.json",
+        "checkpoints",
+        "report.html",
+        "metrics.jsonl",
+    }
+    assert {path.name for path in Path("run").iterdir()} == names
+    keys = (
+        "step loss grad_norm learning_rate examples tokens step_seconds data_wait_seconds peak_memory_bytes"
+    )
+    assert set(keys.split()) <= updates("run")[0].keys()
+    assert "rows/s" in capsys.readouterr().err
+    for name in ("run.json", "adapter_config.json", "checkpoints/step-0000003/state.json"):
+        assert json.loads(Path("run", name).read_text())["format_version"] == 1
+
+
+def test_flags_override_a_yaml_config(usual):
+    Path("run.yaml").write_text(
+        "epochs: 5\nlearning-rate: 1e-3\nlr_schedule: constant\ncompile: off\ntarget_modules: [q_proj]\n"
+    )
+    succeed("lora", **usual | {"learning_rate": None}, config="run.yaml", steps=2)
+    assert [line["learning_rate"] for line in updates("run")] == [1e-3, 1e-3]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"steps": 0}, "--steps is 0"),
+        ({"steps": 1, "epochs": 1}, "not both"),
+        ({"learning_rate": "nan"}, "must be a number"),
+        ({"batch_size": "big"}, "a whole number or auto"),
+        ({"quantize": 3}, "4 or 8"),
+        ({"beta": 0.5}, "--objective"),
+        ({"objective": "dpo"}, "no 'rejected' answer"),
+        ({"split": "test"}, "no split 'test'"),
+        ({"split": "train[:x]"}, "Write it like"),
+        ({"dataset": "absent.csv"}, "does not exist"),
+        ({"model_path": "/absent/model"}, "is not a folder here"),
+        ({"model_path": None}, "--model-path must be given"),
+        ({"adapter_path": "absent"}, "does not exist"),
+        ({"config": "absent.yaml"}, "absent.yaml"),
+        ({"prompt": "Hm?"}, "would replace the column"),
+    ],
+)
+def test_bad_options_exit_2_with_a_message(usual, options, words):
+    status, result = command("lora", **usual | options)
+    assert (status, Path("run").exists()) == (2, False)
+    assert words in result["error"]
+
+
+def test_a_misspelled_keyword_gets_a_suggestion():
+    with pytest.raises(mlx_stable.InputError, match="Did you mean 'learning_rate'"):
+        mlx_stable.train(learning_rat=1)
+
+
+def test_imports_run_one_way_and_never_reach_torch():
+    for file in (ROOT / "mlx_stable").rglob("*.py"):
+        nodes = [
+            node
+            for node in ast.walk(ast.parse(file.read_text()))
+            if isinstance(node, ast.Import | ast.ImportFrom)
+        ]
+        imported = [
+            f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+            for node in nodes
+            for alias in node.names
+        ]
+        own, libraries = file.relative_to(ROOT).parts[1], {parts[0] for parts in imported}
+        assert not libraries & {"torch", "peft", "trl", *(["mlx"] if own == "data" else [])}, file
+        if own in LAYERS:
+            assert not {parts[1] for parts in imported if parts[0] == "mlx_stable"} & set(
+                LAYERS[LAYERS.index(own) + 1 :]
+            ), file
+
+
+def test_every_flag_is_in_the_docs():
+    page = (ROOT / "docs/commands.md").read_text()
+    assert [name for name in config.FIELDS if f"`{config.flag(name)}" not in page] == []
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_outside_the_checkout_trains_without_torch(source, usual, tmp_path):
+    def run(*arguments, **how):
+        return subprocess.run(
+            list(map(str, arguments)), check=True, stdout=subprocess.PIPE, text=True, **how
+        ).stdout
+
+    project, pip = tmp_path / "project", [sys.executable, "-m", "pip", "--quiet"]
+    shutil.copytree(ROOT / "mlx_stable", project / "mlx_stable", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, project)
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", "dist", project)
+        (package,) = Path("dist").glob("*.whl")
+    else:
+        for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"]):
+            run(
+                "git",
+                "-c",
+                "user.name=test",
+                "-c",
+                "user.email=test@example.invalid",
+                "-c",
+                "commit.gpgsign=false",
+                *step,
+                cwd=project,
+            )
+        package = f"git+{project.as_uri()}"
+    run(*pip, "install", "--no-deps", "--target", "site", package)
+    Path("site/sitecustomize.py").write_text("import sys\nsys.modules['torch'] = None\n")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    assert str(tmp_path / "site") in run(
+        sys.executable, "-c", "import mlx_stable; print(mlx_stable.__file__)", env=environment
+    )
+    assert (
+        json.loads(
+            run(
+                sys.executable,
+                "site/bin/mlx-stable",
+                "lora",
+                "--json",
+                *flags(usual),
+                "--steps",
+                2,
+                env=environment,
+            )
+        )["steps"]
+        == 2
+    )

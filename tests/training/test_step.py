@@ -1,0 +1,211 @@
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+import torch
+from mlx.utils import tree_flatten
+
+from mlx_stable import InputError
+from mlx_stable.pipeline.batch import collate
+from mlx_stable.training import gradients, log_probs
+from mlx_stable.training.optimizer import Optimizer, Parameters
+from tests.helpers import (
+    adapter_vector,
+    assert_close,
+    loss_and_gradient,
+    losses,
+    make_job,
+    mixed_rows,
+    picture,
+    random_weights,
+    text_rows,
+    updates,
+)
+
+
+@pytest.mark.parametrize("name", ["idefics3", "mllama"])
+def test_a_batch_of_4_equals_4_accumulated_rows_of_unequal_length(models, train, name):
+    usual = {"model_path": models(name).path, "dataset": mixed_rows(), "steps": 3, "learning_rate": 1e-3}
+    train(output_path="whole", batch_size=4, **usual)
+    train(output_path="parts", batch_size=1, gradient_accumulation_steps=4, **usual)
+    for key in ("loss", "grad_norm", "tokens"):
+        assert_close(*([line[key] for line in updates(run)] for run in ("whole", "parts")))
+    assert_close(adapter_vector("whole"), adapter_vector("parts"))
+
+
+@pytest.mark.parametrize("name", ["idefics3", "mllama"])
+def test_swapping_the_image_changes_the_loss(models, name):
+    rows = [
+        {"image": picture(0, colour=c), "question": "Hm?", "answer": "red"}
+        for c in ((200, 40, 40), (40, 40, 200))
+    ]
+    job = make_job(model_path=models(name).path, dataset=rows)
+    first, second = (loss_and_gradient(job, [row], job.adapter.installed)[0] for row in (0, 1))
+    assert abs(first - second) > 1e-3
+
+
+@pytest.mark.parametrize("name", ["idefics3", "mllama"])
+def test_every_lora_matrix_moves_and_no_base_weight_does(models, name):
+    job = make_job(model_path=models(name).path, dataset=mixed_rows(), learning_rate=1e-2)
+    before = {key: np.array(value) for key, value in tree_flatten(job.model.module.parameters())}
+    state = job.initial_state()
+    for _ in range(2):
+        state.parameters = job.step(state, [0, 1], [job.loader.load([0, 1])]).parameters
+    job.adapter.install(state.parameters.weights)
+    moved = {
+        key
+        for key, value in tree_flatten(job.model.module.parameters())
+        if not np.array_equal(value, before[key])
+    }
+    assert moved == set(job.adapter.shapes)
+
+
+@pytest.mark.parametrize(
+    "name", ["idefics3", "mllama", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "paligemma"]
+)
+def test_sharing_a_prefix_changes_neither_loss_nor_gradient(models, name):
+    questions = ["Is it red?", "Is it red?", "Is it blue or green?", "Is it red?"]
+    rows = [
+        {"image": picture(n // 3), "question": q, "answer": "no " * n + "yes"}
+        for n, q in enumerate(questions)
+    ]
+    job = make_job(model_path=models(name).path, dataset=rows)
+    weights, batch = random_weights(job.adapter), job.loader.load([0, 1, 2, 3])
+    assert collate(job.model, batch)["cells"].size < 0.8 * sum(len(row.token_ids) for row in batch.rows)
+    shared = loss_and_gradient(job, [0, 1, 2, 3], weights)
+    job.step.gradients.pack = False
+    for found, expected in zip(shared, loss_and_gradient(job, [0, 1, 2, 3], weights), strict=True):
+        assert_close(found, expected, 2e-5)
+
+
+def test_group_by_image_batches_an_images_rows_with_no_array_mask(smol, monkeypatch):
+    rows = [{"image": picture(n % 3), "question": f"Question {n}?", "answer": "yes"} for n in range(12)]
+    job, masks = make_job(model_path=smol.path, dataset=rows, group_by_image=True), set()
+    first = next(job.order.updates()).tolist()
+    assert len({row % 3 for row in first}) == 1
+    attend = mx.fast.scaled_dot_product_attention
+    monkeypatch.setattr(
+        mx.fast, "scaled_dot_product_attention", lambda *a, **k: masks.add(k["mask"]) or attend(*a, **k)
+    )
+    loss_and_gradient(job, first, job.adapter.installed)
+    assert masks - {None} == {"causal"}
+
+
+@pytest.mark.parametrize("name", ["idefics3", "gemma4"])
+def test_checkpointing_changes_nothing_even_with_dropout(models, name):
+    job = make_job(model_path=models(name).path, dataset=mixed_rows(), lora_dropout=0.3)
+    weights = random_weights(job.adapter)
+    _, plain = loss_and_gradient(job, [0, 1, 2], weights)
+    job.step.gradients.recompute = True
+    assert_close(loss_and_gradient(job, [0, 1, 2], weights)[1], plain, 1e-5)
+    totals = job.step.gradients(weights, job.loader.load([0, 1, 2]), 1.0, 1.0, mx.random.key(1))
+    assert np.abs(np.array(totals["gradient"] / totals["count"]) - plain).max() > 1e-3
+
+
+def test_a_compiled_step_equals_an_eager_one_and_keeps_few_traces(models, monkeypatch):
+    monkeypatch.setattr(gradients, "MAX_COMPILED_SHAPES", 2)
+    eager, compiled = (
+        make_job(model_path=models("llama").path, dataset=text_rows(), compile=c) for c in ("off", "on")
+    )
+    for number, rows in enumerate(([0, 1], [0, 1], [2, 4], [6, 7])):
+        weights = random_weights(eager.adapter, number)
+        for found, expected in zip(
+            *(loss_and_gradient(job, rows, weights) for job in (compiled, eager)), strict=True
+        ):
+            assert_close(found, expected, 2e-5)
+    assert len(compiled.step.gradients.traces) == 2
+
+
+def test_chunked_log_probs_equal_the_whole_matrix(monkeypatch):
+    monkeypatch.setattr(log_probs, "CHUNK_LOGITS", 1)
+    head, hidden, targets = nn.Linear(16, 50), mx.random.normal((70, 16)), mx.random.randint(0, 50, (70,))
+    weights = mx.random.normal((70,))
+    ours = mx.value_and_grad(lambda h: (log_probs.chunked_log_probs(head, 50, h, targets) * weights).sum())(
+        hidden
+    )
+    naive = mx.value_and_grad(lambda h: -(nn.losses.cross_entropy(head(h), targets) * weights).sum())(hidden)
+    for found, expected in zip(ours, naive, strict=True):
+        assert_close(np.array(found), np.array(expected))
+
+
+def test_clipping_and_adamw_equal_torch_with_a_rate_for_each_weight():
+    random, multipliers = np.random.default_rng(0), np.repeat([1.0, 8.0], 5).astype(np.float32)
+    start = random.normal(size=10).astype(np.float32)
+    halves = [torch.nn.Parameter(torch.tensor(half)) for half in np.split(start, 2)]
+    theirs = torch.optim.AdamW(
+        [{"params": halves[:1]}, {"params": halves[1:], "lr": 0.08}], 0.01, weight_decay=0.1
+    )
+    ours, state = (
+        Optimizer(0.01, "constant", 0, 5, 0.1, 1.0, mx.array(multipliers)),
+        Parameters.start(mx.array(start)),
+    )
+    for step in range(5):
+        gradient = random.normal(size=10).astype(np.float32) / (1 + 2 * step)
+        state, _, _ = ours.apply(state, mx.array(gradient), mx.array(1.0), step)
+        for half, part in zip(halves, np.split(gradient, 2), strict=True):
+            half.grad = torch.tensor(part)
+        torch.nn.utils.clip_grad_norm_(halves, 1.0)
+        theirs.step()
+    assert_close(np.array(state.weights), torch.cat(halves).detach().numpy(), 1e-5)
+
+
+def test_lora_plus_speeds_up_b_alone(train):
+    for ratio in (1, 4):
+        train(output_path=str(ratio), steps=1, lora_plus_ratio=ratio)
+    changed = adapter_vector("1") != adapter_vector("4")
+    assert 0.3 < changed.mean() < 0.7
+    assert_close(adapter_vector("4")[changed], 4 * adapter_vector("1")[changed], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ("cosine", [0.5, 1, 1, 0.8536, 0.5, 0.1464]),
+    ],
+)
+def test_schedules(schedule, expected):
+    for warmup in (2, 0.3):
+        assert_close(
+            [Optimizer(1, schedule, warmup, 6, 0, 1).learning_rate(step) for step in range(6)], expected
+        )
+
+
+@pytest.mark.parametrize(("loss", "gradient"), [(np.nan, 1.0), (1.0, np.inf), (1.0, np.nan)])
+def test_a_non_finite_update_changes_nothing(loss, gradient):
+    old = Parameters(mx.ones(3), mx.ones(3), mx.ones(3))
+    new, _, applied = Optimizer(1, "constant", 0, 1, 0, 1).apply(old, mx.full(3, gradient), mx.array(loss), 0)
+    assert not applied
+    assert all(mx.array_equal(*pair) for pair in zip(new, old, strict=True))
+
+
+LONG_ROWS = [*text_rows(30), {"question": "Go on.", "answer": "red green blue " * 100}]
+
+
+def test_auto_takes_the_largest_batch_that_fits_the_longest_row(models):
+    usual = {"model_path": models("llama").path, "dataset": LONG_ROWS, "batch_size": "auto"}
+    cost = make_job(**usual).cost
+    assert cost.tokens > 300
+    roomy, tight = (
+        make_job(**usual, max_memory_gb=(cost.peak_bytes(*how) + 1) / 1e9).plan
+        for how in ((5, False), (1, True))
+    )
+    assert (roomy.batch_size, roomy.recompute, tight.batch_size, tight.recompute) == (5, False, 1, True)
+
+
+def test_a_run_that_cannot_fit_is_refused_with_what_to_change(models, train, tmp_path):
+    usual = {"model_path": models("llama").path, "dataset": LONG_ROWS}
+    room = (make_job(**usual).cost.peak_bytes(2, True) + 1) / 1e9
+    with pytest.raises(
+        InputError, match="--batch-size 2 --gradient-accumulation-steps 4 --gradient-checkpointing"
+    ):
+        train(**usual, batch_size=8, max_memory_gb=room)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_loop_never_clears_the_cache_or_wires_memory(train, monkeypatch):
+    for name in ("clear_cache", "set_wired_limit"):
+        monkeypatch.setattr(mx, name, lambda *_, name=name: pytest.fail(name))
+    train(steps=6, validation_fraction=0.2)
+    assert losses("run")[-1] < losses("run")[0]
