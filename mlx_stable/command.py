@@ -1,6 +1,7 @@
 """What all commands share: flags derived from the options, --json, and exit statuses."""
 
 import argparse
+import gc
 import json
 import signal
 import sys
@@ -56,6 +57,8 @@ def run(
     given = vars(parser.parse_args(argv))
     as_json = given.pop("json")
     previous = signal.signal(signal.SIGTERM, _interrupt)
+    # The libraries' imports make millions of lasting objects, which the default would scan again and again.
+    gc.set_threshold(50_000)
     try:
         with redirect_stdout(sys.stderr) if as_json else nullcontext():
             result = action(given)

@@ -65,7 +65,7 @@ class SavedAdapter:
         config = storage.read_json_object(config_path)
         if "format_version" in config:
             storage.require_known_format(config_path, config, FORMAT_VERSION)
-        is_peft = "peft_type" in config
+        is_peft = _is_peft(config)
         try:
             spec = peft.read_spec(config, config_path) if is_peft else _read_spec(config, config_path)
             is_valid = spec.rank > 0 and math.isfinite(spec.alpha) and 0 <= spec.dropout < 1
@@ -83,7 +83,7 @@ class SavedAdapter:
 
     @property
     def is_peft(self) -> bool:
-        return "peft_type" in self.config
+        return _is_peft(self.config)
 
     @property
     def quantization(self) -> dict[str, Any]:
@@ -125,6 +125,11 @@ class SavedAdapter:
         return {
             re.sub(r"\.([AB])$", lambda m: f".lora_{m[1].lower()}", name): v for name, v in tensors.items()
         }
+
+
+def _is_peft(config: dict[str, Any]) -> bool:
+    # Some MLX trainers write PEFT's key into an MLX adapter.
+    return "peft_type" in config and "lora_parameters" not in config
 
 
 def read_weights(folder: Path, adapter: Adapter) -> mx.array:

@@ -56,7 +56,9 @@ class ModelFolder:
     @cached_property
     def weight_files(self) -> list[Path]:
         if not Path(self.name).expanduser().is_dir():
-            _download(self.name, ["model*.safetensors"], revision=self.path.name)
+            _download(
+                self.name, ["model*.safetensors"], self.path.name, not any(self.path.glob("*.safetensors"))
+            )
         index = self.path / "model.safetensors.index.json"
         listed = storage.read_json_object(index).get("weight_map", {}).values() if index.exists() else []
         files = [self.path / name for name in sorted(set(listed))]
@@ -121,12 +123,15 @@ class ModelFolder:
         return storage.read_json_object(self.path / name) if (self.path / name).exists() else {}
 
 
-def _download(repository: str, patterns: list[str], revision: str | None = None) -> Path:
+def _download(
+    repository: str, patterns: list[str], revision: str | None = None, show_progress: bool = False
+) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
     try:
-        with disable_progress_bars() if revision is None else nullcontext():  # Only weights take long.
+        # Only weights that are not here yet take long enough for a bar.
+        with nullcontext() if show_progress else disable_progress_bars():
             return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except (OSError, ValueError) as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -257,7 +257,7 @@ def test_a_folder_laid_out_like_a_hub_data_set_takes_a_named_split_with_a_slice(
     Path("OWNER/NAME/data").mkdir(parents=True)
     datasets.Dataset.from_list(chats * 5).to_parquet("OWNER/NAME/data/Viet_OCR_VQA-00000-of-00001.parquet")
     assert read("OWNER/NAME", split="Viet_OCR_VQA[:20%]") == read(ROWS)
-    card = "configs:\n- config_name: default\n  data_files:\n  - split: Viet_OCR_VQA\n    path: data/Viet_OCR_VQA-*"
+    card = "configs: [{config_name: default, data_files: [{split: Viet_OCR_VQA, path: data/Viet*}]}]"
     Path("OWNER/NAME/README.md").write_text(f"---\n{card}\n---\n")
     assert read("OWNER/NAME", split="Viet_OCR_VQA[:20%]") == read(ROWS)
     old_flags = {

@@ -99,8 +99,9 @@ def test_half_precision_multiplies_and_float32_accumulates(models, name, dtype, 
     job = make_job(model_path=models(name).path, dataset=mixed_rows()[:1], dtype=dtype)
     reduced = set()
     for method in ("sum", "mean"):
+        original = getattr(mx.array, method)
 
-        def spy(array, *arguments, original=getattr(mx.array, method), **keywords):
+        def spy(array, *arguments, original=original, **keywords):
             reduced.add(array.dtype)
             return original(array, *arguments, **keywords)
 

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+import re
 import sys
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers as tf
+from safetensors.numpy import load_file, save_file
 
 from tests.tiny import chats
 from tests.tiny.families import FAMILIES, OUTSIDERS, Family
@@ -77,6 +79,13 @@ class Tiny:
         """With the weight names and RoPE keys of transformers 4, as most checkpoints on the Hub have."""
         path = self.save(self.reference(), self.root / "old")
         edit_json(path / "config.json", _to_older_layout)
+        # CLIP and SigLIP towers had one more level then.
+        nested = re.compile(
+            r"vision_tower\.(?=embeddings|encoder\.layers|p\w+_laye?rnorm)" if self.name != "gemma4" else "$^"
+        )
+        tensors = load_file(path / "model.safetensors")
+        renamed = {nested.sub("vision_tower.vision_model.", name): tensor for name, tensor in tensors.items()}
+        save_file(renamed, path / "model.safetensors", {"format": "pt"})
         return path
 
     def save(self, model, path, **how):

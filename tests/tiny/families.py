@@ -295,17 +295,18 @@ OUTSIDERS = {
         "Idefics2Processor",
         {"image_seq_len": 4},
     ),
-    "qwen3_vl_moe": qwen(
-        "Qwen3VLMoeConfig",
-        _QWEN3_TOWER | {"deepstack_visual_indexes": [0]},
-        {
-            "head_dim": 16,
-            "num_experts": 4,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 32,
-            "tie_word_embeddings": False,
-        },
-        "Qwen3VLProcessor",
+    "aya_vision": Family(
+        lambda: tf.AyaVisionConfig(
+            text_config=text(model_type="cohere2", rope_parameters=rope(), num_hidden_layers=4),
+            vision_config=tower(model_type="siglip_vision_model", vision_use_head=False),
+            image_token_index=ID["<|IMG_PATCH|>"],
+            alignment_intermediate_size=28672,  # mlx-vlm assumes it.
+        ),
+        chats.SMOL,
+        "<end_of_utterance>",
+        lambda: tf.GotOcr2ImageProcessorPil(size=SQUARE, crop_to_patches=True, max_patches=2),
+        "AyaVisionProcessor",
+        {"patch_size": 8, "img_size": 32, "downsample_factor": 2},
     ),
 }
 """Families with no file of their own, which train through mlx-vlm's forward pass."""
