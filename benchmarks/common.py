@@ -44,7 +44,7 @@ def _copy_settings(target: Path) -> ModelFolder:
 
 
 def real_model(work: Path) -> Path:
-    """SmolVLM in this machine's dtype and without image splitting, so that no trainer needs a flag for them."""
+    """SmolVLM in this machine's dtype, without image splitting, so that no trainer needs a flag for it."""
     if not (target := work / "model").exists():
         tensors = read_tensors(_copy_settings(target))
         cast = {name: tensor.astype(DTYPES[DTYPE]) for name, tensor in tensors.items()}

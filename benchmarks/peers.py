@@ -29,7 +29,7 @@ WORKS = ("trashnet", "vqa-rad", "once", "dpo", "vocabulary")
 class Result:
     seconds: float
     loss: float
-    """Of the finished adapter on its training rows, by our scoring, as the trainers' own logs count other tokens."""
+    """Of the finished adapter on its training rows, by our scoring: the trainers' logs count other tokens."""
     step_seconds: float = 0.0
     peak_bytes: float = 0.0
 

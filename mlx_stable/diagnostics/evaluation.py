@@ -30,6 +30,8 @@ def evaluate(options: Options, output: Path) -> dict[str, Any]:
         raise InputError(
             f"{output} holds a run, whose report this would replace. Choose another --output-path."
         )
+    if console.launched_rank() is not None:
+        raise InputError("eval runs on one machine. Start it without mlx.launch.")
     bench, ranks = Workbench.prepare(options, date.today(), "score"), Ranks(options.peer_timeout)
     try:
         output.mkdir(parents=True, exist_ok=True)

@@ -208,7 +208,7 @@ class Model:
 
         With `recompute`, the backward pass runs each layer again instead of keeping its activations.
         """
-        layout = layout or TokenLayout(inputs["sources"], inputs.get("cells"))
+        layout = layout or TokenLayout(inputs["sources"], inputs.get("cells"), inputs.get("leaders"))
         hidden, layers = layout.collect(inputs["embeddings"]), self.decoder.layers
         shared = Context(self.precision, layout, inputs, {}, None)
         states = self.initial_states(hidden, shared)

@@ -1,6 +1,7 @@
 """The decoder's layers: pure functions over mlx-vlm's leaf modules, with a float32 residual stream."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -44,8 +45,8 @@ class Attention:
 
     def mix(self, queries: mx.array, keys: mx.array, values: mx.array, context: Context) -> mx.array:
         """The attended values, as a token list."""
-        queries, mask = context.layout.asking(queries, self.mask)
-        grid = ops.attend(queries, keys, values, mask, self.scale, self.cap)
+        attend = partial(ops.attend, scale=self.scale, cap=self.cap)
+        grid = context.layout.attend(attend, queries, keys, values, self.mask)
         return context.layout.collect(grid, context.only)
 
     def keys_and_values(self, module: nn.Module, x: mx.array, context: Context) -> tuple[mx.array, mx.array]:

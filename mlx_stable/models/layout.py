@@ -14,6 +14,8 @@ import mlx.core as mx
 
 from mlx_stable.models import ops
 
+Attend = Callable[[mx.array, mx.array, mx.array, ops.Mask], mx.array]
+
 
 @dataclass
 class TokenLayout:
@@ -21,6 +23,8 @@ class TokenLayout:
     """(rows, length): which token fills each cell of the grid. -1 is padding."""
     cells: mx.array | None
     """For each token, its first cell in the flattened grid. None when the list is the grid itself."""
+    leaders: mx.array | None = None
+    """(leading rows, length), each filled with its row's index. No other row owns a cell before `length`."""
 
     def spread(self, tokens: mx.array) -> mx.array:
         if self.cells is None:
@@ -34,9 +38,18 @@ class TokenLayout:
             return select(flat, only)
         return flat[select(self.cells, only)]
 
-    def asking(self, queries: mx.array, mask: ops.Mask) -> tuple[mx.array, ops.Mask]:
-        """The queries whose results `collect` will want, with their part of the mask."""
-        return queries, mask
+    def attend(
+        self, attend: Attend, queries: mx.array, keys: mx.array, values: mx.array, mask: ops.Mask
+    ) -> mx.array:
+        """A grid that is right wherever `collect` will read it."""
+        if self.leaders is None or not isinstance(mask, str):
+            return attend(queries, keys, values, mask)
+        rows, length = self.leaders[:, 0], self.leaders.shape[1]
+        early = attend(*(part[:, :, :length][rows] for part in (queries, keys, values)), mask)
+        grid = mx.zeros((len(queries), *early.shape[1:]), early.dtype)
+        grid[rows] = early
+        # "causal" aligns to the last key, so the later queries need no array mask.
+        return mx.concatenate([grid, attend(queries[:, :, length:], keys, values, mask)], axis=1)
 
     def once(self, compute: Callable[[], mx.array]) -> mx.array:
         """A value that depends on the images and not on the tokens."""
@@ -67,10 +80,13 @@ class GrowingLayout(TokenLayout):
     def collect(self, grid: mx.array, only: mx.array | None = None) -> mx.array:
         return select(grid[0, -self._fresh :], only)
 
-    def asking(self, queries: mx.array, mask: ops.Mask) -> tuple[mx.array, ops.Mask]:
-        # "causal" aligns to the last key, so it needs no cutting.
+    def attend(
+        self, attend: Attend, queries: mx.array, keys: mx.array, values: mx.array, mask: ops.Mask
+    ) -> mx.array:
         fresh = slice(-self._fresh, None)
-        return queries[:, :, fresh], mask[..., fresh, :] if isinstance(mask, mx.array) else mask
+        return attend(
+            queries[:, :, fresh], keys, values, mask[..., fresh, :] if isinstance(mask, mx.array) else mask
+        )
 
     def once(self, compute: Callable[[], mx.array]) -> mx.array:
         self.remembered.append(compute() if self._is_first_pass else self.remembered.popleft())

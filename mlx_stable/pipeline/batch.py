@@ -14,6 +14,8 @@ from mlx_stable.pipeline.tokens import TokenizedRow
 
 _WORTH_PACKING = 0.97
 """Packing adds gathers around attention, so it has to remove at least this much of the grid."""
+_WORTH_SPLITTING = 0.15
+_LEADER_STEP = 32
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ def collate(
         if fit(len(cells)) <= _WORTH_PACKING * sources.size:
             sources, packed = shared, _pad(cells, fit(len(cells)))
     inputs = model.prepare(sequences, sources, packed)
+    if packed is not None and (leaders := _leaders(cells, sources.shape, bucket)) is not None:
+        inputs["leaders"] = mx.array(leaders)
     targets = np.concatenate([row.token_ids[at] for row, at in zip(rows, scored, strict=True)])
     predictors = np.concatenate([line[at - 1] for line, at in zip(sources, scored, strict=True)])
     owners = np.concatenate(
@@ -121,6 +125,17 @@ def _pack(
         sources[index, shared:length] = np.arange(len(cells), len(cells) + length - shared)
         cells += range(index * width + shared, index * width + length)
     return sources, np.array(cells, np.int32)
+
+
+def _leaders(cells: np.ndarray, shape: tuple[int, int], bucket: bool) -> np.ndarray | None:
+    """`TokenLayout`'s leaders, for the length that saves the most attention scores, if that is worthwhile."""
+    rows, width = shape
+    borrowed = cells[np.searchsorted(cells, np.arange(rows) * width)] % width
+    lengths = borrowed // _LEADER_STEP * _LEADER_STEP if bucket else borrowed
+    saved, length = max((int((borrowed >= length).sum() * length**2), length) for length in lengths)
+    if saved < _WORTH_SPLITTING * rows * width**2:
+        return None
+    return np.repeat(np.flatnonzero(borrowed < length)[:, None], length, axis=1).astype(np.int32)
 
 
 def _identities(model: Model, row: TokenizedRow) -> np.ndarray:

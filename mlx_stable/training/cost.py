@@ -1,7 +1,7 @@
 """Estimates of a step's memory and arithmetic, from the model's shapes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import mlx.core as mx
@@ -38,6 +38,8 @@ class StepCost:
     tower: TowerWork | None
     sequences: int = 1
     """In each row. A preference pair has two."""
+    fused_attention: bool = field(default_factory=lambda: not on_cpu())
+    """Only a GPU has an attention that does not keep its scores, and its backward only for a causal mask."""
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -108,12 +110,11 @@ class StepCost:
         total = self.tokens * (wide + size * (5 * width + 4 * inner))
         if keys := self.model.cross_attended_tokens(layer, self.images, self.tower):
             return total + keys * (4 * width + 3 * size * width + 2 * size * heads * self.tokens)
-        # Only a GPU has an attention backward that does not keep the scores, and only for a causal mask.
-        keeps_scores = on_cpu() or self.model.needs_array_masks(self.tokens)
+        keeps_scores = not self.fused_attention or self.model.needs_array_masks(self.tokens)
         return total + keeps_scores * 2 * size * heads * self.tokens**2
 
     def _tower_layer_bytes(self) -> int:
         if (tower := self.tower) is None:
             return 0
-        scores = 2 * tower.heads * tower.tokens if on_cpu() else 0
+        scores = 0 if self.fused_attention else 2 * tower.heads * tower.tokens
         return mx.float32.size * tower.sequences * tower.tokens * (_TOWER_ACTIVATIONS * tower.width + scores)

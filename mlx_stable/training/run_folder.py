@@ -19,6 +19,8 @@ REPORT_FILE = "report.html"
 CHECKPOINTS = "checkpoints"
 # Checkpoints first: if removal is cut short, none may outlive the run.json that describes them.
 _OWN_ENTRIES = (CHECKPOINTS, files.WEIGHTS_FILE, files.CONFIG_FILE, LOG_FILE, REPORT_FILE, RUN_FILE)
+_DERIVED = ("tensorboard/events.out.tfevents.*", "eval/predictions.jsonl", f"eval/{REPORT_FILE}")
+"""These would be taken for the next run's."""
 
 
 class RunFolder:
@@ -31,7 +33,9 @@ class RunFolder:
 
     def clear(self) -> None:
         """Remove what a run wrote, and nothing else that the user keeps here."""
+        derived = [path for pattern in _DERIVED for path in self.path.glob(pattern)] * self.holds_a_run
         for entry in [
+            *derived,
             *(self.path / name for name in _OWN_ENTRIES),
             *self.path.glob(f".*{storage.PARTIAL_SUFFIX}"),
         ]:

@@ -72,6 +72,8 @@ def test_sharing_a_prefix_changes_neither_loss_nor_gradient(models, name):
     job = make_job(model_path=models(name).path, dataset=rows)
     weights, batch = random_weights(job.adapter), job.loader.load([0, 1, 2, 3])
     assert collate(job.model, batch)["cells"].size < 0.8 * sum(len(row.token_ids) for row in batch.rows)
+    # Where the shared part is most of the row, its attention is shared too.
+    assert "leaders" in collate(job.model, batch) or name in ("mllama", "gemma3", "paligemma")
     shared = loss_and_gradient(job, [0, 1, 2, 3], weights)
     job.step.gradients.pack = False
     for found, expected in zip(shared, loss_and_gradient(job, [0, 1, 2, 3], weights), strict=True):
