@@ -157,6 +157,11 @@ class Model:
         return 0
 
     def embed(self, rows: list[Row], token_ids: np.ndarray) -> Inputs:
+        # MLX does not check indices, and would read whatever lies past the table.
+        if (outside := token_ids[(token_ids < 0) | (token_ids >= len(self.embedding.weight))]).size:
+            raise InputError(
+                f"The token id {outside[0]} is outside the model's vocabulary. Use the model's own tokenizer."
+            )
         return {"embeddings": self.embedding(mx.array(token_ids)).astype(mx.float32)}
 
     def prepare(self, rows: list[Row], sources: np.ndarray, cells: np.ndarray | None) -> Inputs:

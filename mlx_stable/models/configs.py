@@ -16,9 +16,14 @@ def read_config(path: Path, saved: Config, family: type[Model]) -> Config:
 
     try:
         kind = CONFIG_MAPPING[family.transformers_type or saved["model_type"]]
-        config = kind.from_dict(saved | {"model_type": kind.model_type}).to_dict()
+        return _normalise(kind.from_dict(saved | {"model_type": kind.model_type}).to_dict(), family, path)
+    except InputError:
+        raise
     except (ValueError, KeyError, TypeError, AttributeError, StrictDataclassError) as error:
         raise InputError(f"{path / 'config.json'} is not a valid config: {error}") from error
+
+
+def _normalise(config: Config, family: type[Model], path: Path) -> Config:
     if config.get("quantization_config") and not config.get("quantization"):
         raise InputError(
             f"{path} is quantized in a format that MLX does not run. Use 16-bit weights or an MLX conversion."

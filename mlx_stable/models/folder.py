@@ -113,7 +113,16 @@ class ModelFolder:
                 f"{self.name} has no image processor settings. "
                 "Copy preprocessor_config.json from the base model."
             )
-        return self.family.recipe({"model": self.config} | settings, splitting, max_size)
+        try:
+            recipe = self.family.recipe(settings, self.config, splitting, max_size)
+            recipe.run_length(recipe.plan((100, 100)))
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+            raise InputError(
+                f"The image processor settings in {self.name} are not valid ({error!r}). Download them again."
+            ) from error
+        return recipe
 
     def stop_token_ids(self) -> set[int]:
         stated = self._optional("generation_config.json").get("eos_token_id")

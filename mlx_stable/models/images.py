@@ -50,13 +50,14 @@ class ImageRecipe(ABC):
     unimplemented: ClassVar[tuple[str, ...]] = ()
     """Settings that must be off."""
 
-    def __init__(self, settings: dict[str, Any], splitting: bool, max_size: int | None) -> None:
+    def __init__(self, settings: dict[str, Any], model: dict[str, Any], splitting: bool, max_size: int | None) -> None:
+        """`settings` are the processor's, and `model` is the config."""
         shared = {"image_mean": 0.5, "image_std": 0.5, "rescale_factor": 1 / 255}
         settings = shared | self.defaults | {k: v for k, v in settings.items() if v is not None}
         self.settings: dict[str, Any] = settings
         if enabled := [name for name in self.unimplemented if settings.get(name)]:
             raise InputError(f"The model's processor sets {enabled[0]}, which is not implemented.")
-        self.splitting, self.max_size = splitting, max_size
+        self.model, self.splitting, self.max_size = model, splitting, max_size
         self.resample = Resampling(settings["resample"])
         if self.resample not in (Resampling.BILINEAR, Resampling.BICUBIC, Resampling.LANCZOS):
             raise InputError(
@@ -88,14 +89,11 @@ class ImageRecipe(ABC):
 
 
 class FixedSizeRecipe(ImageRecipe):
-    """Every image is squeezed to one size, and becomes the same number of tokens."""
+    """Every image is squeezed to one size."""
 
     def plan(self, size: Size) -> ImagePlan:
         target = self.settings["size"]
         return ImagePlan.whole(self.capped(size), (target["height"], target["width"]))
-
-    def run_length(self, plan: ImagePlan) -> int:
-        return self.settings["image_seq_length"]
 
 
 def shrink_to_fit(size: Size, longest: int) -> Size:

@@ -51,14 +51,14 @@ class MergingModel(Model, ABC):
             self.vision.get("depth") or self.vision["num_hidden_layers"],
         )
 
-    def without_image_tokens(self, token_ids: np.ndarray) -> mx.array:
+    def without_image_tokens(self, token_ids: np.ndarray) -> np.ndarray:
         # The image token may lie past the end of the embedding table.
         filler = self.text.get("pad_token_id") or 0
         filler = filler if 0 <= filler < self.vocabulary_size else 0
-        return mx.array(np.where(token_ids == self.image_token_id, filler, token_ids).astype(np.int32))
+        return np.where(token_ids == self.image_token_id, filler, token_ids).astype(np.int32)
 
     def embed(self, rows: list[Row], token_ids: np.ndarray) -> Inputs:
-        return {"embeddings": self.embedding(self.without_image_tokens(token_ids)).astype(mx.float32)}
+        return super().embed(rows, self.without_image_tokens(token_ids))
 
     def attach_images(self, rows: list[Row], token_ids: np.ndarray, inputs: Inputs) -> None:
         inputs["embeddings"] = self.place(self.joined_features(rows), token_ids, inputs["embeddings"])

@@ -70,23 +70,30 @@ class ChatFormat:
                     f"the model's chat template rewrites or drops the {turn.role}'s text. "
                     "Remove its markup, or move it to another turn."
                 )
-        marked = [Turn(turn.role, (_MARK,)) if turn.role == "assistant" else turn for turn in turns]
+        if (spans := self._locate(text, turns, len(answers))) is not None:
+            return text, spans
+        # A template may frame the last answer by what it says, as Qwen's does with reasoning.
+        if (spans := self._locate(text, turns, len(answers) - 1)) is None or turns[-1].role != "assistant":
+            raise BadRow("the model's chat template rewrites an answer. Remove any markup from the answers.")
+        start = text.rindex(answers[-1].strip())
+        return text, [*spans, (start, start + len(answers[-1].strip()))]
+
+    def _locate(self, text: str, turns: Sequence[Turn], count: int) -> list[Span] | None:
+        """The spans of the first `count` answers."""
+        places = [place for place, turn in enumerate(turns) if turn.role == "assistant"][:count]
+        marked = [Turn("assistant", (_MARK,)) if place in places else turn for place, turn in enumerate(turns)]
         opening, *gaps = self.render(marked).split(_MARK)
+        if len(gaps) != count or not text.startswith(opening):
+            return None
         spans, position = [], len(opening)
-        if len(gaps) == len(answers) and text.startswith(opening):
-            for answer, gap in zip(answers, gaps, strict=True):
-                forms = (answer, answer.strip(), answer.lstrip(), answer.rstrip())
-                written = next((form for form in forms if text.startswith(form + gap, position)), None)
-                if written is None:
-                    break
-                lead_in = len(self._lead_in) if text.endswith(self._lead_in, 0, position) else 0
-                spans.append((position - lead_in, position + len(written)))
-                position += len(written) + len(gap)
-        if len(spans) != len(answers):
-            raise BadRow(
-                "the model's chat template rewrites or drops an answer. Remove any markup from the answers."
-            )
-        return text, spans
+        for answer, gap in zip((turns[place].text for place in places), gaps, strict=True):
+            forms = (answer, answer.strip(), answer.lstrip(), answer.rstrip())
+            if (written := next((form for form in forms if text.startswith(form + gap, position)), None)) is None:
+                return None
+            lead_in = len(self._lead_in) if text.endswith(self._lead_in, 0, position) else 0
+            spans.append((position - lead_in, position + len(written)))
+            position += len(written) + len(gap)
+        return spans
 
     def _find_lead_in(self) -> str:
         """White space between the generation prompt and an answer. The model must learn to write it."""

@@ -43,6 +43,7 @@ class FeatureSource:
         self.cache = cache if encodes else None
         self.encoded = self.hits = 0
         self._stopwatch = stopwatch
+        self._quantized = [str(pair) for pair in model.quantized_at_load.items() if model.is_visual(pair[0])]
         self._settings = storage.digest_values(
             (FEATURES_VERSION, images.DECODER_VERSION, weights_id, model.precision.dtype_name),
             recipe and (int(recipe.resample), recipe.rescale, recipe.mean, recipe.std),
@@ -101,5 +102,5 @@ class FeatureSource:
             self.cache = cache
 
     def _key(self, placed: PlacedImage) -> str:
-        promoted = sorted(filter(self.model.is_visual, self.model.precision.promoted))
-        return storage.digest_values(self._settings, promoted, placed.image.digest, placed.plan)
+        altered = sorted(filter(self.model.is_visual, self.model.precision.promoted)) + self._quantized
+        return storage.digest_values(self._settings, altered, placed.image.digest, placed.plan)

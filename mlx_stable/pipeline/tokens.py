@@ -6,6 +6,7 @@ from datetime import date
 
 import numpy as np
 
+from mlx_stable import console
 from mlx_stable.data.example import Example, Turn
 from mlx_stable.data.image_index import CheckedImage
 from mlx_stable.errors import BadRow, InputError
@@ -71,7 +72,12 @@ class RowTokenizer:
             if self._format:
                 chat = self._format.render_with_answers([Turn("user", ("?",)), Turn("assistant", ("Yes",))])
                 row = RowTokenizer._encode(self, *chat, [])
-                self.stop_ids |= self._control_ids & {int(row.token_ids[row.supervised][-1])}
+                if not (closing := self._control_ids & {int(row.token_ids[row.supervised][-1])}):
+                    console.warn(
+                        "The model's chat template ends an answer with no token, so the adapter is not taught "
+                        "where to stop. Add {{ eos_token }} after an answer in chat_template.jinja."
+                    )
+                self.stop_ids |= closing
         except BadRow as error:
             raise InputError(f"{folder.name} cannot write even a simple chat: {error}") from error
 

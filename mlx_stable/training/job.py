@@ -43,9 +43,10 @@ class Job:
         bench = Workbench.prepare(options, today)
         model, adapter, survey = bench.model, bench.forward.adapter, bench.data.surveys["train"]
         assert adapter is not None
-        if "validation" not in bench.data.surveys and (options.early_stopping or options.validate_every):
+        wants_samples = options.samples not in (0, Options.samples)
+        if "validation" not in bench.data.surveys and (options.early_stopping or options.validate_every or wants_samples):
             raise InputError(
-                "--early-stopping and --validate-every need validation data. "
+                "--early-stopping, --validate-every and --samples need validation data. "
                 "Give --validation-dataset or --validation-fraction."
             )
         one_row_at_a_time = isinstance(model, General) and not put_on_trial(bench, model, adapter)

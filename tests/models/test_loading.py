@@ -166,3 +166,15 @@ def test_truncated_weights_are_refused(smol, tmp_path):
     (path / "model.safetensors").write_bytes((path / "model.safetensors").read_bytes()[:-999])
     with pytest.raises(InputError, match=r"model\.safetensors"):
         mlx_stable.load_model(path)
+
+
+def test_a_token_outside_the_vocabulary_is_refused(smol):
+    with pytest.raises(InputError, match="token id 9999"):
+        mlx_stable.load_model(smol.path).logits(input_ids=[[60, 9999]])
+
+
+def test_broken_processor_settings_are_explained(smol, tmp_path):
+    path = shutil.copytree(smol.path, tmp_path / "model")
+    edit_json(path / "preprocessor_config.json", lambda settings: settings.update(max_image_size=512))
+    with pytest.raises(InputError, match="processor settings"):
+        make_job(model_path=path, dataset=mixed_rows())

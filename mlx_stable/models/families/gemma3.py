@@ -21,11 +21,13 @@ class Gemma3Recipe(FixedSizeRecipe):
     defaults: ClassVar[dict[str, Any]] = {
         "resample": 2,
         "size": {"height": 224, "width": 224},
-        "image_seq_length": 256,
     }
 
     def placeholder(self, plan: ImagePlan) -> str:
         return f"\n\n{self.image_token}{self.slot_token}<end_of_image>\n\n"
+
+    def run_length(self, plan: ImagePlan) -> int:
+        return self.model["mm_tokens_per_image"]
 
 
 class GemmaDecoder(MergingModel):

@@ -88,7 +88,7 @@ class Gemma4(GemmaDecoder):
     def embed(self, rows: list[Row], token_ids: np.ndarray) -> Inputs:
         inputs = super().embed(rows, token_ids)
         if self.text["hidden_size_per_layer_input"]:
-            inputs["per_layer"] = self.decoder.embed_tokens_per_layer(self.without_image_tokens(token_ids))
+            inputs["per_layer"] = self.decoder.embed_tokens_per_layer(mx.array(self.without_image_tokens(token_ids)))
         return inputs
 
     def attach_images(self, rows: list[Row], token_ids: np.ndarray, inputs: Inputs) -> None:

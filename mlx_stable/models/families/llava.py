@@ -17,10 +17,10 @@ _CLIP = "clip_vision_model"
 class LlavaRecipe(ImageRecipe):
     image_token = "<image>"
     unimplemented = ("do_pad",)
-    defaults: ClassVar[dict[str, Any]] = {**CLIP_COLOURS, "resample": 3}
+    defaults: ClassVar[dict[str, Any]] = {**CLIP_COLOURS, "resample": 3, "size": 224}
 
     def plan(self, size: Size) -> ImagePlan:
-        target, side = self.settings["size"], self.settings["model"]["vision_config"]["image_size"]
+        target, side = self.settings["size"], self.model["vision_config"]["image_size"]
         height, width = capped = self.capped(size)
         if short := target if isinstance(target, int) else target.get("shortest_edge"):
             resized = (
@@ -36,7 +36,7 @@ class LlavaRecipe(ImageRecipe):
         return ImagePlan((capped, resized), (1, 1), (side, side), crop=crop)
 
     def run_length(self, plan: ImagePlan) -> int:
-        model = self.settings["model"]
+        model = self.model
         patches = (plan.tile[0] // model["vision_config"]["patch_size"]) ** 2
         has_class_token = model["vision_config"]["model_type"] == _CLIP
         return patches + has_class_token - (model["vision_feature_select_strategy"] == "default")

@@ -17,6 +17,9 @@ class PaliGemmaRecipe(FixedSizeRecipe):
     image_token = "<image>"
     defaults: ClassVar[dict[str, Any]] = {"resample": 3, "size": {"height": 224, "width": 224}}
 
+    def run_length(self, plan: ImagePlan) -> int:
+        return (plan.tile[0] // self.model["vision_config"]["patch_size"]) ** 2
+
 
 class PaliGemma(GemmaDecoder):
     recipe = PaliGemmaRecipe

@@ -34,7 +34,7 @@ class PixtralRecipe(ImageRecipe):
 
     @property
     def _step(self) -> int:
-        model = self.settings["model"]
+        model = self.model
         return model["vision_config"]["patch_size"] * model.get("spatial_merge_size", 1)
 
 
