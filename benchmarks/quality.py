@@ -1,0 +1,84 @@
+"""Whether real SmolVLM learns, on TrashNet. These take minutes each, and are not timed."""
+
+import argparse
+import csv
+import json
+from pathlib import Path
+from typing import Any
+
+from benchmarks import common  # isort: skip - before MLX, for its BLAS
+
+import mlx_stable
+from benchmarks.common import MODEL, TRASH_PROMPT
+from benchmarks.peers import trash_photos
+from mlx_stable.diagnostics.text_scores import matches
+
+USUAL = {"model_path": MODEL, "no_image_splitting": True, "overwrite": True}
+LABELS = ["cardboard", "glass", "metal", "paper", "plastic", "trash"]
+
+
+def labels(data: Path, output: Path) -> None:
+    """The defaults, scored by eval."""
+    mlx_stable.train(**USUAL, dataset=data, prompt=TRASH_PROMPT, output_path=output)
+    run, _ = common.ours(output, "eval", adapter_path=output, dataset=data, max_new_tokens=16)
+    scores = json.loads(run.output)
+    common.show(["exact match", "before", "after"], [["validation", scores["base"]["exact_match"], scores["exact_match"]]])
+
+
+def agreement(data: Path, output: Path) -> None:
+    """After `labels`: mlx-vlm's answers with that adapter, against eval's."""
+    import mlx_vlm
+    from mlx_vlm.prompt_utils import apply_chat_template
+
+    model, processor = mlx_vlm.load(str(common.real_model(output)), adapter_path=str(output))
+    prompt = apply_chat_template(processor, model.config, TRASH_PROMPT, num_images=1)
+    rows, ours = csv.DictReader((data / "validation.csv").read_text().splitlines()), common.read_lines(output / "eval/predictions.jsonl")
+    same = right = 0
+    for row, own in zip(rows, ours, strict=True):
+        answer = mlx_vlm.generate(model, processor, prompt, str(data / row["image"]), max_tokens=16, temperature=0).text.strip()
+        same, right = same + (answer == own["prediction"]), right + matches(answer, row["label"])
+    common.show(["mlx_vlm.generate", "same as eval", "right"], [[f"{len(ours)} photos", same, right]])
+
+
+def preference(data: Path, output: Path) -> None:
+    """The right label against a wrong one, on 104 photos for one epoch."""
+
+    def pairs(photos: list[tuple[Path, str]]) -> list[dict[str, Any]]:
+        wrong = [LABELS[(LABELS.index(label) + 1 + number % 5) % 6] for number, (_, label) in enumerate(photos)]
+        return [{"image": image, "prompt": TRASH_PROMPT, "chosen": label, "rejected": other} for (image, label), other in zip(photos, wrong, strict=True)]
+
+    held_out = [(data / row["image"], row["label"]) for row in csv.DictReader((data / "validation.csv").read_text().splitlines())]
+    lines = []
+    for objective in ("dpo", "orpo"):
+        log: list[dict[str, Any]] = []
+        mlx_stable.train(
+            **USUAL, dataset=pairs(trash_photos(data, 104)), validation_dataset=pairs(held_out), objective=objective,
+            epochs=1, samples=0, output_path=output / objective, callbacks=[log.append],
+        )
+        scores = [line for line in log if line.get("event") == "validation"]
+        lines.append([objective, *(f"{line['validation_reward_accuracy']:.1%}, margin {line['validation_reward_margin']:.3f}" for line in scores)])
+    common.show(["validation reward accuracy", "before", "after"], lines)
+
+
+def float16(data: Path, output: Path) -> None:
+    """One photo, since a CPU is very slow in half precision."""
+    rows, lines = [{"image": image, "label": label} for image, label in trash_photos(data, 1)], []
+    for dtype in ("float32", "float16"):
+        log: list[dict[str, Any]] = []
+        mlx_stable.train(**USUAL, dataset=rows, prompt=TRASH_PROMPT, dtype=dtype, steps=5, output_path=output / dtype, callbacks=[log.append])
+        lines.append([dtype, *(f"{line['loss']:.4f}" for line in log if "step" in line)])
+    common.show(["loss at step", *"12345"], lines)
+
+
+def main() -> None:
+    cases = {case.__name__: case for case in (labels, agreement, preference, float16)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=cases)
+    parser.add_argument("data", type=Path, help="a folder with trashnet/")
+    parser.add_argument("output", type=Path, help="a folder for the runs")
+    arguments = parser.parse_args()
+    cases[arguments.case](arguments.data.resolve() / "trashnet", arguments.output)
+
+
+if __name__ == "__main__":
+    main()

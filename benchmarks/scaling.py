@@ -1,0 +1,88 @@
+"""How time and memory hold up with large photos, many rows and long runs, on a small random model."""
+
+import tempfile
+from collections.abc import Iterator
+from datetime import date
+from itertools import islice
+from pathlib import Path
+from statistics import median
+
+from benchmarks import common  # isort: skip - before MLX, for its BLAS
+
+import mlx.core as mx
+import numpy as np
+import psutil
+from PIL import Image
+
+from benchmarks.common import chat, write_rows
+from mlx_stable.config import Options
+from mlx_stable.training import host
+from mlx_stable.training.guard import Guard, warn_only
+from mlx_stable.training.job import Job
+from mlx_stable.training.ranks import Ranks
+
+Lines = Iterator[list[str]]
+
+
+def photos(folder: Path, count: int, size: tuple[int, int]) -> list[Path]:
+    """Grainy, so that they take as long to decode as a camera's do."""
+    folder.mkdir()
+    random, paths = np.random.default_rng(0), [folder / f"{number}.jpg" for number in range(count)]
+    grain = random.integers(0, 160, (size[1], size[0], 3), np.uint8)
+    for path in paths:
+        grain[:8, :8] = random.integers(0, 256, (8, 8, 3))
+        Image.fromarray(grain).save(path, quality=92)
+    return paths
+
+
+def waiting(work: Path, model: Path) -> Lines:
+    data = write_rows(work / "large", (chat(path, "What?", "Grain.") for path in photos(work / "12mp", 16, (4032, 3024))))
+    usual = {"model_path": model, "dataset": data, "no_feature_cache": True, "max_image_size": 512, "steps": 24}
+    for workers in (0, 2):
+        _, lines = common.ours(work, **usual, workers=workers)
+        waited, total = (sum(line[key] for line in lines) for key in ("data_wait_seconds", "step_seconds"))
+        ratio = f"; a step takes {(total - waited) / waited:.1f}x as long as loading" * (workers == 0)
+        yield [f"12-megapixel JPEGs, cache off, `--workers {workers}`", f"waits {waited / total:.1%} of the time{ratio}"]
+
+
+def many_rows(work: Path, model: Path) -> Lines:
+    pictures = photos(work / "small", 10_000, (512, 384))
+    data = write_rows(work / "each", (chat(path, "What?", "Grain.") for path in pictures))
+    first, second = (common.ours(work, "check", model_path=model, dataset=data)[0].seconds for _ in range(2))
+    yield ["`check` of 10,000 photos (512 x 384)", f"{first:.1f} s, then {second:.1f} s"]
+    for count in (10_000, 100_000):
+        rows = (chat(pictures[number % 10_000], f"What is number {number}?", "Grain.") for number in range(count))
+        run, lines = common.ours(work, model_path=model, dataset=write_rows(work / "many", rows), steps=20, no_feature_cache=True)
+        steps = [line["step_seconds"] for line in lines]
+        figures = f"start-up {run.seconds - sum(steps):.1f} s, step {median(steps):.2f} s"
+        yield [f"{count:,} rows", f"{figures}, resident memory {run.resident_bytes / 1e6:.0f} MB"]
+
+
+def long_run(work: Path, model: Path) -> Lines:
+    lengths = np.random.default_rng(0).integers(8, 250, 2000)
+    rows = [chat(None, "so " * int(length), "yes " * int(length % 7 + 1)) for length in lengths]
+    options = Options(model_path=str(model), dataset=rows, steps=500, compile="on", cache_dir=str(work))
+    job, resident, traces, made = Job.prepare(options, date.today(), Ranks(1)), [], set(), 0
+    guard = Guard(job, job.initial_state(), warn_only)
+    with host.managing_device(job.plan):
+        for step, update in enumerate(islice(job.order.updates(), 500), 1):
+            before = set(job.step.gradients.traces)
+            guard.update(update.tolist(), [job.loader.load(update.tolist())])
+            traces, made = traces | set(job.step.gradients.traces), made + len(set(job.step.gradients.traces) - before)
+            if step % 100 == 0:
+                resident.append(f"{psutil.Process().memory_info().rss / 1e6:.0f}")
+        peak = mx.get_peak_memory()
+    yield ["500 compiled steps of 20 to 270 tokens", f"resident MB at each 100th step: {', '.join(resident)}"]
+    yield ["their shapes", f"{len(traces)} in all, {len(job.step.gradients.traces)} kept, {made} traces made"]
+    yield ["their peak MLX memory", f"{peak / 1e6:.0f} MB, planned {job.plan.estimated_bytes / 1e6:.0f} MB"]
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        model = common.small_model(work / "model")
+        common.show(["case", "result"], (line for case in (waiting, many_rows, long_run) for line in case(work, model)))
+
+
+if __name__ == "__main__":
+    main()
