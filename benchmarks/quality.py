@@ -22,7 +22,10 @@ def labels(data: Path, output: Path) -> None:
     mlx_stable.train(**USUAL, dataset=data, prompt=TRASH_PROMPT, output_path=output)
     run, _ = common.ours(output, "eval", adapter_path=output, dataset=data, max_new_tokens=16)
     scores = json.loads(run.output)
-    common.show(["exact match", "before", "after"], [["validation", scores["base"]["exact_match"], scores["exact_match"]]])
+    common.show(
+        ["exact match", "before", "after"],
+        [["validation", scores["base"]["exact_match"], scores["exact_match"]]],
+    )
 
 
 def agreement(data: Path, output: Path) -> None:
@@ -32,10 +35,15 @@ def agreement(data: Path, output: Path) -> None:
 
     model, processor = mlx_vlm.load(str(common.real_model(output)), adapter_path=str(output))
     prompt = apply_chat_template(processor, model.config, TRASH_PROMPT, num_images=1)
-    rows, ours = csv.DictReader((data / "validation.csv").read_text().splitlines()), common.read_lines(output / "eval/predictions.jsonl")
+    rows, ours = (
+        csv.DictReader((data / "validation.csv").read_text().splitlines()),
+        common.read_lines(output / "eval/predictions.jsonl"),
+    )
     same = right = 0
     for row, own in zip(rows, ours, strict=True):
-        answer = mlx_vlm.generate(model, processor, prompt, str(data / row["image"]), max_tokens=16, temperature=0).text.strip()
+        answer = mlx_vlm.generate(
+            model, processor, prompt, str(data / row["image"]), max_tokens=16, temperature=0
+        ).text.strip()
         same, right = same + (answer == own["prediction"]), right + matches(answer, row["label"])
     common.show(["mlx_vlm.generate", "same as eval", "right"], [[f"{len(ours)} photos", same, right]])
 
@@ -44,19 +52,41 @@ def preference(data: Path, output: Path) -> None:
     """The right label against a wrong one, on 104 photos for one epoch."""
 
     def pairs(photos: list[tuple[Path, str]]) -> list[dict[str, Any]]:
-        wrong = [LABELS[(LABELS.index(label) + 1 + number % 5) % 6] for number, (_, label) in enumerate(photos)]
-        return [{"image": image, "prompt": TRASH_PROMPT, "chosen": label, "rejected": other} for (image, label), other in zip(photos, wrong, strict=True)]
+        wrong = [
+            LABELS[(LABELS.index(label) + 1 + number % 5) % 6] for number, (_, label) in enumerate(photos)
+        ]
+        return [
+            {"image": image, "prompt": TRASH_PROMPT, "chosen": label, "rejected": other}
+            for (image, label), other in zip(photos, wrong, strict=True)
+        ]
 
-    held_out = [(data / row["image"], row["label"]) for row in csv.DictReader((data / "validation.csv").read_text().splitlines())]
+    held_out = [
+        (data / row["image"], row["label"])
+        for row in csv.DictReader((data / "validation.csv").read_text().splitlines())
+    ]
     lines = []
     for objective in ("dpo", "orpo"):
         log: list[dict[str, Any]] = []
         mlx_stable.train(
-            **USUAL, dataset=pairs(trash_photos(data, 104)), validation_dataset=pairs(held_out), objective=objective,
-            epochs=1, samples=0, output_path=output / objective, callbacks=[log.append],
+            **USUAL,
+            dataset=pairs(trash_photos(data, 104)),
+            validation_dataset=pairs(held_out),
+            objective=objective,
+            epochs=1,
+            samples=0,
+            output_path=output / objective,
+            callbacks=[log.append],
         )
         scores = [line for line in log if line.get("event") == "validation"]
-        lines.append([objective, *(f"{line['validation_reward_accuracy']:.1%}, margin {line['validation_reward_margin']:.3f}" for line in scores)])
+        lines.append(
+            [
+                objective,
+                *(
+                    f"{line['validation_reward_accuracy']:.1%}, margin {line['validation_reward_margin']:.3f}"
+                    for line in scores
+                ),
+            ]
+        )
     common.show(["validation reward accuracy", "before", "after"], lines)
 
 
@@ -65,7 +95,15 @@ def float16(data: Path, output: Path) -> None:
     rows, lines = [{"image": image, "label": label} for image, label in trash_photos(data, 1)], []
     for dtype in ("float32", "float16"):
         log: list[dict[str, Any]] = []
-        mlx_stable.train(**USUAL, dataset=rows, prompt=TRASH_PROMPT, dtype=dtype, steps=5, output_path=output / dtype, callbacks=[log.append])
+        mlx_stable.train(
+            **USUAL,
+            dataset=rows,
+            prompt=TRASH_PROMPT,
+            dtype=dtype,
+            steps=5,
+            output_path=output / dtype,
+            callbacks=[log.append],
+        )
         lines.append([dtype, *(f"{line['loss']:.4f}" for line in log if "step" in line)])
     common.show(["loss at step", *"12345"], lines)
 

@@ -36,13 +36,24 @@ def photos(folder: Path, count: int, size: tuple[int, int]) -> list[Path]:
 
 
 def waiting(work: Path, model: Path) -> Lines:
-    data = write_rows(work / "large", (chat(path, "What?", "Grain.") for path in photos(work / "12mp", 16, (4032, 3024))))
-    usual = {"model_path": model, "dataset": data, "no_feature_cache": True, "max_image_size": 512, "steps": 24}
+    data = write_rows(
+        work / "large", (chat(path, "What?", "Grain.") for path in photos(work / "12mp", 16, (4032, 3024)))
+    )
+    usual = {
+        "model_path": model,
+        "dataset": data,
+        "no_feature_cache": True,
+        "max_image_size": 512,
+        "steps": 24,
+    }
     for workers in (0, 2):
         _, lines = common.ours(work, **usual, workers=workers)
         waited, total = (sum(line[key] for line in lines) for key in ("data_wait_seconds", "step_seconds"))
         ratio = f"; a step takes {(total - waited) / waited:.1f}x as long as loading" * (workers == 0)
-        yield [f"12-megapixel JPEGs, cache off, `--workers {workers}`", f"waits {waited / total:.1%} of the time{ratio}"]
+        yield [
+            f"12-megapixel JPEGs, cache off, `--workers {workers}`",
+            f"waits {waited / total:.1%} of the time{ratio}",
+        ]
 
 
 def many_rows(work: Path, model: Path) -> Lines:
@@ -51,8 +62,12 @@ def many_rows(work: Path, model: Path) -> Lines:
     first, second = (common.ours(work, "check", model_path=model, dataset=data)[0].seconds for _ in range(2))
     yield ["`check` of 10,000 photos (512 x 384)", f"{first:.1f} s, then {second:.1f} s"]
     for count in (10_000, 100_000):
-        rows = (chat(pictures[number % 10_000], f"What is number {number}?", "Grain.") for number in range(count))
-        run, lines = common.ours(work, model_path=model, dataset=write_rows(work / "many", rows), steps=20, no_feature_cache=True)
+        rows = (
+            chat(pictures[number % 10_000], f"What is number {number}?", "Grain.") for number in range(count)
+        )
+        run, lines = common.ours(
+            work, model_path=model, dataset=write_rows(work / "many", rows), steps=20, no_feature_cache=True
+        )
         steps = [line["step_seconds"] for line in lines]
         figures = f"start-up {run.seconds - sum(steps):.1f} s, step {median(steps):.2f} s"
         yield [f"{count:,} rows", f"{figures}, resident memory {run.resident_bytes / 1e6:.0f} MB"]
@@ -68,7 +83,10 @@ def long_run(work: Path, model: Path) -> Lines:
         for step, update in enumerate(islice(job.order.updates(), 500), 1):
             before = set(job.step.gradients.traces)
             guard.update(update.tolist(), [job.loader.load(update.tolist())])
-            traces, made = traces | set(job.step.gradients.traces), made + len(set(job.step.gradients.traces) - before)
+            traces, made = (
+                traces | set(job.step.gradients.traces),
+                made + len(set(job.step.gradients.traces) - before),
+            )
             if step % 100 == 0:
                 resident.append(f"{psutil.Process().memory_info().rss / 1e6:.0f}")
         peak = mx.get_peak_memory()
@@ -81,7 +99,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         model = common.small_model(work / "model")
-        common.show(["case", "result"], (line for case in (waiting, many_rows, long_run) for line in case(work, model)))
+        common.show(
+            ["case", "result"],
+            (line for case in (waiting, many_rows, long_run) for line in case(work, model)),
+        )
 
 
 if __name__ == "__main__":

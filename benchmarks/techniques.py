@@ -70,7 +70,10 @@ def step_seconds(job: Job, rows: list[int]) -> float:
 def ladder(job: Job) -> Iterator[list[str]]:
     placed, recipe = job.loader.split.tokenize(0).images[0], job.bench.tokenizer.recipe
     content = images.read_bytes(placed.image.source)
-    picture, processor = images.decode(content, ""), Idefics3ImageProcessorPil.from_pretrained(job.bench.folder.path)
+    picture, processor = (
+        images.decode(content, ""),
+        Idefics3ImageProcessorPil.from_pretrained(job.bench.folder.path),
+    )
     tiles = pixels.preprocess(picture, placed.plan, recipe)
     seconds = {"decode": 4 * fastest(lambda: images.decode(content, ""))}
 
@@ -93,7 +96,12 @@ def ladder(job: Job) -> Iterator[list[str]]:
         yield row("+ `exp` through `power` (x86 CPU only)", tower=tower(), step=step_seconds(job, APART))
         ours = 4 * fastest(lambda: mx.eval(pixels.preprocess(picture, placed.plan, recipe)))
         yield row("+ MLX preprocessing", preprocess=ours)
-        yield row("+ feature cache, once it is warm", decode=fastest(lambda: job.loader.load(APART)), preprocess=0, tower=0)
+        yield row(
+            "+ feature cache, once it is warm",
+            decode=fastest(lambda: job.loader.load(APART)),
+            preprocess=0,
+            tower=0,
+        )
         naive.enter_context(patch.object(Forward, "log_probs", whole_last_layer))
         yield row("+ logits at supervised positions", step=step_seconds(job, APART))
     yield row("+ last layer's MLP at supervised positions", step=step_seconds(job, APART))
@@ -114,7 +122,10 @@ def side_measurements(job: Job) -> Iterator[list[str]]:
         other = Job.prepare(replace(job.options, **change), date.today(), Ranks(1))
         yield [name, f"{step_seconds(other, APART) / usual:.2f}x the step's time"]
     building = fastest(lambda: job.step.batch_totals(state, APART, batch, 0))
-    yield ["building the graph, the most that `mx.async_eval` could hide", f"{building / usual:.1%} of a step"]
+    yield [
+        "building the graph, the most that `mx.async_eval` could hide",
+        f"{building / usual:.1%} of a step",
+    ]
 
     outcome, weights = job.step(state, APART, [batch]), state.parameters.weights
     gradient, plain = mx.random.normal(weights.shape), AdamW(2e-4, bias_correction=True)
@@ -126,8 +137,13 @@ def side_measurements(job: Job) -> Iterator[list[str]]:
         guard._accept(outcome)
         guard.require_stable()
 
-    bare = fastest(lambda: mx.eval(plain.apply_gradients(clip_grad_norm({"w": gradient}, 1)[0], {"w": weights})), 20)
-    yield ["the guard, over an unguarded AdamW update", f"{(fastest(guarded, 20) - bare) / usual:.2%} of a step"]
+    bare = fastest(
+        lambda: mx.eval(plain.apply_gradients(clip_grad_norm({"w": gradient}, 1)[0], {"w": weights})), 20
+    )
+    yield [
+        "the guard, over an unguarded AdamW update",
+        f"{(fastest(guarded, 20) - bare) / usual:.2%} of a step",
+    ]
 
     placed, buffer = job.loader.split.tokenize(0).images[0], io.BytesIO()
     photo = np.array(Image.open(placed.image.source.content).convert("RGB").resize((4032, 3024)), np.int16)
@@ -137,7 +153,10 @@ def side_measurements(job: Job) -> Iterator[list[str]]:
     reduced.draft("RGB", (2016, 1512))
     versions = (images.decode(buffer.getvalue(), ""), np.array(reduced))
     full, draft = (pixels.preprocess(version, recipe.plan((3024, 4032)), recipe) for version in versions)
-    yield ["decoding a 12-megapixel JPEG at half size (not used)", f"pixels off by up to {127.5 * float(abs(full - draft).max()):.0f} levels"]
+    yield [
+        "decoding a 12-megapixel JPEG at half size (not used)",
+        f"pixels off by up to {127.5 * float(abs(full - draft).max()):.0f} levels",
+    ]
 
 
 def main() -> None:
@@ -149,9 +168,13 @@ def main() -> None:
     chosen = [row for name in names for row in [row for row in rows if row["image_name"] == name][:4]]
     with tempfile.TemporaryDirectory() as work:
         model = str(common.real_model(Path(work)))
-        options = Options(model_path=model, dataset=chosen, image_root=str(folder), cache_dir=work, compile="off")
+        options = Options(
+            model_path=model, dataset=chosen, image_root=str(folder), cache_dir=work, compile="off"
+        )
         job = Job.prepare(options, date.today(), Ranks(1))
-        common.show(["seconds for 4 VQA-RAD rows", "to pixels", "vision tower", "step", "update"], ladder(job))
+        common.show(
+            ["seconds for 4 VQA-RAD rows", "to pixels", "vision tower", "step", "update"], ladder(job)
+        )
         common.show(["also measured", ""], side_measurements(job))
 
 

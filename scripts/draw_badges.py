@@ -17,7 +17,10 @@ def badge(corners: int, chance: random.Random) -> Image.Image:
         tuple(round(255 * part) for part in colorsys.hsv_to_rgb(*colour))
         for colour in ((hue + 0.5, 0.12, 0.97), (hue, 0.8, 0.75))
     )
-    picture, circle = Image.new("RGB", (256, 256), paper), [chance.randint(*span) for span in ((100, 156), (100, 156), (60, 95))]
+    picture, circle = (
+        Image.new("RGB", (256, 256), paper),
+        [chance.randint(*span) for span in ((100, 156), (100, 156), (60, 95))],
+    )
     ImageDraw.Draw(picture).regular_polygon(circle, corners, chance.uniform(-15, 15), ink)
     return picture
 

@@ -50,7 +50,9 @@ class ImageRecipe(ABC):
     unimplemented: ClassVar[tuple[str, ...]] = ()
     """Settings that must be off."""
 
-    def __init__(self, settings: dict[str, Any], model: dict[str, Any], splitting: bool, max_size: int | None) -> None:
+    def __init__(
+        self, settings: dict[str, Any], model: dict[str, Any], splitting: bool, max_size: int | None
+    ) -> None:
         """`settings` are the processor's, and `model` is the config."""
         shared = {"image_mean": 0.5, "image_std": 0.5, "rescale_factor": 1 / 255}
         settings = shared | self.defaults | {k: v for k, v in settings.items() if v is not None}

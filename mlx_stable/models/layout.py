@@ -45,7 +45,9 @@ class TokenLayout:
         if self.leaders is None or not isinstance(mask, str):
             return attend(queries, keys, values, mask)
         rows, length = self.leaders[:, 0], self.leaders.shape[1]
-        early = attend(queries[:, :, :length][rows], keys[:, :, :length][rows], values[:, :, :length][rows], mask)
+        early = attend(
+            queries[:, :, :length][rows], keys[:, :, :length][rows], values[:, :, :length][rows], mask
+        )
         grid = mx.zeros((len(queries), *early.shape[1:]), dtype=early.dtype)
         grid[rows] = early
         # "causal" aligns to the last key, so the later queries need no array mask.

@@ -81,14 +81,18 @@ class ChatFormat:
     def _locate(self, text: str, turns: Sequence[Turn], count: int) -> list[Span] | None:
         """The spans of the first `count` answers."""
         places = [place for place, turn in enumerate(turns) if turn.role == "assistant"][:count]
-        marked = [Turn("assistant", (_MARK,)) if place in places else turn for place, turn in enumerate(turns)]
+        marked = [
+            Turn("assistant", (_MARK,)) if place in places else turn for place, turn in enumerate(turns)
+        ]
         opening, *gaps = self.render(marked).split(_MARK)
         if len(gaps) != count or not text.startswith(opening):
             return None
         spans, position = [], len(opening)
         for answer, gap in zip((turns[place].text for place in places), gaps, strict=True):
             forms = (answer, answer.strip(), answer.lstrip(), answer.rstrip())
-            if (written := next((form for form in forms if text.startswith(form + gap, position)), None)) is None:
+            if (
+                written := next((form for form in forms if text.startswith(form + gap, position)), None)
+            ) is None:
                 return None
             lead_in = len(self._lead_in) if text.endswith(self._lead_in, 0, position) else 0
             spans.append((position - lead_in, position + len(written)))

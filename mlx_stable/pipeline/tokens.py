@@ -74,8 +74,8 @@ class RowTokenizer:
                 row = RowTokenizer._encode(self, *chat, [])
                 if not (closing := self._control_ids & {int(row.token_ids[row.supervised][-1])}):
                     console.warn(
-                        "The model's chat template ends an answer with no token, so the adapter is not taught "
-                        "where to stop. Add {{ eos_token }} after an answer in chat_template.jinja."
+                        "The model's chat template ends an answer with no token, so the adapter is not "
+                        "taught where to stop. Add {{ eos_token }} to it, after an answer."
                     )
                 self.stop_ids |= closing
         except BadRow as error:

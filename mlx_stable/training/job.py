@@ -44,7 +44,9 @@ class Job:
         model, adapter, survey = bench.model, bench.forward.adapter, bench.data.surveys["train"]
         assert adapter is not None
         wants_samples = options.samples not in (0, Options.samples)
-        if "validation" not in bench.data.surveys and (options.early_stopping or options.validate_every or wants_samples):
+        if "validation" not in bench.data.surveys and (
+            options.early_stopping or options.validate_every or wants_samples
+        ):
             raise InputError(
                 "--early-stopping, --validate-every and --samples need validation data. "
                 "Give --validation-dataset or --validation-fraction."

@@ -12,8 +12,8 @@ from tests.tiny.families import FAMILIES, VISION_FAMILIES
 
 
 def bound(name):
-    """On Qwen3.5, transformers' own float32 logits are 1.7e-4 from its float64 ones, and ours 4e-5."""
-    return 2e-4 if name == "qwen3_5" else 1e-4
+    """Qwen3.5 magnifies rounding: transformers' own float32 gradients are 4e-4 from its float64 ones."""
+    return 5e-4 if name == "qwen3_5" else 1e-4
 
 
 def job_for(tiny, path=None, **options):

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -57,6 +57,9 @@ def test_tokens_and_pixels_match_the_processor(models, name):
     @example(24, 198)
     @example(32, 32)
     def check(height, width):
+        assume(
+            max(height, width) < 20 * min(height, width)
+        )  # Pixtral's processor rounds a sliver to nothing.
         image = noise(height, width)
         rows = [{"image": Image.fromarray(image), "question": "What?", "answer": "red"}]
         data = vet(Options(dataset=rows), folder, TODAY)

@@ -78,8 +78,14 @@ def test_a_template_that_drops_the_system_prompt_is_noticed(models, tmp_path):
 
 def test_a_template_that_adds_empty_reasoning_learns_only_what_the_row_says(models, tmp_path):
     path = shutil.copytree(models("llama").path, tmp_path / "model")
-    empty = "{{ '<think></think>' if loop.last and role == 'assistant' and '<think>' not in message.content }}"
-    (path / "chat_template.jinja").write_text(chats.TEXT.replace("{{ message.content", empty + "{{ message.content"))
+    empty = (
+        "{{ '<think></think>' if loop.last and role == 'assistant' and '<think>' not in message.content }}"
+    )
+    (path / "chat_template.jinja").write_text(
+        chats.TEXT.replace("{{ message.content", empty + "{{ message.content")
+    )
     answers = [["blue", "red"], ["blue", "<think>Hm.</think>red"]]
     job = make_job(model_path=path, dataset=[chat(own) for own in answers])
-    assert [learned(job, row) for row in (0, 1)] == [[f"{answer}<|im_end|>" for answer in own] for own in answers]
+    assert [learned(job, row) for row in (0, 1)] == [
+        [f"{answer}<|im_end|>" for answer in own] for own in answers
+    ]

@@ -218,7 +218,12 @@ FAMILIES = {
                 },
             },
             image_token_id=ID["<|image|>"],
-            audio_config={"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 32},
+            audio_config={
+                "hidden_size": 32,
+                "num_hidden_layers": 1,
+                "num_attention_heads": 2,
+                "output_proj_dims": 32,
+            },
             video_token_id=ID["<|video|>"],
             audio_token_id=ID["<|audio|>"],
         ),

@@ -73,6 +73,14 @@ class Gemma4(GemmaDecoder):
         }
 
     @classmethod
+    def build(cls, config: Config) -> nn.Module:
+        tree = super().build(config)
+        for module in tree.modules():
+            # mlx-vlm makes this helper of the audio tower without __init__, so it cannot even be frozen.
+            module.pop("_rel_pos", None)
+        return tree
+
+    @classmethod
     def may_be_dropped(cls, weight_name: str) -> bool:
         """Checkpoints keep key and value weights for the layers that borrow theirs."""
         borrowed = re.search(r"^language_model\..*\.self_attn\.[kv]_(proj|norm)\.", weight_name)
@@ -88,7 +96,9 @@ class Gemma4(GemmaDecoder):
     def embed(self, rows: list[Row], token_ids: np.ndarray) -> Inputs:
         inputs = super().embed(rows, token_ids)
         if self.text["hidden_size_per_layer_input"]:
-            inputs["per_layer"] = self.decoder.embed_tokens_per_layer(mx.array(self.without_image_tokens(token_ids)))
+            inputs["per_layer"] = self.decoder.embed_tokens_per_layer(
+                mx.array(self.without_image_tokens(token_ids))
+            )
         return inputs
 
     def attach_images(self, rows: list[Row], token_ids: np.ndarray, inputs: Inputs) -> None:
