@@ -40,6 +40,11 @@ def _copy_settings(target: Path) -> ModelFolder:
     shutil.copytree(source.path, target, ignore=shutil.ignore_patterns("*.safetensors", "onnx"))
     edit_json(target / "preprocessor_config.json", do_image_splitting=False)
     edit_json(target / "config.json", torch_dtype=DTYPE)
+    # mlx-vlm would also learn the newline after the last turn. Without one, all learn the same tokens.
+    between_turns = "<end_of_utterance>{{ '\\n' if add_generation_prompt or not loop.last else '' }}"
+    template = source.tokenizer.chat_template.replace("<end_of_utterance>\n", between_turns)
+    for name in ("chat_template.json", "tokenizer_config.json"):
+        edit_json(target / name, chat_template=template)
     return source
 
 

@@ -6,11 +6,12 @@ import json
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
-from statistics import median
+from statistics import median, median_low
 from typing import Any
 
 from benchmarks import common
@@ -137,7 +138,9 @@ def whole_commands(bench: Bench, arguments: argparse.Namespace) -> Iterator[list
         yield line("the same, run again", warm, peers)
     if "vqa-rad" in arguments.only:
         rows = json.loads((arguments.data / "vqa-rad/train.json").read_text())
-        names = list(dict.fromkeys(row["image_name"] for row in rows))[: arguments.scans]
+        counts = Counter(row["image_name"] for row in rows)
+        usual = median_low(counts.values())
+        names = [name for name, count in counts.items() if count == usual][: arguments.scans]
         rows = [row for row in rows if row["image_name"] in names]
         rows = rows[: len(rows) // 4 * 4]  # mlx-vlm drops a short last batch.
         chats = (
@@ -147,7 +150,7 @@ def whole_commands(bench: Bench, arguments: argparse.Namespace) -> Iterator[list
         data = write_rows(bench.work / "vqa", chats)
         peers = bench.peers(data, 1)
         for name, options in {
-            f"VQA-RAD, {len(rows)} questions of its first {len(names)} images, 1 epoch, empty cache": {},
+            f"VQA-RAD, {len(rows)} questions on {len(names)} images, 1 epoch, empty cache": {},
             "the same with `--group-by-image`": {"group_by_image": True},
         }.items():
             bench.empty_the_cache()
@@ -195,7 +198,9 @@ def main() -> None:
     parser.add_argument("--unsloth-python", help="the Python of an environment that has unsloth-zoo")
     parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
     parser.add_argument("--photos", type=int, default=12, help="TrashNet photos; a multiple of 4")
-    parser.add_argument("--scans", type=int, default=4, help="VQA-RAD images")
+    parser.add_argument(
+        "--scans", type=int, default=4, help="VQA-RAD images, of those with the median number of questions"
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         bench = Bench(Path(work), common.real_model(Path(work)), arguments.unsloth_python)
