@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -37,14 +38,19 @@ APART, TOGETHER = [0, 4, 8, 12], [0, 1, 2, 3]
 """Rows on four images, and rows on one."""
 
 
-def fastest(action: Callable[[], Any], repeats: int = 3) -> float:
-    """After one warm-up. The least time is the one with the least of other programs in it."""
-    times = []
-    for _ in range(repeats + 1):
-        started = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - started)
-    return min(times[1:])
+def race(actions: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """Each action's least time, after a warm-up. They take turns, so that a slow minute hits all alike."""
+    times: dict[str, list[float]] = {name: [] for name in actions}
+    for _ in range(rounds + 1):
+        for name, action in actions.items():
+            started = time.perf_counter()
+            action()
+            times[name].append(time.perf_counter() - started)
+    return {name: min(seconds[1:]) for name, seconds in times.items()}
+
+
+def fastest(action: Callable[[], Any], rounds: int = 5) -> float:
+    return race({"": action}, rounds)[""]
 
 
 def hand_written_norm(self: nn.RMSNorm, x: mx.array) -> mx.array:
@@ -62,65 +68,82 @@ def whole_last_layer(self: Forward, inputs: Inputs, *_: Any) -> mx.array:
     return -nn.losses.cross_entropy(logits, inputs["targets"])
 
 
-def step_seconds(job: Job, rows: list[int]) -> float:
-    state, batch = job.initial_state(), job.loader.load(rows)
-    return fastest(lambda: job.step(state, rows, [batch]))
+def patched(action: Callable[[], Any], *changes: tuple[Any, str, Any]) -> Callable[[], None]:
+    def run() -> None:
+        with ExitStack() as stack:
+            for change in changes:
+                stack.enter_context(patch.object(*change))
+            action()
+
+    return run
+
+
+def stepping(job: Job, rows: list[int]) -> Callable[[], Any]:
+    return partial(job.step, job.initial_state(), rows, [job.loader.load(rows)])
 
 
 def ladder(job: Job) -> Iterator[list[str]]:
     placed, recipe = job.loader.split.tokenize(0).images[0], job.bench.tokenizer.recipe
     content = images.read_bytes(placed.image.source)
-    picture, processor = (
-        images.decode(content, ""),
-        Idefics3ImageProcessorPil.from_pretrained(job.bench.folder.path),
-    )
-    tiles = pixels.preprocess(picture, placed.plan, recipe)
-    seconds = {"decode": 4 * fastest(lambda: images.decode(content, ""))}
+    picture = images.decode(content, "")
+    processor = Idefics3ImageProcessorPil.from_pretrained(job.bench.folder.path)
+    tiles, step = pixels.preprocess(picture, placed.plan, recipe), stepping(job, APART)
+    plain_exp, padded = (ops, "_slow_exp", lambda _: False), (job.step.gradients, "pack", False)
+    naive = [padded, (Forward, "log_probs", whole_logits)]
 
-    def tower() -> float:
-        return 4 * fastest(lambda: mx.eval(job.model.encode_image(tiles, placed.plan)), 2)
+    def tower() -> None:
+        mx.eval(job.model.encode_image(tiles, placed.plan))
 
-    def row(name: str, **changed: float) -> list[str]:
-        seconds.update(changed)
-        cells = [seconds["decode"] + seconds["preprocess"], seconds["tower"], seconds["step"]]
-        return [name, *(f"{value:.2f}" for value in (*cells, sum(cells)))]
-
-    job.step.gradients.pack = False
-    with ExitStack() as naive:
-        naive.enter_context(patch.object(Forward, "log_probs", whole_logits))
-        with patch.object(ops, "_slow_exp", lambda _: False):
-            with patch.object(nn.RMSNorm, "__call__", hand_written_norm):
-                by_processor = 4 * fastest(lambda: processor([Image.fromarray(picture)]))
-                yield row("naive twin", preprocess=by_processor, tower=tower(), step=step_seconds(job, APART))
-            yield row("+ `nn.RMSNorm`", step=step_seconds(job, APART))
-        yield row("+ `exp` through `power` (x86 CPU only)", tower=tower(), step=step_seconds(job, APART))
-        ours = 4 * fastest(lambda: mx.eval(pixels.preprocess(picture, placed.plan, recipe)))
-        yield row("+ MLX preprocessing", preprocess=ours)
-        yield row(
-            "+ feature cache, once it is warm",
-            decode=fastest(lambda: job.loader.load(APART)),
-            preprocess=0,
-            tower=0,
-        )
-        naive.enter_context(patch.object(Forward, "log_probs", whole_last_layer))
-        yield row("+ logits at supervised positions", step=step_seconds(job, APART))
-    yield row("+ last layer's MLP at supervised positions", step=step_seconds(job, APART))
-    job.step.gradients.pack = True
-    yield row("+ no padding, and text before the image once", step=step_seconds(job, APART))
-    yield row("+ `--group-by-image`", step=step_seconds(job, TOGETHER))
+    for_an_image = {
+        "processor": lambda: processor([Image.fromarray(images.decode(content, ""))]),
+        "mlx": lambda: mx.eval(pixels.preprocess(images.decode(content, ""), placed.plan, recipe)),
+        "plain tower": patched(tower, plain_exp),
+        "tower": tower,
+    }
+    for_a_batch = {
+        "naive": patched(step, *naive, plain_exp, (nn.RMSNorm, "__call__", hand_written_norm)),
+        "norm": patched(step, *naive, plain_exp),
+        "exp": patched(step, *naive),
+        "cache": lambda: job.loader.load(APART),
+        "logits": patched(step, padded, (Forward, "log_probs", whole_last_layer)),
+        "last layer": patched(step, padded),
+        "packed": step,
+        "grouped": stepping(job, TOGETHER),
+    }
+    seconds = {name: len(APART) * value for name, value in race(for_an_image, 3).items()}
+    seconds |= race(for_a_batch, 6) | {"none": 0}
+    for name, stages in {
+        "naive twin": ("processor", "plain tower", "naive"),
+        "+ `nn.RMSNorm`": ("processor", "plain tower", "norm"),
+        "+ `exp` through `power` (Linux CPU only)": ("processor", "tower", "exp"),
+        "+ MLX preprocessing": ("mlx", "tower", "exp"),
+        "+ feature cache, once it is warm": ("cache", "none", "exp"),
+        "+ logits at supervised positions": ("cache", "none", "logits"),
+        "+ last layer's MLP at supervised positions": ("cache", "none", "last layer"),
+        "+ no padding, and text before the image once": ("cache", "none", "packed"),
+        "+ `--group-by-image`": ("cache", "none", "grouped"),
+    }.items():
+        cells = [seconds[stage] for stage in stages]
+        yield [name, *(f"{value:.2f}" for value in (*cells, sum(cells)))]
 
 
 def side_measurements(job: Job) -> Iterator[list[str]]:
-    usual, state, batch = step_seconds(job, APART), job.initial_state(), job.loader.load(APART)
-    flops = timing._flops(job, batch) / device.matmul_peak(job.model.precision.compute_dtype)
-    yield ["the step over its matrix products at peak speed", f"{usual / flops:.2f}x"]
-    for name, change in {
+    state, batch = job.initial_state(), job.loader.load(APART)
+    changes = {
         "`--lora-layers 15`: no backward pass below layer 15": {"lora_layers": 15},
         "`--gradient-checkpointing`": {"gradient_checkpointing": True},
         "`--compile on`, after its first step": {"compile": "on"},
-    }.items():
-        other = Job.prepare(replace(job.options, **change), date.today(), Ranks(1))
-        yield [name, f"{step_seconds(other, APART) / usual:.2f}x the step's time"]
+    }
+    others = {
+        name: stepping(Job.prepare(replace(job.options, **change), date.today(), Ranks(1)), APART)
+        for name, change in changes.items()
+    }
+    seconds = race({"usual": stepping(job, APART)} | others, 5)
+    usual = seconds.pop("usual")
+    products = timing._flops(job, batch) / device.matmul_peak(job.model.precision.compute_dtype)
+    yield ["the step over its matrix products at peak speed", f"{usual / products:.2f}x"]
+    for name, value in seconds.items():
+        yield [name, f"{value / usual:.2f}x the step's time"]
     building = fastest(lambda: job.step.batch_totals(state, APART, batch, 0))
     yield [
         "building the graph, the most that `mx.async_eval` could hide",

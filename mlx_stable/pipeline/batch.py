@@ -16,6 +16,7 @@ _WORTH_PACKING = 0.97
 """Packing adds gathers around attention, so it has to remove at least this much of the grid."""
 _WORTH_SPLITTING = 0.15
 _LEADER_STEP = 32
+TARGET_STEP = 32
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,9 @@ class Batch:
         ]
 
 
-def round_up(size: int) -> int:
+def round_up(size: int, least_step: int = 8) -> int:
     """The next of eight sizes an octave, which bounds the number of shapes at 12.5% padding."""
-    step = max(1 << max(size.bit_length() - 4, 0), 8)
+    step = max(1 << max(size.bit_length() - 4, 0), least_step)
     return -(-size // step) * step
 
 
@@ -80,8 +81,10 @@ def collate(
     sources, packed = np.arange(len(rows) * width, dtype=np.int32).reshape(-1, width), None
     if pack and model.has_fast_paths:
         shared, cells = _pack(model, rows, scored, lengths, width)
-        if fit(len(cells)) <= _WORTH_PACKING * sources.size:
-            sources, packed = shared, _pad(cells, fit(len(cells)))
+        # In eighths of the grid, so that each grid adds few shapes.
+        count = len(cells) + -len(cells) % (sources.size // 8 if bucket else 1)
+        if count <= _WORTH_PACKING * sources.size:
+            sources, packed = shared, _pad(cells, count)
     inputs = model.prepare(sequences, sources, packed)
     if packed is not None and (leaders := _leaders(cells, sources.shape, bucket)) is not None:
         inputs["leaders"] = mx.array(leaders)
@@ -93,7 +96,7 @@ def collate(
             for number, (row, at) in enumerate(zip(rows, scored, strict=True), 1)
         ]
     )
-    size = fit(max(len(targets), 1))
+    size = max(round_up(len(targets), TARGET_STEP) if bucket else len(targets), 1)
     inputs["predictors"] = mx.array(_pad(predictors, size))
     inputs["targets"] = mx.array(_pad(targets, size))
     inputs["target_weights"] = mx.array(_pad(np.ones(len(targets), np.float32), size))

@@ -1,5 +1,6 @@
 """Renders turns with the model's chat template, and finds where the answers landed."""
 
+import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ from mlx_stable.errors import BadRow
 
 # Private-use characters, which pass through any template filter.
 _MARK = "\ue000answer\ue001"
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 Span = tuple[int, int]
 
@@ -20,7 +22,11 @@ Span = tuple[int, int]
 class ChatFormat:
     def __init__(self, tokenizer: Any, today: date) -> None:
         """`today` is what templates that print the date get, so that rows do not change at midnight."""
-        self._tokenizer, self._today = tokenizer, today
+        self._tokenizer = tokenizer
+        # Transformers passes a template only plain data, so the date is written into its text.
+        self._template = _CLOCK.sub(
+            lambda call: json.dumps(today.strftime(call[2])), tokenizer.get_chat_template()
+        )
         self._wants_parts = {role: self._takes_parts(role) for role in ("system", "user", "assistant")}
         self._lead_in = self._find_lead_in()
 
@@ -49,7 +55,7 @@ class ChatFormat:
                 messages,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
-                strftime_now=self._today.strftime,
+                chat_template=self._template,
             )
         except (jinja2.TemplateError, TypeError, AttributeError) as error:
             raise BadRow(

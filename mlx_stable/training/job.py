@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from datetime import date
+from itertools import islice
 
 import numpy as np
 
@@ -12,11 +13,12 @@ from mlx_stable.errors import InputError
 from mlx_stable.models.base import Model
 from mlx_stable.models.general import General
 from mlx_stable.models.precision import on_cpu
+from mlx_stable.pipeline.batch import TARGET_STEP, round_up
 from mlx_stable.pipeline.loader import Loader
 from mlx_stable.pipeline.order import Order
 from mlx_stable.training import memory
 from mlx_stable.training.cost import StepCost
-from mlx_stable.training.gradients import Gradients
+from mlx_stable.training.gradients import MAX_COMPILED_SHAPES, Gradients
 from mlx_stable.training.optimizer import Optimizer, Parameters
 from mlx_stable.training.ranks import Ranks
 from mlx_stable.training.state import Progress, State
@@ -26,6 +28,7 @@ from mlx_stable.training.workbench import Workbench
 
 INITIAL_LOSS_SCALE = 2.0**12
 _STEPS_THAT_REPAY_COMPILING = 50
+_SAMPLED_UPDATES = 500
 
 
 @dataclass
@@ -72,7 +75,7 @@ class Job:
         )
         if options.lora_plus_ratio != 1:
             optimizer = replace(optimizer, rate_multipliers=adapter.rate_multipliers(options.lora_plus_ratio))
-        gradients = Gradients(bench.forward, adapter, plan.recompute, _should_compile(bench, total))
+        gradients = Gradients(bench.forward, adapter, plan.recompute, _should_compile(bench, order, total))
         step = Step(gradients, optimizer, survey, ranks, bench.stopwatch, options.seed)
         return cls(bench, adapter, cost, plan, order, bench.loader("train"), step)
 
@@ -107,12 +110,24 @@ class Job:
         return State(Parameters.start(weights), progress, weights, weights)
 
 
-def _should_compile(bench: Workbench, steps: int) -> bool:
+def _should_compile(bench: Workbench, order: Order, steps: int) -> bool:
     possible = bench.model.has_fast_paths and bench.features.encodes
     if bench.options.compile == "on" and not possible:
         raise InputError("--compile on needs a family in docs/models.md, and a frozen tower and projector.")
-    pays = not on_cpu() and steps >= _STEPS_THAT_REPAY_COMPILING
-    return possible and {"on": True, "off": False, "auto": pays}[bench.options.compile]
+    if bench.options.compile != "auto":
+        return bench.options.compile == "on"
+    return possible and not on_cpu() and repays_compiling(bench.data.surveys["train"].rows, order, steps)
+
+
+def repays_compiling(rows: np.ndarray, order: Order, steps: int) -> bool:
+    """Whether the run keeps to few shapes. Otherwise it would trace them again and again."""
+    updates = (rows[np.searchsorted(rows["index"], update)] for update in order.updates())
+    shapes = {
+        (len(own), round_up(int(own["tokens"].max())), round_up(int(own["supervised"].sum()), TARGET_STEP))
+        for own in islice(updates, min(steps, _SAMPLED_UPDATES))
+    }
+    # Half of the room, since packing gives a shape variants that only the rows' tokens show.
+    return steps >= _STEPS_THAT_REPAY_COMPILING and len(shapes) <= MAX_COMPILED_SHAPES // 2
 
 
 def _worst_case(bench: Workbench, adapter: Adapter) -> StepCost:

@@ -1,9 +1,12 @@
 import shutil
+from datetime import date
 
 import numpy as np
 import pytest
 
 from mlx_stable import InputError
+from mlx_stable.data.example import Turn
+from mlx_stable.pipeline.chat_format import ChatFormat
 from tests.helpers import make_job, picture
 from tests.tiny import chats
 from tests.tiny.families import FAMILIES
@@ -35,6 +38,15 @@ def test_exactly_the_answers_and_their_end_of_turn_tokens_are_supervised(models,
     # Where the generation prompt ends before the space, the model has to write it.
     lead_in = " " * (tiny.family.template in (chats.SMOL, chats.LLAVA))
     assert learned(job) == [lead_in + answer + tiny.family.end_of_turn for answer in answers]
+
+
+def test_a_template_that_prints_the_date_gets_the_day_that_the_run_began():
+    tokenizer = chats.tokenizer()
+    dated = """{% if strftime_now is defined %}{{ strftime_now("%d %b %Y") }} {% endif %}"""
+    tokenizer.chat_template = dated + "{{ strftime_now('%Y')[2:] }}" + chats.LLAMA
+    assert (
+        ChatFormat(tokenizer, date(2001, 2, 3)).render([Turn("user", ("?",))]).startswith("03 Feb 2001 01<s>")
+    )
 
 
 def test_plain_text_is_learned_whole_with_its_end(models):

@@ -8,6 +8,7 @@ from mlx.utils import tree_flatten
 from mlx_stable import InputError
 from mlx_stable.pipeline.batch import collate
 from mlx_stable.training import gradients, log_probs
+from mlx_stable.training.job import repays_compiling
 from mlx_stable.training.optimizer import Optimizer, Parameters
 from tests.helpers import (
     adapter_vector,
@@ -116,6 +117,14 @@ def test_a_compiled_step_equals_an_eager_one_and_keeps_few_traces(models, monkey
         ):
             assert_close(found, expected, 2e-5)
     assert len(compiled.step.gradients.traces) == 2
+
+
+@pytest.mark.parametrize(("longest", "steps", "pays"), [(12, 60, True), (12, 10, False), (400, 60, False)])
+def test_compiling_pays_only_for_many_steps_of_few_shapes(models, longest, steps, pays):
+    lengths = np.random.default_rng(0).integers(4, longest, 240)
+    rows = [{"question": "is " * int(length), "answer": "red"} for length in lengths]
+    job = make_job(model_path=models("llama").path, dataset=rows)
+    assert repays_compiling(job.step.survey.rows, job.order, steps) == pays
 
 
 def test_chunked_log_probs_equal_the_whole_matrix(monkeypatch):
