@@ -11,6 +11,7 @@ from benchmarks import common  # isort: skip - before MLX, for its BLAS
 import mlx_stable
 from benchmarks.common import MODEL, TRASH_PROMPT
 from benchmarks.peers import trash_photos
+from mlx_stable.config import Options
 from mlx_stable.diagnostics.text_scores import matches
 
 USUAL = {"model_path": MODEL, "no_image_splitting": True, "overwrite": True}
@@ -20,7 +21,8 @@ LABELS = ["cardboard", "glass", "metal", "paper", "plastic", "trash"]
 def labels(data: Path, output: Path) -> None:
     """The defaults, scored by eval."""
     mlx_stable.train(**USUAL, dataset=data, prompt=TRASH_PROMPT, output_path=output)
-    run, _ = common.ours(output, "eval", adapter_path=output, dataset=data, max_new_tokens=16)
+    scoring = {"adapter_path": output, "dataset": data, "max_new_tokens": 16}
+    run, _ = common.ours(output, "eval", **scoring, cache_dir=Options().cache_path)
     scores = json.loads(run.output)
     common.show(
         ["exact match", "before", "after"],

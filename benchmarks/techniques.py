@@ -107,7 +107,6 @@ def ladder(job: Job) -> Iterator[list[str]]:
         "cache": lambda: job.loader.load(APART),
         "logits": patched(step, padded, (Forward, "log_probs", whole_last_layer)),
         "last layer": patched(step, padded),
-        "packed": step,
         "grouped": stepping(job, TOGETHER),
     }
     seconds = {name: len(APART) * value for name, value in race(for_an_image, 3).items()}
@@ -120,8 +119,7 @@ def ladder(job: Job) -> Iterator[list[str]]:
         "+ feature cache, once it is warm": ("cache", "none", "exp"),
         "+ logits at supervised positions": ("cache", "none", "logits"),
         "+ last layer's MLP at supervised positions": ("cache", "none", "last layer"),
-        "+ no padding, and text before the image once": ("cache", "none", "packed"),
-        "+ `--group-by-image`": ("cache", "none", "grouped"),
+        "+ shared prefixes once, with `--group-by-image`": ("cache", "none", "grouped"),
     }.items():
         cells = [seconds[stage] for stage in stages]
         yield [name, *(f"{value:.2f}" for value in (*cells, sum(cells)))]

@@ -12,8 +12,8 @@ from mlx_stable.models.base import Model, Row
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.pipeline.tokens import TokenizedRow
 
-_WORTH_PACKING = 0.97
-"""Packing adds gathers around attention, so it has to remove at least this much of the grid."""
+_WORTH_PACKING = 0.9
+"""Packing adds gathers around attention, which cost more than they save if it keeps more of the grid."""
 _WORTH_SPLITTING = 0.15
 _LEADER_STEP = 32
 TARGET_STEP = 32
