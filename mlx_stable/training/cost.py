@@ -17,6 +17,8 @@ _MARGIN = 1.15
 _ADAPTER_COPIES = 14
 """Weights, two moments and the gradient, each old and new, with the kept weights and AdamW's temporaries."""
 _LOGIT_COPIES = 5
+_CHUNKS_AT_ONCE = 3
+"""MLX allocates for the work that it has queued, ahead of the chunk that is running."""
 _TOWER_ACTIVATIONS = 40
 """Vectors of the tower's width that one of its layers holds for a patch."""
 
@@ -55,7 +57,7 @@ class StepCost:
         features = 4 * self.images * self.tower.features * self._width if self.tower else 0
         layers = self._layer_bytes
         kept = 2 * 4 * self.tokens * self._width * len(layers) + max(layers) if recompute else sum(layers)
-        scored = min(rows * self.supervised, chunk_tokens(vocabulary))
+        scored = min(rows * self.supervised, _CHUNKS_AT_ONCE * chunk_tokens(vocabulary))
         scored = scored if self.model.has_fast_paths else rows * self.tokens
         step = rows * (kept + max(layers)) + _LOGIT_COPIES * 4 * scored * vocabulary
         tower = self._tower_layer_bytes()

@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx_stable.models import ops
 from mlx_stable.models.precision import Block
 
-CHUNK_LOGITS = 2**24
+CHUNK_LOGITS = 2**23
 _MIN_CHUNK_TOKENS = 32
 _PROBABILITY_SCALE = 1024.0
 """Most of a large vocabulary's probabilities would underflow in float16 on the way back through the head."""
