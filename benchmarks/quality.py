@@ -3,6 +3,8 @@
 import argparse
 import csv
 import json
+from collections import Counter
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -93,20 +95,26 @@ def preference(data: Path, output: Path) -> None:
 
 
 def float16(data: Path, output: Path) -> None:
-    """One photo, since a CPU is very slow in half precision."""
-    rows, lines = [{"image": image, "label": label} for image, label in trash_photos(data, 1)], []
-    for dtype in ("float32", "float16"):
+    """One image in each run, since a CPU is very slow in half precision."""
+    scans = json.loads((data.parent / "vqa-rad/train.json").read_text())
+    name = next(name for name, count in Counter(row["image_name"] for row in scans).items() if count == 10)
+    ((photo, label),) = trash_photos(data, 1)
+    runs = {
+        "two new VQA-RAD questions a step": {
+            "dataset": [row for row in scans if row["image_name"] == name],
+            "image_root": data.parent / "vqa-rad",
+            "batch_size": 2,
+        },
+        "one TrashNet photo, repeated": {
+            "dataset": [{"image": photo, "label": label}],
+            "prompt": TRASH_PROMPT,
+        },
+    }
+    lines = []
+    for (title, options), dtype in product(runs.items(), ("float32", "float16")):
         log: list[dict[str, Any]] = []
-        mlx_stable.train(
-            **USUAL,
-            dataset=rows,
-            prompt=TRASH_PROMPT,
-            dtype=dtype,
-            steps=5,
-            output_path=output / dtype,
-            callbacks=[log.append],
-        )
-        lines.append([dtype, *(f"{line['loss']:.4f}" for line in log if "step" in line)])
+        mlx_stable.train(**USUAL, **options, dtype=dtype, steps=5, output_path=output, callbacks=[log.append])
+        lines.append([f"{title}, {dtype}", *(f"{line['loss']:.3f}" for line in log if "step" in line)])
     common.show(["loss at step", *"12345"], lines)
 
 
@@ -114,7 +122,7 @@ def main() -> None:
     cases = {case.__name__: case for case in (labels, agreement, preference, float16)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
-    parser.add_argument("data", type=Path, help="a folder with trashnet/")
+    parser.add_argument("data", type=Path, help="a folder with trashnet/ and vqa-rad/")
     parser.add_argument("output", type=Path, help="a folder for the runs")
     arguments = parser.parse_args()
     cases[arguments.case](arguments.data.resolve() / "trashnet", arguments.output)

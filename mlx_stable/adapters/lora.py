@@ -67,13 +67,18 @@ class LoraLinear(nn.Module):
         return self.linear.weight
 
     def __call__(self, x: mx.array) -> mx.array:
-        base, wide = self.linear(x), x.astype(mx.float32)
+        wide = x.astype(mx.float32)
         # An explicit key gives the same mask on a recomputation, a retry and a resumed run.
         if self._dropout_key is not None:
             kept = mx.random.bernoulli(1 - self.dropout, x.shape, key=self._dropout_key)
             wide = wide * kept / (1 - self.dropout)
-        adapted = mx.addmm(base.astype(mx.float32), self.scale * (wide @ self.lora_a), self.lora_b)
-        return self.rescale(adapted).astype(base.dtype)
+        low, linear = self.scale * (wide @ self.lora_a), self.linear
+        if type(linear) is nn.Linear and "m" not in self and x.dtype == linear.weight.dtype != mx.float32:
+            # Added inside the product. An already rounded one would swallow a young adapter's small update.
+            update = low @ self.lora_b + linear.get("bias", 0)
+            return mx.addmm(update.astype(x.dtype), x, linear.weight.T)
+        base = linear(x)
+        return self.rescale(mx.addmm(base.astype(mx.float32), low, self.lora_b)).astype(base.dtype)
 
     def rescale(self, adapted: mx.array) -> mx.array:
         return adapted

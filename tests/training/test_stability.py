@@ -1,12 +1,14 @@
 """Each fault, shown in a naive twin and absent from ours."""
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx.optimizers import AdamW
 from safetensors.numpy import load_file
 
 from mlx_stable import UnstableTrainingError
+from mlx_stable.adapters.lora import LoraLinear, LoraSpec
 from mlx_stable.pipeline.batch import collate
 from mlx_stable.pipeline.generation import generate
 from mlx_stable.training import guard, loop, scoring
@@ -251,3 +253,20 @@ def test_detect_anomaly_logs_activations_and_changes_no_loss(train):
     train(steps=2, output_path="plain")
     assert all(line["largest_activation"] > 0 for line in updates("run"))
     assert_close(losses("run"), losses("plain"), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16])
+def test_an_update_smaller_than_the_outputs_spacing_survives_half_precision(dtype):
+    mx.random.seed(0)
+    linear, size = nn.Linear(256, 256, bias=False), mx.finfo(dtype).eps / 20
+    linear.set_dtype(dtype)
+    layer, x = LoraLinear(linear, LoraSpec(1, 1, 0, ())), mx.random.normal((256, 256)).astype(dtype)
+    x[:, 0] = 1
+    layer.lora_a, layer.lora_b = mx.eye(256, 1), mx.full((1, 256), size)
+
+    def kept(output):
+        assert output.dtype == dtype
+        return float((output.astype(mx.float32) - linear(x)).mean()) / size
+
+    assert kept((linear(x).astype(mx.float32) + size).astype(dtype)) < 0.5
+    assert kept(layer(x)) == pytest.approx(1, abs=0.05)
