@@ -53,7 +53,7 @@ def agreement(data: Path, output: Path) -> None:
 
 
 def preference(data: Path, output: Path) -> None:
-    """The right label against a wrong one, on 104 photos for one epoch."""
+    """The right label against a wrong one, on 104 photos with the defaults."""
 
     def pairs(photos: list[tuple[Path, str]]) -> list[dict[str, Any]]:
         wrong = [
@@ -76,7 +76,6 @@ def preference(data: Path, output: Path) -> None:
             dataset=pairs(trash_photos(data, 104)),
             validation_dataset=pairs(held_out),
             objective=objective,
-            epochs=1,
             samples=0,
             output_path=output / objective,
             callbacks=[log.append],
@@ -91,7 +90,7 @@ def preference(data: Path, output: Path) -> None:
                 ),
             ]
         )
-    common.show(["validation reward accuracy", "before", "after"], lines)
+    common.show(["validation reward accuracy", "before", "epoch 1", "epoch 2", "epoch 3"], lines)
 
 
 def float16(data: Path, output: Path) -> None:
