@@ -106,7 +106,8 @@ def _advice(job: Job, slowest: str) -> str:
         ((rows["tiles"] > rows["images"]).any(), "Pass --no-image-splitting, for one tile an image."),
         (
             is_tower,
-            "Lower --max-image-size if the model's images vary in size. A second run skips this stage.",
+            "The vision tower takes longest. A later run with the feature cache skips it. Lowering "
+            "--max-image-size shortens it, unless the model resizes every image to one size.",
         ),
         (
             shares_images and not options.group_by_image,

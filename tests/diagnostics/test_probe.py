@@ -87,6 +87,11 @@ def test_a_heavy_tower_without_the_cache_is_told_to_use_it(probe, costs):
     assert "--no-feature-cache" in result["advice"]
 
 
+def test_a_heavy_tower_with_the_cache_is_named(probe, costs):
+    costs["tower"] = 1
+    assert "vision tower" in probe(no_image_splitting=True)["advice"]
+
+
 def test_a_margin_within_the_noise_is_called_that(probe, costs, monkeypatch):
     read, prices = images.read_bytes, iter([0.005] * 24 + [0.03] * 999)
     monkeypatch.setattr(images, "read_bytes", lambda source: costs.update(read=next(prices)) or read(source))
