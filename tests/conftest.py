@@ -11,6 +11,8 @@ from hypothesis import settings  # noqa: E402
 import mlx_stable  # noqa: E402 - before MLX, for its BLAS
 from tests import helpers, tiny  # noqa: E402
 
+import mlx.core as mx  # noqa: E402  # isort: skip
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
@@ -19,6 +21,11 @@ settings.load_profile("seeded")
 def private_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def seeded_mlx():
+    mx.random.seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -35,6 +35,9 @@ def load_weights(
     if model.has_fast_paths and model.text["tie_word_embeddings"] and (head := model.find(model.head_path)):
         head.update(model.embedding.parameters())  # Casting made two copies.
     model.module.freeze()
+    # Each layer's unused random start lengthens a lazy chain of keys. After many loads in one process,
+    # differentiating through any later draw would overflow MLX's stack.
+    mx.eval(mx.random.state)
     return model
 
 

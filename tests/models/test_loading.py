@@ -1,3 +1,4 @@
+import io
 import shutil
 
 import mlx.core as mx
@@ -178,3 +179,14 @@ def test_broken_processor_settings_are_explained(smol, tmp_path):
     edit_json(path / "preprocessor_config.json", lambda settings: settings.update(max_image_size=512))
     with pytest.raises(InputError, match="processor settings"):
         make_job(model_path=path, dataset=mixed_rows())
+
+
+def test_loading_leaves_no_pending_draws_in_mlxs_random_state(smol):
+    def graph_of_a_draw():
+        mx.export_to_dot(graph := io.StringIO(), mx.random.normal((1,)))
+        return graph.getvalue().count("RandomBits")
+
+    mx.random.seed(0)
+    fresh = graph_of_a_draw()
+    load_weights(ModelFolder.open(str(smol.path)), "float32")
+    assert graph_of_a_draw() == fresh > 0
