@@ -31,7 +31,10 @@ def test_a_batch_of_4_equals_4_accumulated_rows_of_unequal_length(models, train,
     train(output_path="parts", batch_size=1, gradient_accumulation_steps=4, **usual)
     for key in ("loss", "grad_norm", "tokens"):
         assert_close(*([line[key] for line in updates(run)] for run in ("whole", "parts")))
-    assert_close(adapter_vector("whole"), adapter_vector("parts"))
+    saved = (f"{run}/checkpoints/step-0000003/optimizer.safetensors" for run in ("whole", "parts"))
+    assert_close(*(np.array(mx.load(file)["first_moment"]) for file in saved), 2e-5)
+    # A mean, since AdamW magnifies the rounding of the odd gradient that is as small as its epsilon.
+    assert np.abs(adapter_vector("whole") - adapter_vector("parts")).mean() < 1e-6
 
 
 @pytest.mark.parametrize("name", ["idefics3", "mllama"])
