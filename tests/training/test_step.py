@@ -27,13 +27,15 @@ from tests.helpers import (
 @pytest.mark.parametrize("name", ["idefics3", "mllama"])
 def test_a_batch_of_4_equals_4_accumulated_rows_of_unequal_length(models, train, name):
     usual = {"model_path": models(name).path, "dataset": mixed_rows(), "steps": 3, "learning_rate": 1e-3}
+    # AdamW magnifies the rounding of a gradient as small as its epsilon. Seed 0 has one, and this has none.
+    usual["seed"] = 1
     train(output_path="whole", batch_size=4, **usual)
     train(output_path="parts", batch_size=1, gradient_accumulation_steps=4, **usual)
     for key in ("loss", "grad_norm", "tokens"):
         assert_close(*([line[key] for line in updates(run)] for run in ("whole", "parts")))
     saved = (f"{run}/checkpoints/step-0000003/optimizer.safetensors" for run in ("whole", "parts"))
     assert_close(*(np.array(mx.load(file)["first_moment"]) for file in saved), 2e-5)
-    # A mean, since AdamW magnifies the rounding of the odd gradient that is as small as its epsilon.
+    assert_close(adapter_vector("whole"), adapter_vector("parts"))
     assert np.abs(adapter_vector("whole") - adapter_vector("parts")).mean() < 1e-6
 
 
