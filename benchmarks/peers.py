@@ -125,6 +125,15 @@ def trash_photos(folder: Path, count: int) -> list[tuple[Path, str]]:
     return [(folder / row["image"], row["label"]) for row in rows[:: len(rows) // count][:count]]
 
 
+def scan_questions(folder: Path, scans: int) -> list[dict[str, Any]]:
+    """The rows of VQA-RAD's first images that have the median number of questions."""
+    rows = json.loads((folder / "train.json").read_text())
+    counts = Counter(row["image_name"] for row in rows)
+    usual = median_low(counts.values())
+    names = [name for name, count in counts.items() if count == usual][:scans]
+    return [row for row in rows if row["image_name"] in names]
+
+
 def whole_commands(bench: Bench, arguments: argparse.Namespace) -> Iterator[list[str]]:
     if {"trashnet", "once"} & set(arguments.only):
         photos = trash_photos(arguments.data / "trashnet", arguments.photos)
@@ -137,11 +146,8 @@ def whole_commands(bench: Bench, arguments: argparse.Namespace) -> Iterator[list
         yield line(f"TrashNet, {len(photos)} photos, 3 epochs, empty cache", cold, peers)
         yield line("the same, run again", warm, peers)
     if "vqa-rad" in arguments.only:
-        rows = json.loads((arguments.data / "vqa-rad/train.json").read_text())
-        counts = Counter(row["image_name"] for row in rows)
-        usual = median_low(counts.values())
-        names = [name for name, count in counts.items() if count == usual][: arguments.scans]
-        rows = [row for row in rows if row["image_name"] in names]
+        rows = scan_questions(arguments.data / "vqa-rad", arguments.scans)
+        names = {row["image_name"] for row in rows}
         rows = rows[: len(rows) // 4 * 4]  # mlx-vlm drops a short last batch.
         chats = (
             chat(arguments.data / "vqa-rad/images" / r["image_name"], r["question"], str(r["answer"]))

@@ -3,7 +3,6 @@
 import argparse
 import csv
 import json
-from collections import Counter
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from benchmarks import common  # isort: skip - before MLX, for its BLAS
 
 import mlx_stable
 from benchmarks.common import MODEL, TRASH_PROMPT
-from benchmarks.peers import trash_photos
+from benchmarks.peers import scan_questions, trash_photos
 from mlx_stable.config import Options
 from mlx_stable.diagnostics.text_scores import matches
 
@@ -95,12 +94,10 @@ def preference(data: Path, output: Path) -> None:
 
 def float16(data: Path, output: Path) -> None:
     """One image in each run, since a CPU is very slow in half precision."""
-    scans = json.loads((data.parent / "vqa-rad/train.json").read_text())
-    name = next(name for name, count in Counter(row["image_name"] for row in scans).items() if count == 10)
     ((photo, label),) = trash_photos(data, 1)
     runs = {
         "two new VQA-RAD questions a step": {
-            "dataset": [row for row in scans if row["image_name"] == name],
+            "dataset": scan_questions(data.parent / "vqa-rad", 1),
             "image_root": data.parent / "vqa-rad",
             "batch_size": 2,
         },

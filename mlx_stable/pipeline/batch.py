@@ -69,7 +69,7 @@ def collate(
     `answers` marks which of those belong to each sequence's answer. With `bucket`, sizes are padded to a
     bounded set of shapes, for a compiled step.
     """
-    fit, rows = round_up if bucket else int, batch.sequences
+    rows = batch.sequences
     scored = [np.flatnonzero(row.supervised) for row in rows]
     # Whatever follows the last supervised token cannot affect the loss.
     lengths = [
@@ -77,7 +77,8 @@ def collate(
         for row, at in zip(rows, scored, strict=True)
     ]
     sequences = batch.model_rows(model, lengths, recompute)
-    width = fit(max(len(sequence.token_ids) for sequence in sequences))
+    longest = max(len(sequence.token_ids) for sequence in sequences)
+    width = round_up(longest) if bucket else longest
     sources, packed = np.arange(len(rows) * width, dtype=np.int32).reshape(-1, width), None
     if pack and model.has_fast_paths:
         shared, cells = _pack(model, rows, scored, lengths, width)

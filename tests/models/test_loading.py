@@ -186,7 +186,6 @@ def test_loading_leaves_no_pending_draws_in_mlxs_random_state(smol):
         mx.export_to_dot(graph := io.StringIO(), mx.random.normal((1,)))
         return graph.getvalue().count("RandomBits")
 
-    mx.random.seed(0)
     fresh = graph_of_a_draw()
     load_weights(ModelFolder.open(str(smol.path)), "float32")
     assert graph_of_a_draw() == fresh > 0

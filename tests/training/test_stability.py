@@ -257,7 +257,6 @@ def test_detect_anomaly_logs_activations_and_changes_no_loss(train):
 
 @pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16])
 def test_an_update_smaller_than_the_outputs_spacing_survives_half_precision(dtype):
-    mx.random.seed(0)
     linear, size = nn.Linear(256, 256, bias=False), mx.finfo(dtype).eps / 20
     linear.set_dtype(dtype)
     layer, x = LoraLinear(linear, LoraSpec(1, 1, 0, ())), mx.random.normal((256, 256)).astype(dtype)
