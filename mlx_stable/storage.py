@@ -1,9 +1,11 @@
 """Files that are whole or absent, and the hash that identifies content."""
 
+import fcntl
 import json
 import os
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,30 +16,47 @@ from mlx_stable.errors import InputError
 PARTIAL_SUFFIX = ".partial"
 
 
+def scratch_path(folder: Path) -> Path:
+    return folder / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+
+
 def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
     """Replace `path` in one step. With `durable`, the content is on disk before the name is."""
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    partial = scratch_path(path.parent)
     try:
         with partial.open("wb") as file:
             file.write(content)
             if durable:
                 file.flush()
-                os.fsync(file.fileno())
+                flush_to_disk(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
+def flush_to_disk(descriptor: int) -> None:
+    # On macOS, fsync stops at the drive's own cache. Network volumes refuse the call that goes further.
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, full_sync)
+            return
+    os.fsync(descriptor)
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        flush_to_disk(descriptor)
     finally:
         os.close(descriptor)
 
 
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(value, indent=2, allow_nan=False).encode() + b"\n"
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+    write_atomically(path, json_bytes(value))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 from mlx.utils import tree_flatten
 
-from mlx_stable import storage
+from mlx_stable import ownership, storage
 from mlx_stable.adapters import peft
 from mlx_stable.adapters.lora import LINEARS, Adapter, LoraSpec
 from mlx_stable.errors import InputError, UnstableTrainingError
@@ -25,8 +25,8 @@ _WRONG_MODEL = "Load the adapter with the model that it was trained on."
 
 
 def save_adapter(folder: Path, adapter: Adapter, weights: mx.array, provenance: dict[str, Any]) -> None:
-    """`provenance` goes into the config: the base model and the settings that training used."""
-    if not mx.isfinite(weights).all():
+    """`provenance` goes into the config. No work goes to the device, which may be what has failed."""
+    if not np.isfinite(vector := np.array(weights)).all():
         raise UnstableTrainingError(f"The adapter has non-finite weights, so it was not written to {folder}.")
     spec = adapter.spec
     config = {
@@ -43,9 +43,11 @@ def save_adapter(folder: Path, adapter: Adapter, weights: mx.array, provenance: 
         "use_rslora": spec.rslora,
         "whole_weights": spec.whole,
     }
-    storage.write_json(folder / CONFIG_FILE, config | provenance)
-    matrices = {name: np.array(matrix) for name, matrix in adapter.split(weights).items()}
-    storage.write_atomically(folder / WEIGHTS_FILE, safetensors.numpy.save(matrices, {"format": "mlx"}))
+    ownership.require_replaceable([folder / WEIGHTS_FILE])
+    ownership.write(folder / CONFIG_FILE, storage.json_bytes(config | provenance))
+    ownership.write(
+        folder / WEIGHTS_FILE, safetensors.numpy.save(adapter.matrices(vector), {"format": "mlx"})
+    )
 
 
 @dataclass(frozen=True)

@@ -142,7 +142,7 @@ class Adapter:
     def initial_weights(self, seed: int) -> mx.array:
         """PEFT's initialisation: A is uniform and B is zero, so training starts from the base model."""
         random = np.random.default_rng(seed)
-        matrices = {name: np.array(matrix) for name, matrix in self.split(self.neutral_weights).items()}
+        matrices = self.matrices(self.neutral_weights)
         for name, shape in self.shapes.items():
             if name.endswith(".lora_a"):
                 matrices[name] = random.uniform(-1, 1, shape) / math.sqrt(shape[0])
@@ -161,6 +161,11 @@ class Adapter:
 
     def split(self, vector: mx.array) -> dict[str, mx.array]:
         pieces = zip(self.shapes.items(), mx.split(vector, self._boundaries), strict=True)
+        return {name: piece.reshape(shape) for (name, shape), piece in pieces}
+
+    def matrices(self, vector: mx.array | np.ndarray) -> dict[str, np.ndarray]:
+        """`split`, on the host."""
+        pieces = zip(self.shapes.items(), np.split(np.array(vector), self._boundaries), strict=True)
         return {name: piece.reshape(shape) for (name, shape), piece in pieces}
 
     def install(self, weights: mx.array) -> None:

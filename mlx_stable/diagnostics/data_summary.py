@@ -1,16 +1,18 @@
 """What `check` says about a data set."""
 
+import io
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from rich.text import Text
 
-from mlx_stable import console
+from mlx_stable import console, ownership
 from mlx_stable.data import images
-from mlx_stable.errors import InputError
+from mlx_stable.errors import BadRow, InputError
 from mlx_stable.pipeline.split import Split
 from mlx_stable.pipeline.vetting import VettedData, list_problems
 
@@ -114,11 +116,21 @@ def write_previews(data: VettedData, folder: Path) -> None:
             used.add(row)
             with examples.blaming(index):
                 for number, source in enumerate(examples[index].images, 1):
-                    picture = Image.fromarray(images.decode(images.read_bytes(source), source.label))
+                    pixels = images.decode(images.read_bytes(source), source.label)
                     try:
                         target.mkdir(parents=True, exist_ok=True)
-                        picture.save(target / f"{name}-{number}.png", compress_level=1)
+                        _write_preview(target / f"{name}-{number}.png", pixels)
                     except OSError as error:
                         raise InputError(
                             f"Cannot write to {target}: {error}. Choose another --preview."
                         ) from error
+
+
+def _write_preview(path: Path, pixels: np.ndarray) -> None:
+    with suppress(OSError, BadRow):  # Whoever wrote it, a file that shows the same picture serves as it is.
+        if np.array_equal(images.decode(path.read_bytes(), ""), pixels):
+            return
+    signature, buffer = PngImagePlugin.PngInfo(), io.BytesIO()
+    signature.add_text(*ownership.PREVIEW_SIGNATURE)
+    Image.fromarray(pixels).save(buffer, "PNG", compress_level=1, pnginfo=signature)
+    ownership.write(path, buffer.getvalue(), durable=False, option="--preview")

@@ -5,7 +5,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import console, storage
+from mlx_stable import console, ownership
 from mlx_stable.config import Options
 from mlx_stable.diagnostics import report, text_scores
 from mlx_stable.errors import InputError
@@ -26,10 +26,11 @@ Table = tuple[list[str], list[list[object]]]
 def evaluate(options: Options, output: Path) -> dict[str, Any]:
     if options.batch_size == "auto":
         raise InputError("--batch-size auto plans a training step. Give a number.")
-    if (output / RUN_FILE).exists():
+    if ownership.is_ours(output / RUN_FILE):
         raise InputError(
             f"{output} holds a run, whose report this would replace. Choose another --output-path."
         )
+    ownership.require_replaceable([output / PREDICTIONS_FILE, output / REPORT_FILE])
     if console.launched_rank() is not None:
         raise InputError("eval runs on one machine. Start it without mlx.launch.")
     bench, ranks = Workbench.prepare(options, date.today(), "score"), Ranks(options.peer_timeout)
@@ -111,7 +112,7 @@ def _write(
         labelled = {_LABELS[side]: answer for side, answer in given.items()}
         cards.append(report.Card(last.index, last.row, last.question, last.expected, labelled))
     try:
-        storage.write_atomically(output / PREDICTIONS_FILE, "".join(lines).encode())
+        ownership.write(output / PREDICTIONS_FILE, "".join(lines).encode())
     except OSError as error:
         raise InputError(
             f"Cannot write to {output}: {error.strerror}. Choose another --output-path."

@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image
 
-from mlx_stable import console, storage
+from mlx_stable import console, ownership
 from mlx_stable.data import images
 from mlx_stable.data.dataset import Examples
 from mlx_stable.diagnostics.charts import Series, chart
@@ -86,7 +86,7 @@ def page(title: str, *sections: str) -> str:
 
 def write(path: Path, html: str) -> None:
     try:
-        storage.write_atomically(path, html.encode(), durable=False)
+        ownership.write(path, html.encode(), durable=False)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -11,10 +12,11 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlx_stable import console, storage
+from mlx_stable import console, ownership, storage
 from mlx_stable.models.precision import DTYPES
 
 _SUFFIX = ".features"
+_ENTRY = re.compile("[0-9a-f]{32}" + re.escape(_SUFFIX))
 _FREE_SPACE_RESERVE = 2 * 10**9
 """Left free for checkpoints and the system."""
 _CHECKSUM_LENGTH = 32
@@ -51,10 +53,10 @@ class FeatureCache:
             for path in folder.iterdir():
                 with suppress(OSError):
                     status = path.stat()
-                    if path.suffix == _SUFFIX:
+                    if _ENTRY.fullmatch(path.name):
                         self._evictable.append((status.st_mtime_ns, status.st_size, path))
                     elif path.suffix == storage.PARTIAL_SUFFIX and status.st_mtime < time.time() - 3600:
-                        path.unlink()
+                        ownership.remove([path])
         self._evictable.sort(reverse=True)
         self._size = sum(size for _, size, _ in self._evictable)
         self._make_room(0)
@@ -93,6 +95,7 @@ class FeatureCache:
                 self._stop("is on a nearly full disk", "Free some space, or move --cache-dir")
             else:
                 # The checksum catches a write lost to a power cut, so there is no need to wait for the disk.
+                # Only a damaged entry can hold this name, which is a hash of our own.
                 storage.write_atomically(
                     self._folder / (key + _SUFFIX), storage.digest(body).encode() + body, durable=False
                 )
@@ -106,7 +109,7 @@ class FeatureCache:
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime_ns != modified:
                     continue
-                path.unlink()
+                ownership.remove([path])
             self._size -= freed
         return self._size + size <= self._capacity
 

@@ -1,9 +1,6 @@
 """Writes an export beside its destination, reads it back, compares logits, and only then renames it."""
 
 import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +8,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from mlx_stable import console, storage
+from mlx_stable import console, ownership, storage
 from mlx_stable.adapters import files, peft
 from mlx_stable.adapters.files import SavedAdapter
 from mlx_stable.adapters.lora import Adapter
@@ -24,18 +21,18 @@ from mlx_stable.models.loading import load_weights
 from mlx_stable.pipeline.sample import sample_row
 from mlx_stable.shipping import merge
 from mlx_stable.shipping.card import model_card
+from mlx_stable.shipping.destination import CARD_FILE, require_free, staging
 
 ROUNDING_ALLOWED = 0.1
 """Of the adapter's own effect on the logits. A merge that errs by more has not preserved it."""
 _FLOAT32_NOISE = 1e-5
-_CARD = "README.md"
 
 
 def export(options: Options, destination: Path) -> dict[str, Any]:
     options.require("adapter_path", "model_path", "format")
     saved = SavedAdapter.open(str(options.adapter_path))
     folder = ModelFolder.open(str(options.model_path), options.trust_remote_code)
-    _require_free(destination, options.overwrite, [folder.path, saved.weights_path])
+    require_free(destination, options.overwrite, [folder.path, saved.weights_path])
     if options.format != "merged" and not folder.family.has_fast_paths:
         raise InputError(f"--format {options.format} needs a family in docs/models.md. Use --format merged.")
     if options.format == "peft" and options.merged_precision != "auto":
@@ -48,9 +45,9 @@ def export(options: Options, destination: Path) -> dict[str, Any]:
     effect = float(np.abs(expected - base).mean())
 
     attempts: dict[str, float] = {}
-    with _staging(destination) as staged:
+    with staging(destination) as staged:
         for precision in _precisions(options, model, adapter):
-            shutil.rmtree(staged, ignore_errors=True)
+            ownership.remove([staged])
             staged.mkdir()
             if options.format == "peft":
                 _write_peft(staged, saved, model, adapter, folder.name)
@@ -76,7 +73,7 @@ def export(options: Options, destination: Path) -> dict[str, Any]:
             )
         difference = float(errors.max())
         card = model_card(str(options.format), folder.name, adapter.spec, saved.settings, difference)
-        (staged / _CARD).write_text(card, encoding="utf-8")
+        (staged / CARD_FILE).write_text(card, encoding="utf-8")
     if saved.quantization and options.format == "peft":
         console.warn(
             "The adapter was trained on a quantized model. On 16-bit weights its logits will differ a little."
@@ -116,39 +113,6 @@ def _write_peft(target: Path, saved: SavedAdapter, model: Model, adapter: Adapte
         shutil.copyfile(saved.weights_path.with_name(files.CONFIG_FILE), target / files.CONFIG_FILE)
         return
     rename = partial(names.to_transformers, type(model))
-    matrices = {name: np.array(matrix) for name, matrix in adapter.split(adapter.installed).items()}
+    matrices = adapter.matrices(adapter.installed)
     safetensors.numpy.save_file(peft.to_peft(matrices, rename), target / peft.WEIGHTS_FILE, {"format": "pt"})
     storage.write_json(target / files.CONFIG_FILE, peft.make_config(adapter.spec, rename, base_model))
-
-
-def _require_free(destination: Path, overwrite: bool, sources: list[Path]) -> None:
-    if any(source.resolve().is_relative_to(destination.resolve()) for source in sources):
-        raise InputError(f"{destination} holds the model or the adapter. Choose another --output-path.")
-    if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
-        return
-    card = destination / _CARD
-    if not (card.is_file() and "Exported by mlx_stable" in card.read_text(errors="replace")):
-        raise InputError(f"{destination} exists, and is not an earlier export. Choose another --output-path.")
-    if not overwrite:
-        raise InputError(f"{destination} holds an export. Pass --overwrite to replace it.")
-
-
-@contextmanager
-def _staging(destination: Path) -> Iterator[Path]:
-    destination = destination.resolve()
-    staged, old = (destination.with_name(f".{uuid.uuid4().hex}{storage.PARTIAL_SUFFIX}") for _ in range(2))
-    try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        yield staged
-        for file in [*staged.iterdir(), staged]:
-            storage.sync(file)
-        if destination.exists():
-            destination.rename(old)
-        staged.rename(destination)
-        shutil.rmtree(old, ignore_errors=True)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"Cannot write {destination}: {error}. Make room, or choose another --output-path."
-        ) from error
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)

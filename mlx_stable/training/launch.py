@@ -7,7 +7,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import config, storage
+from mlx_stable import config, ownership, storage
 from mlx_stable.adapters.inherit import with_adapter
 from mlx_stable.errors import InputError
 from mlx_stable.training import host, manifest, run_folder
@@ -51,7 +51,7 @@ def train(given: dict[str, Any], watchers: Watchers) -> dict[str, Any]:
             with folder.writing():
                 if saved is None:  # Only now, with every input accepted, does an older run make way.
                     folder.clear()
-                    storage.write_json(folder.path / run_folder.RUN_FILE, current)
+                    ownership.write(folder.path / run_folder.RUN_FILE, storage.json_bytes(current))
                 state, log_bytes = output.checkpoints.load_latest() or (state, 0)
                 folder.cut_log(log_bytes)
             callbacks = [folder.log, *stack.enter_context(watchers(job, folder))]

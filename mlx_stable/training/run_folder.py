@@ -3,22 +3,21 @@
 import fcntl
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import storage
+from mlx_stable import ownership, storage
 from mlx_stable.adapters import files
 from mlx_stable.errors import InputError
+from mlx_stable.training import checkpoints
 
 RUN_FILE = "run.json"
 LOG_FILE = "metrics.jsonl"
 REPORT_FILE = "report.html"
 CHECKPOINTS = "checkpoints"
-# Checkpoints first: if removal is cut short, none may outlive the run.json that describes them.
-_OWN_ENTRIES = (CHECKPOINTS, files.WEIGHTS_FILE, files.CONFIG_FILE, LOG_FILE, REPORT_FILE, RUN_FILE)
+_OWN_FILES = (files.WEIGHTS_FILE, files.CONFIG_FILE, LOG_FILE, REPORT_FILE, RUN_FILE)
 _DERIVED = ("tensorboard/events.out.tfevents.*", "eval/predictions.jsonl", f"eval/{REPORT_FILE}")
 """These would be taken for the next run's."""
 
@@ -29,20 +28,17 @@ class RunFolder:
 
     @property
     def holds_a_run(self) -> bool:
-        return any((self.path / name).exists() for name in _OWN_ENTRIES)
+        own = (self.path / name for name in _OWN_FILES)
+        return any(map(ownership.is_ours, own)) or bool(checkpoints.saved(self.path / CHECKPOINTS))
 
     def clear(self) -> None:
         """Remove what a run wrote, and nothing else that the user keeps here."""
-        derived = [path for pattern in _DERIVED for path in self.path.glob(pattern)] * self.holds_a_run
-        for entry in [
-            *derived,
-            *(self.path / name for name in _OWN_ENTRIES),
-            *self.path.glob(f".*{storage.PARTIAL_SUFFIX}"),
-        ]:
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.rmtree(entry)
-            else:
-                entry.unlink(missing_ok=True)
+        if self.holds_a_run:
+            ownership.remove(path for pattern in _DERIVED for path in self.path.glob(pattern))
+        # Checkpoints first: if removal is cut short, none may outlive the run.json that describes them.
+        checkpoints.remove_all(self.path / CHECKPOINTS)
+        ownership.remove(self.path / name for name in _OWN_FILES)
+        ownership.remove_scratch(self.path)
 
     def log(self, record: dict[str, Any]) -> None:
         with self.writing(), (self.path / LOG_FILE).open("a") as file:
@@ -59,7 +55,7 @@ class RunFolder:
     def sync_log(self) -> int:
         """Put the log on disk, and return its length."""
         with (self.path / LOG_FILE).open("ab") as file:
-            os.fsync(file.fileno())
+            storage.flush_to_disk(file.fileno())
             return file.tell()
 
     def cut_log(self, length: int) -> None:
@@ -96,9 +92,10 @@ def claim(path: Path) -> Iterator[RunFolder]:
             raise InputError(
                 f"Another run is using {path}. Wait for it, or choose another --output-path."
             ) from None
+        ownership.require_replaceable(path / name for name in _OWN_FILES)
+        checkpoints.require_replaceable(path / CHECKPOINTS)
         yield RunFolder(path)
     finally:
         if is_new:
-            with suppress(OSError):  # Succeeds only if the run was refused before it wrote anything.
-                path.rmdir()
+            ownership.remove_if_empty(path)  # The run was refused before it wrote anything.
         os.close(descriptor)
