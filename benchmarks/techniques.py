@@ -155,7 +155,7 @@ def side_measurements(job: Job) -> Iterator[list[str]]:
     def guarded() -> None:
         parameters, _, applied = job.step.optimizer.apply(state.parameters, gradient * 0.5, mx.array(1.0), 1)
         mx.eval(*parameters, applied)
-        guard._accept(outcome)
+        guard._accept(outcome, False)
         guard.require_stable()
 
     bare = fastest(

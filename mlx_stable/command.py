@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from mlx_stable import config, console
-from mlx_stable.errors import InputError, Interrupted, UnstableTrainingError
+from mlx_stable.errors import InputError, Interrupted, UnstableTrainingError, stopping_signals
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def run(
     """Parse, call `action` with the flags, and turn its outcome into an exit status."""
     given = vars(parser.parse_args(argv))
     as_json = given.pop("json")
-    previous = signal.signal(signal.SIGTERM, _interrupt)
+    previous = {n: signal.signal(n, _interrupt) for n in stopping_signals() if n != signal.SIGINT}
     # The libraries' imports make millions of lasting objects, which the default would scan again and again.
     gc.set_threshold(50_000)
     try:
@@ -71,9 +71,10 @@ def run(
         console.note(str(stop))
         result = Result({"error": str(stop)}, 128 + stop.number)
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
     if as_json and console.is_leader():
-        print(json.dumps(result.summary, allow_nan=False))
+        print(json.dumps(result.summary, allow_nan=False), file=console.stdout.file)
     return result.status
 
 

@@ -37,6 +37,7 @@ class Options:
         "an adapter to start from or to use: ours, PEFT's, mlx-vlm's or mlx-lm's",
         neutral=True,
     )
+    all_rows: bool = _option("compute", False, "use every row, whichever ones --adapter-path's run held out")
     quantize: Literal[4, 8] | None = _option(
         "compute", None, "quantize the decoder to this many bits as it loads"
     )
@@ -130,6 +131,7 @@ class Options:
 
     output_path: str = _option("run", "adapters", "the folder to write", neutral=True)
     save_every: int = _option("run", 50, "updates between checkpoints", neutral=True, least=1)
+    save_minutes: float = _option("run", 10.0, "the most minutes between checkpoints", neutral=True, above=0)
     keep_checkpoints: int = _option("run", 3, "how many checkpoints to keep", neutral=True, least=1)
     resume: bool = _option("run", False, "continue the run in --output-path", neutral=True)
     overwrite: bool = _option("run", False, "replace the run in --output-path", neutral=True)

@@ -2,8 +2,11 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -20,10 +23,38 @@ def is_leader() -> bool:
     return not launched_rank()
 
 
-stderr = Console(
-    stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not is_leader()
-)
-stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not is_leader())
+class _Stream:
+    """A standard stream whose reader may go away, as with `| head` or a closed terminal. The work goes on."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        stream = getattr(sys, self._name)
+        # While a progress bar shows, rich puts a proxy here that prints through this very console.
+        return getattr(getattr(stream, "rich_proxied_file", stream), attribute)
+
+    def write(self, text: str) -> None:
+        try:
+            self.__getattr__("write")(text)
+            self.__getattr__("flush")()
+        except OSError:
+            # The libraries' own messages, and Python's last flush, must not fail either.
+            with suppress(OSError), Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), self.fileno())
+
+    def flush(self) -> None:
+        self.write("")
+
+
+def _console(name: str) -> Console:
+    stream: Any = _Stream(name)
+    return Console(
+        file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not is_leader()
+    )
+
+
+stderr, stdout = _console("stderr"), _console("stdout")
 
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 

@@ -20,6 +20,12 @@ class Interrupted(KeyboardInterrupt):
         self.number = number
 
 
+def stopping_signals() -> list[signal.Signals]:
+    """Under `nohup` a hang-up is inherited as ignored, and it stays so."""
+    heeds_hangup = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if heeds_hangup else [])]
+
+
 class BadRow(InputError):
     """The cause and fix for one row, raised where the file and row are not known."""
 

@@ -7,7 +7,17 @@ from typing import Any
 
 from mlx_stable import command, config
 
-GROUPS = ("model", "adapter_path", "quantize", "export", "output_path", "overwrite")
+GROUPS = (
+    "model",
+    "adapter_path",
+    "quantize",
+    "dataset",
+    "split",
+    "image_root",
+    "export",
+    "output_path",
+    "overwrite",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import safetensors.numpy
 from mlx.utils import tree_flatten
 
 from mlx_stable import ownership, storage
 from mlx_stable.adapters import peft
-from mlx_stable.adapters.lora import LINEARS, Adapter, LoraSpec
+from mlx_stable.adapters.lora import LINEARS, Adapter, LoraSpec, dense_weight
 from mlx_stable.errors import InputError, UnstableTrainingError
 from mlx_stable.models import names
 from mlx_stable.models.base import Model
@@ -100,7 +101,12 @@ class SavedAdapter:
     def attach(self, model: Model) -> tuple[Adapter, mx.array]:
         """Put the adapter on `model`. Returns it with its weights."""
         tensors = self._tensors(model)
+        ends = (f"{model.head_path}.", f"{model.decoder_path}.embed_tokens.")
+        if model.has_fast_paths and any(name.startswith(ends) for name in tensors):
+            model.untie_head()
         modules = dict(model.module.named_modules())
+        for name in [name for name in tensors if name.endswith(peft.BASE_COPY)]:
+            self._require_base_copy(name, tensors.pop(name), modules.get(name.removesuffix(peft.BASE_COPY)))
         parameters = dict(tree_flatten(model.module.parameters()))
         targets = {name.rpartition(".")[0] for name in tensors if name.endswith((".lora_a", ".lora_b"))}
         if "format_version" in self.config:  # Our own config lists what must be there.
@@ -119,10 +125,21 @@ class SavedAdapter:
         adapter.install(weights)
         return adapter, weights
 
+    def _require_base_copy(self, name: str, copy: np.ndarray, module: nn.Module | None) -> None:
+        if isinstance(module, LINEARS) and (own := np.array(dense_weight(module))).shape == copy.shape:
+            rounding = 0.2 if "scales" in module else 0.01
+            if np.linalg.norm(own - copy) <= rounding * np.linalg.norm(copy):
+                return
+        raise InputError(
+            f"{self.weights_path}: {name} is not the weight of a linear layer of this model. "
+            "Merge the adapter with PEFT, and use the merged model."
+        )
+
     def _tensors(self, model: Model) -> dict[str, np.ndarray]:
         tensors = _read(self.weights_path)
         if self.is_peft:
-            return {names.to_mlx(type(model), name): value for name, value in peft.from_peft(tensors).items()}
+            renamed = {names.to_mlx(type(model), name): v for name, v in peft.from_peft(tensors).items()}
+            return {name: value + model.weight_offset(name) for name, value in renamed.items()}
         # mlx-vlm's older adapters call the matrices A and B.
         return {
             re.sub(r"\.([AB])$", lambda m: f".lora_{m[1].lower()}", name): v for name, v in tensors.items()

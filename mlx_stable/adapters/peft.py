@@ -10,6 +10,8 @@ from mlx_stable.adapters.lora import LoraSpec
 from mlx_stable.errors import InputError
 
 WEIGHTS_FILE = "adapter_model.safetensors"
+BASE_COPY = ".base_layer.weight"
+"""Beside LoRA on the head, PEFT saves the frozen head itself."""
 _PREFIX = "base_model.model."
 _ENDINGS = {".lora_a": ".lora_A.weight", ".lora_b": ".lora_B.weight", ".m": ".lora_magnitude_vector"}
 _UNIMPLEMENTED = (

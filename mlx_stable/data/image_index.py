@@ -9,6 +9,7 @@ from pathlib import Path
 from mlx_stable import console, storage
 from mlx_stable.data import images
 from mlx_stable.data.example import ImageSource
+from mlx_stable.errors import BadRow
 
 _TABLE = "CREATE TABLE IF NOT EXISTS images (key TEXT PRIMARY KEY, digest TEXT, height INT, width INT)"
 
@@ -19,6 +20,17 @@ class CheckedImage:
     digest: str
     size: tuple[int, int]
     """Height and width, upright."""
+
+    def read(self) -> bytes:
+        """The bytes that `digest` describes, so that nothing is ever cached under another content's key."""
+        if storage.digest(content := images.read_bytes(self.source)) != self.digest:
+            raise self.changed()
+        return content
+
+    def changed(self) -> BadRow:
+        return BadRow(
+            f"{self.source.label} has changed since it was checked. Restore it, or start a new run."
+        )
 
 
 class ImageIndex:

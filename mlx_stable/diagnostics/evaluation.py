@@ -62,14 +62,30 @@ def evaluate(options: Options, output: Path) -> dict[str, Any]:
             scores[side] = {"loss": None} | losses | text_scores.score(pairs)
 
     tables = {"Scores": _score_table(scores)} | _confusion_tables(scores)
-    _write(bench, output, answers, tables)
+    seen = bench.data.seen_in_training(_ROLE)
+    caveat = _caveat(seen, len(rows), bench.data.history.is_complete) if adapter else ""
+    _write(bench, output, answers, tables, caveat)
     for title, (header, lines) in tables.items():
         if lines:
             console.say(f"\n{title}")
             console.table(header, lines)
+    if caveat:
+        console.say(f"\n{caveat}")
     console.say(f"\nPredictions: {output / PREDICTIONS_FILE}\nReport: {output / REPORT_FILE}")
     paths = {"predictions_path": str(output / PREDICTIONS_FILE), "report_path": str(output / REPORT_FILE)}
-    return {"rows": len(rows), "scored_rows": len(answered)} | scores[list(sides)[-1]] | scores | paths
+    counts = {"rows": len(rows), "scored_rows": len(answered), "seen_in_training": seen}
+    return counts | scores[list(sides)[-1]] | scores | paths
+
+
+def _caveat(seen: int | None, rows: int, is_complete: bool) -> str:
+    if seen is None:
+        return "It is unknown whether the adapter was trained on these rows: it has no record of its data."
+    if seen == 0:
+        return f"None of these {rows:,} rows was seen in training."
+    return (
+        f"{'' if is_complete else 'At least '}{seen:,} of these {rows:,} rows were seen in training, so the "
+        "adapter's scores are better than new data would give."
+    )
 
 
 def _score_table(scores: dict[str, dict[str, Any]]) -> Table:
@@ -100,7 +116,11 @@ def _confusion_tables(scores: dict[str, dict[str, Any]]) -> dict[str, Table]:
 
 
 def _write(
-    bench: Workbench, output: Path, answers: dict[str, list[scoring.Answer]], tables: dict[str, Table]
+    bench: Workbench,
+    output: Path,
+    answers: dict[str, list[scoring.Answer]],
+    tables: dict[str, Table],
+    caveat: str,
 ) -> None:
     lines, cards = [], []
     for versions in zip(*answers.values(), strict=True):
@@ -124,4 +144,7 @@ def _write(
     ]
     sections[1:1] = [report.run_sections(records)] if records else []
     sections.insert(1, report.cards(cards, report.Thumbnails(bench.data.examples[_ROLE])))
-    report.write(output / REPORT_FILE, report.page(str(bench.options.model_path), *sections))
+    report.write(
+        output / REPORT_FILE,
+        report.page(str(bench.options.model_path), f"<p>{report.text(caveat)}</p>", *sections),
+    )

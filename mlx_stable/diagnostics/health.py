@@ -15,7 +15,7 @@ from mlx_stable.diagnostics import device, numerics
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.loading import load_weights
 from mlx_stable.models.precision import FLOAT16_MAX, device_name, resolve_dtype
-from mlx_stable.pipeline.sample import sample_row
+from mlx_stable.pipeline import sample
 from mlx_stable.training.trace import tracing
 
 _LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "transformers", "datasets", "numpy", "pillow")
@@ -60,7 +60,7 @@ def _headroom(options: Options) -> list[dict[str, Any]]:
     folder = ModelFolder.open(str(options.model_path), options.trust_remote_code)
     model = load_weights(folder, "float32", options.quantize, cast=False)
     with tracing(model) as trace:
-        mx.eval(model.row_logits([sample_row(folder, model)]), trace.peaks)
+        mx.eval(model.row_logits([sample.encode(model, *sample.chat(folder))]), trace.peaks)
     layers: dict[str, tuple[float, str]] = {}
     for block, peak in trace.block_peaks().items():
         layer = match[0] if (match := re.match(r".*\.\d+(?=\.)", block)) else block

@@ -14,6 +14,7 @@ import numpy as np
 from mlx_stable.diagnostics import device
 from mlx_stable.pipeline.batch import Batch, collate
 from mlx_stable.pipeline.feature_cache import FeatureCache, StoredFeatures
+from mlx_stable.pipeline.stopwatch import DATA_STAGES
 from mlx_stable.training.job import Job
 
 _CANDIDATE_UPDATES = 500
@@ -26,6 +27,7 @@ class Phase:
     seconds: list[float] = field(default_factory=list)
     """One mean for each repeat."""
     waits: list[float] = field(default_factory=list)
+    data_seconds: list[float] = field(default_factory=list)
     stages: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     images_encoded: float = 0.0
 
@@ -114,6 +116,7 @@ def _stream(job: Job, updates: list[list[int]], warm_up: int, steps: int) -> Pha
             phase.seconds.append((stopwatch.clock() - started) / steps)
             stages = stopwatch.take()
             phase.waits.append(stages["wait"] / steps)
+            phase.data_seconds.append(sum(stages[name] for name in DATA_STAGES) / steps)
             for name, seconds in stages.items():
                 phase.stages[name] += seconds / timed
     phase.images_encoded = (features.encoded - encoded) / timed

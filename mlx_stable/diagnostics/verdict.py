@@ -9,12 +9,14 @@ from mlx_stable import blas, console
 from mlx_stable.diagnostics import device
 from mlx_stable.diagnostics.timing import Phase, Timings
 from mlx_stable.models.precision import device_name, on_cpu
+from mlx_stable.pipeline.stopwatch import DATA_STAGES
 from mlx_stable.training.job import Job
-from mlx_stable.training.reporter import WAITING_SHARE
+from mlx_stable.training.reporter import DATA_BOUND_SHARE
 
 WORKER_STAGES = ("read", "decode", "tokenize")
 DEVICE_STAGES = ("preprocess", "vision_tower", "forward_backward", "optimizer")
-_STAGES = (*WORKER_STAGES, *DEVICE_STAGES, "cache_write", "communication", "wait")
+_STAGES = (*WORKER_STAGES, *DEVICE_STAGES, "cache_read", "cache_write", "communication", "wait")
+_COMPUTE_STAGES = ("vision_tower", "forward_backward", "optimizer", "communication")
 
 
 def judge(job: Job, timings: Timings) -> dict[str, Any]:
@@ -31,11 +33,10 @@ def judge(job: Job, timings: Timings) -> dict[str, Any]:
     seconds, waits = mixed(cold.seconds, cached.seconds), mixed(cold.waits, cached.waits)
     stages = {name: float(mixed(cold.stages[name], cached.stages[name])) for name in _STAGES}
     waiting, shares = float(waits.sum() / seconds.sum()), waits / seconds
-    is_data_bound = waiting > WAITING_SHARE
-    slowest = max(
-        WORKER_STAGES if is_data_bound else (*DEVICE_STAGES, "cache_write", "communication"),
-        key=stages.__getitem__,
-    )
+    on_data = mixed(cold.data_seconds, cached.data_seconds)
+    data_share, data_shares = float(on_data.sum() / seconds.sum()), on_data / seconds
+    is_data_bound = data_share > DATA_BOUND_SHARE
+    slowest = _slowest_data_stage(stages) if is_data_bound else max(_COMPUTE_STAGES, key=stages.__getitem__)
     busy = sum(stages[name] for name in DEVICE_STAGES)
     flops = timings.step_flops + timings.image_flops * float(
         mixed(cold.images_encoded, cached.images_encoded)
@@ -46,7 +47,9 @@ def judge(job: Job, timings: Timings) -> dict[str, Any]:
         "verdict": "data" if is_data_bound else "compute",
         "waiting_share": waiting,
         "waiting_share_range": [float(shares.min()), float(shares.max())],
-        "within_noise": bool(abs(waiting - WAITING_SHARE) <= shares.max() - shares.min()),
+        "data_share": data_share,
+        "data_share_range": [float(data_shares.min()), float(data_shares.max())],
+        "within_noise": bool(abs(data_share - DATA_BOUND_SHARE) <= np.ptp(data_shares)),
         "slowest_stage": slowest,
         "same_batch_seconds": timings.same_batch and float(np.mean(timings.same_batch.seconds)),
         "loader_seconds": float(seconds.mean()),
@@ -62,6 +65,12 @@ def judge(job: Job, timings: Timings) -> dict[str, Any]:
         "advice": _advice(job, slowest),
         "device": device_name(),
     }
+
+
+def _slowest_data_stage(stages: dict[str, float]) -> str:
+    """Of those that hold up the run. The workers' stages do so only by being waited for."""
+    slowest = max(DATA_STAGES, key=stages.__getitem__)
+    return max(WORKER_STAGES, key=stages.__getitem__) if slowest == "wait" else slowest
 
 
 def _cold_share(job: Job, timings: Timings) -> float:
@@ -84,6 +93,7 @@ def _advice(job: Job, slowest: str) -> str:
         "decode": f"Decoding is slow: scale the photos down once, or {more_workers}.",
         "tokenize": f"Tokenizing is slow: shorten the rows, or {more_workers}.",
         "preprocess": "Resizing is slow: scale the photos down once.",
+        "cache_read": "Loading cached features is slow: lower --max-image-size, for fewer of them.",
         "cache_write": "The cache's disk is slow: move --cache-dir to the internal disk.",
         "communication": "Raise --gradient-accumulation-steps, so that gradients are sent less often.",
         "optimizer": "Raise --batch-size, so that there are fewer updates.",
@@ -123,10 +133,11 @@ def _advice(job: Job, slowest: str) -> str:
 
 
 def show(result: dict[str, Any]) -> None:
-    low, high = result["waiting_share_range"]
+    low, high = result["data_share_range"]
     console.say(
-        f"{result['verdict'].title()}-bound: waiting takes {result['waiting_share']:.0%} of the time "
-        f"({low:.0%} to {high:.0%} over repeats; above {WAITING_SHARE:.0%} is data-bound)."
+        f"{result['verdict'].title()}-bound: reading and preparing data takes "
+        f"{result['data_share']:.0%} of the time "
+        f"({low:.0%} to {high:.0%} over repeats; above {DATA_BOUND_SHARE:.0%} is data-bound)."
         + " The margin is within the noise: raise --probe-steps."
         * result["within_noise"]
     )

@@ -14,7 +14,7 @@ from mlx_stable.errors import InputError
 from mlx_stable.models import decoder, masks, ops, rotary
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe
-from mlx_stable.models.layout import TokenLayout
+from mlx_stable.models.layout import TokenLayout, select
 from mlx_stable.models.precision import Precision
 
 Config = dict[str, Any]
@@ -134,6 +134,17 @@ class Model:
     def embedding(self) -> nn.Module:
         return self.decoder.embed_tokens
 
+    def untie_head(self) -> None:
+        """Give the head weights of its own, as PEFT does when an adapter changes it or the embedding."""
+        if self.text.get("tie_word_embeddings") and self.find(self.head_path) is None:
+            table, (parent, _, name) = self.embedding, self.head_path.rpartition(".")
+            head = nn.Linear(self.text["hidden_size"], len(table.weight), bias=False)
+            if "scales" in table:
+                head = head.to_quantized(table.group_size, table.bits, table.mode)
+            head.update(table.parameters())
+            (self.find(parent) if parent else self.module)[name] = head.freeze()
+        self.config["tie_word_embeddings"] = self.text["tie_word_embeddings"] = False
+
     def is_visual(self, name: str) -> bool:
         return f"{name}.".startswith(tuple(f"{path}." for path in (self.tower_path, *self.projector_paths)))
 
@@ -249,12 +260,13 @@ class Model:
         logits[real] = np.array(self.row_logits(rows))
         return logits
 
-    def row_logits(self, rows: list[Row]) -> mx.array:
-        """The logits of every token of the rows, end to end."""
+    def row_logits(self, rows: list[Row], only: mx.array | None = None) -> mx.array:
+        """The logits of every token of the rows, end to end, or of those that `only` indexes."""
         lengths = np.array([[len(row.token_ids)] for row in rows])
         real = np.arange(lengths.max()) < lengths
         sources = np.arange(real.size, dtype=np.int32).reshape(real.shape)
-        return self.project(self.hidden_states(self.prepare(rows, sources, None), mx.array(sources[real])))
+        wanted = select(mx.array(sources[real]), only)
+        return self.project(self.hidden_states(self.prepare(rows, sources, None), wanted))
 
 
 def pad_rows(rows: list[np.ndarray], length: int) -> np.ndarray:

@@ -9,7 +9,6 @@ import numpy as np
 
 from mlx_stable import storage
 from mlx_stable.data import images
-from mlx_stable.errors import BadRow
 from mlx_stable.models.base import Model
 from mlx_stable.models.images import ImageRecipe
 from mlx_stable.pipeline import pixels
@@ -55,11 +54,7 @@ class FeatureSource:
         with self._stopwatch("read"):
             if self.cache and (stored := self.cache.read(key)):
                 return FetchedImage(key, stored)
-            content = images.read_bytes(source)
-            if storage.digest(content) != placed.image.digest:
-                raise BadRow(
-                    f"{source.label} changed while it was being read. Leave the images alone during a run."
-                )
+            content = placed.image.read()
         with self._stopwatch("decode"):
             return FetchedImage(key, images.decode(content, source.label))
 
@@ -68,11 +63,12 @@ class FeatureSource:
         if fetched.key != self._key(placed):  # A block of the tower was promoted since the fetch.
             fetched = self.fetch(placed)
         content = fetched.content
-        if isinstance(content, np.ndarray) and self.cache:  # An earlier batch may have stored it meanwhile.
-            content = self.cache.read(fetched.key) or content
-        if isinstance(content, StoredFeatures):
-            self.hits += 1
-            return content.to_device()
+        with self._stopwatch("cache_read"):
+            if isinstance(content, np.ndarray) and self.cache:  # An earlier batch may have stored it by now.
+                content = self.cache.read(fetched.key) or content
+            if isinstance(content, StoredFeatures):
+                self.hits += 1
+                return content.to_device()
         assert self.recipe is not None
         with self._stopwatch("preprocess"):
             tiles = pixels.preprocess(content, placed.plan, self.recipe)

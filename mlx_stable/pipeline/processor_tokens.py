@@ -65,9 +65,7 @@ class ProcessorTokenizer(RowTokenizer):
     def _process(self, text: str, images: list[CheckedImage]) -> dict[str, np.ndarray]:
         pictures = []
         for image in images:
-            picture = Image.fromarray(
-                image_files.decode(image_files.read_bytes(image.source), image.source.label)
-            )
+            picture = Image.fromarray(image_files.decode(image.read(), image.source.label))
             size = shrink_to_fit(image.size, self._max_size or max(image.size))
             pictures.append(picture.resize(size[::-1], Image.Resampling.BICUBIC))
         assert self._processor is not None

@@ -8,35 +8,45 @@ from PIL import Image
 
 from mlx_stable import storage
 from mlx_stable.config import Options
+from mlx_stable.data import images
 from mlx_stable.data.example import Example, ImageSource, Turn
 from mlx_stable.data.image_index import CheckedImage
 from mlx_stable.models.base import Model, Row
 from mlx_stable.models.folder import ModelFolder
+from mlx_stable.models.images import ImageRecipe
 from mlx_stable.pipeline import pixels
 from mlx_stable.pipeline.batch import Batch
+from mlx_stable.pipeline.tokens import TokenizedRow
 from mlx_stable.pipeline.vetting import make_tokenizer
 
 _SIDE = 224
 _QUESTION, _ANSWER = "What does this show?", "Two gradients that cross, from dark blue to bright yellow."
 
 
-def sample_row(folder: ModelFolder, model: Model) -> Row:
+def image() -> CheckedImage:
+    down, across = np.indices((_SIDE, _SIDE), np.uint8)
+    Image.fromarray(np.stack([down, across, _SIDE - down], axis=-1)).save(buffer := io.BytesIO(), "PNG")
+    source = ImageSource("the sample image", buffer.getvalue())
+    return CheckedImage(source, storage.digest(buffer.getvalue()), (_SIDE, _SIDE))
+
+
+def chat(folder: ModelFolder) -> tuple[TokenizedRow, ImageRecipe | None]:
     """With an image if the model takes one. A folder without a tokenizer gets arbitrary tokens."""
     if not any(folder.path.glob("tokenizer*")):
-        return Row(np.arange(1, 17, dtype=np.int32))
+        return TokenizedRow(np.arange(1, 17, dtype=np.int32), np.arange(16) > 0, (), (1,)), None
     options = Options(no_image_splitting=folder.family.has_fast_paths)
     tokenizer = make_tokenizer(options, folder, date(2025, 1, 1))
-    down, across = np.indices((_SIDE, _SIDE), np.uint8)
-    picture, buffer = np.stack([down, across, _SIDE - down], axis=-1), io.BytesIO()
-    Image.fromarray(picture).save(buffer, "PNG")
-    source = ImageSource("the sample image", buffer.getvalue())
-    images = [
-        CheckedImage(source, storage.digest(buffer.getvalue()), (_SIDE, _SIDE))
-    ] * tokenizer.takes_images
-    chat = Turn("user", (*[source] * len(images), _QUESTION)), Turn("assistant", (_ANSWER,))
-    row = tokenizer.tokenize(
-        Example(chat if folder.tokenizer.chat_template else (Turn("text", (_ANSWER,)),)), images
-    )
-    recipe = tokenizer.recipe
-    tiles = {p.image.digest: pixels.preprocess(picture, p.plan, recipe) for p in row.images if recipe}
+    shown = [image()] if tokenizer.takes_images else []
+    turns = Turn("user", (*(one.source for one in shown), _QUESTION)), Turn("assistant", (_ANSWER,))
+    example = Example(turns if folder.tokenizer.chat_template else (Turn("text", (_ANSWER,)),))
+    return tokenizer.tokenize(example, shown), tokenizer.recipe
+
+
+def encode(model: Model, row: TokenizedRow, recipe: ImageRecipe | None) -> Row:
+    """A row as the model takes it, with no cache or loader."""
+    tiles = {
+        placed.image.digest: pixels.preprocess(images.decode(placed.image.read(), ""), placed.plan, recipe)
+        for placed in row.images
+        if recipe
+    }
     return Batch([0], [row], tiles, is_encoded=recipe is None).model_rows(model, [len(row.token_ids)])[0]

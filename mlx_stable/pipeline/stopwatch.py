@@ -6,6 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+DATA_STAGES = ("wait", "preprocess", "cache_read", "cache_write")
+"""Where the training thread turns files into its inputs. The vision tower and the step are compute."""
+
 
 class Stopwatch:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:

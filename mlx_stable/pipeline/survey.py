@@ -9,6 +9,8 @@ import numpy as np
 
 from mlx_stable import console, storage
 from mlx_stable.data.dataset import Examples
+from mlx_stable.data.example import Example
+from mlx_stable.data.history import RowKeys, row_key, short_hash
 from mlx_stable.data.image_index import CheckedImage, ImageIndex
 from mlx_stable.errors import BadRow, Problem
 from mlx_stable.pipeline.loader import in_batches
@@ -23,6 +25,7 @@ _ROW = np.dtype(
         ("tiles", "i4"),
         ("group", "u8"),
         ("content", "u8"),
+        ("key", "u8"),
     ]
 )
 _IMAGE = np.dtype([("index", "i4"), ("height", "i4"), ("width", "i4"), ("content", "u8")])
@@ -47,29 +50,29 @@ class Survey:
     def mean_supervised(self, indices: list[int]) -> float:
         return float(self.rows["supervised"][np.searchsorted(self._indices, indices)].mean())
 
+    def require_unchanged(self, index: int, images: list[CheckedImage]) -> None:
+        first = np.searchsorted(self._image_indices, index)
+        for image, content in zip(images, self.images["content"][first:], strict=False):
+            if short_hash(image.digest) != content:
+                raise image.changed()
+
+    @cached_property
+    def _image_indices(self) -> np.ndarray:
+        return self.images["index"].astype(np.int64)
+
     @cached_property
     def _indices(self) -> np.ndarray:
         # Contiguous, or every search would copy the column.
         return self.rows["index"].astype(np.int64)
 
-    def hold_out(self, fraction: float, seed: int) -> tuple["Survey", "Survey"] | None:
-        """The rest, and about `fraction` of the rows. Rows linked by any image stay on one side."""
-        _, picture = np.unique(self.images["content"], return_inverse=True)
-        user, groups = np.searchsorted(self.rows["index"], self.images["index"]), np.arange(len(self.rows))
-        while True:  # Each row takes the lowest group that any of its images has, until nothing moves.
-            lowest, before = np.full(len(picture), len(groups)), groups.copy()
-            np.minimum.at(lowest, picture, groups[user])
-            np.minimum.at(groups, user, lowest[picture])
-            if np.array_equal(groups, before):
-                break
-        distinct, sizes = np.unique(groups, return_counts=True)
-        if len(distinct) < 2:
-            return None
-        order = np.random.default_rng(seed).permutation(len(distinct))
-        count = np.abs(sizes[order].cumsum()[:-1] - fraction * len(groups)).argmin() + 1
-        held = np.isin(groups, distinct[order[:count]])
-        rest = replace(self, rows=self.rows[~held], images=self.images[~held[user]])
-        return rest, Survey(int(held.sum()), self.rows[held], self.images[held[user]], [], [], set())
+    @cached_property
+    def keys(self) -> RowKeys:
+        owners = np.searchsorted(self._indices, self._image_indices)
+        return RowKeys(self.rows["key"], self.images["content"], owners)
+
+    def part(self, chosen: np.ndarray) -> "Survey":
+        """The rows that `chosen` marks. What was found of the others still stands."""
+        return replace(self, rows=self.rows[chosen], images=self.images[chosen[self.keys.owners]])
 
 
 @dataclass
@@ -95,7 +98,7 @@ def survey(examples: Examples, images: ImageIndex, tokenizer: RowTokenizer | Non
                 found.problems.append(examples.problem(index, str(error)))
                 continue
             found.remarks += [(index, remark) for remark in example.remarks]
-            _measure(found, index, checked, row)
+            _measure(found, index, example, checked, row)
         return found
 
     result = Survey(len(examples), np.empty(0, _ROW), np.empty(0, _IMAGE), [], [], set())
@@ -121,23 +124,22 @@ def survey(examples: Examples, images: ImageIndex, tokenizer: RowTokenizer | Non
     return result
 
 
-def _measure(found: _Findings, index: int, images: list[CheckedImage], row: TokenizedRow | None) -> None:
+def _measure(
+    found: _Findings, index: int, example: Example, images: list[CheckedImage], row: TokenizedRow | None
+) -> None:
     digests = [image.digest for image in images]
-    found.images += [(index, *image.size, _short(image.digest)) for image in images]
-    group = _short(storage.digest_values(digests or index))
+    found.images += [(index, *image.size, short_hash(image.digest)) for image in images]
+    group = short_hash(storage.digest_values(digests or index))
+    key = row_key(example, digests)
     if row is None:
-        found.rows.append((index, 0, 0, len(images), 0, group, 0))
+        found.rows.append((index, 0, 0, len(images), 0, group, 0, key))
         return
     tokens = b"".join(part.token_ids.tobytes() + part.supervised.tobytes() for part in row.sequences)
-    content = _short(storage.digest(tokens + "".join(digests).encode()))
+    content = short_hash(storage.digest(tokens + "".join(digests).encode()))
     length = max(len(part.token_ids) for part in row.sequences)
     tiles = sum(placed.plan.tiles for placed in row.images)
-    found.rows.append((index, length, int(row.supervised.sum()), len(row.images), tiles, group, content))
+    found.rows.append((index, length, int(row.supervised.sum()), len(row.images), tiles, group, content, key))
     found.supervised_ids.update(row.token_ids[row.supervised].tolist())
     if row.cut_tokens:
         lost = "whole images and the end of the chat" if row.cut_images else "the end of an answer"
         found.remarks.append((index, f"truncation cuts off {lost}. Raise --max-seq-length to keep it."))
-
-
-def _short(digest: str) -> int:
-    return int(digest[:16], 16)

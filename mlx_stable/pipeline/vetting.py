@@ -1,6 +1,6 @@
 """Opens the data that the options name, and surveys it. `check` reports this, and training requires it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 from typing import Literal
@@ -12,19 +12,22 @@ from mlx_stable.adapters.inherit import saved_columns
 from mlx_stable.config import Options
 from mlx_stable.data.containers import Container
 from mlx_stable.data.dataset import Examples
+from mlx_stable.data.history import DataHistory
 from mlx_stable.data.image_index import ImageIndex
 from mlx_stable.data.layouts import Layout
 from mlx_stable.data.locator import ImageLocator
 from mlx_stable.data.tables import Table
 from mlx_stable.errors import InputError, Problem
 from mlx_stable.models.folder import ModelFolder
+from mlx_stable.pipeline.earlier_run import adapter_history
+from mlx_stable.pipeline.holdout import choose_held_out
 from mlx_stable.pipeline.processor_tokens import ProcessorTokenizer
 from mlx_stable.pipeline.survey import Survey, survey
 from mlx_stable.pipeline.tokens import RowTokenizer
 
 _LISTED_PER_MESSAGE = 5
 
-Purpose = Literal["train", "check", "score"]
+Purpose = Literal["train", "check", "score", "export"]
 
 
 @dataclass
@@ -34,6 +37,13 @@ class VettedData:
     surveys: dict[str, Survey]
     images: ImageIndex
     tokenizer: RowTokenizer | None
+    history: DataHistory
+    """Of the adapter: as it was given, or as it will be after training on this data."""
+
+    def seen_in_training(self, role: str) -> int | None:
+        """How many of these rows the adapter is trained on. None if that is not known."""
+        count = int(self.history.was_seen(self.surveys[role].keys).sum())
+        return count if count or self.history.is_complete else None
 
     @property
     def problems(self) -> list[Problem]:
@@ -77,6 +87,67 @@ def list_problems(problems: list[Problem]) -> str:
 
 def vet(options: Options, folder: ModelFolder | None, today: date, purpose: Purpose = "train") -> VettedData:
     """To "check" takes in every split, and to "score" just one, whose rows may lack answers."""
+    examples = open_examples(options, purpose)
+    tokenizer = None if folder is None else make_tokenizer(options, folder, today)
+    images = ImageIndex(options.cache_path)
+    surveys = {role: survey(rows, images, tokenizer, options.workers) for role, rows in examples.items()}
+
+    def resurvey(then: Options, day: date) -> tuple[dict[str, Survey], DataHistory]:
+        data = vet(then, folder, day)
+        return data.surveys, data.history
+
+    history = adapter_history(options, resurvey)
+    if purpose == "score":
+        if not (options.all_rows or options.split):
+            surveys["train"] = _rows_to_score(surveys["train"], history)
+        return VettedData(examples, surveys, images, tokenizer, history)
+    if (held := _rows_to_hold_out(options, surveys["train"], history)).any():
+        held_out = replace(surveys["train"].part(held), problems=[], warnings=[])
+        surveys["train"] = surveys["train"].part(~held)
+        if options.validation_fraction or "validation" not in surveys:
+            surveys["validation"], examples["validation"] = held_out, examples["train"]
+    validation = surveys.get("validation")
+    history = history.after(surveys["train"].keys, validation.keys if validation else None)
+    for role in list(surveys)[1:]:
+        _warn_of_overlap(examples[role], surveys[role], history)
+    return VettedData(examples, surveys, images, tokenizer, history)
+
+
+def _rows_to_score(found: Survey, history: DataHistory) -> Survey:
+    held = history.was_held_out(found.keys)
+    trained = history.was_seen(found.keys) & ~held
+    if not (held.any() and trained.any()):
+        return found
+    new = int((~held & ~trained).sum())
+    console.note(
+        f"Scoring the {console.plural(int(held.sum()), 'row')} that training held out, and not the "
+        f"{int(trained.sum()):,} that it learned from{f' or the {new:,} added since' if new else ''}. "
+        "--all-rows scores them all."
+    )
+    return found.part(held)
+
+
+def _rows_to_hold_out(options: Options, found: Survey, history: DataHistory) -> np.ndarray:
+    history = DataHistory() if options.all_rows else history
+    earlier = history.must_stay_out(found.keys)
+    if earlier.any() and earlier.all():
+        console.warn("The starting adapter held all of these rows out. After this run they cannot score it.")
+        history, earlier = DataHistory(), ~earlier
+    elif earlier.any():
+        console.note(
+            f"The starting adapter held out {console.plural(int(earlier.sum()), 'row')} of this data, "
+            "and so does this run. --all-rows lets it train on them."
+        )
+    elif not history.is_complete:
+        console.note("It is unknown which rows the starting adapter was trained on, or which it held out.")
+    if not (options.validation_fraction and len(found.rows)):
+        return earlier
+    if (held := choose_held_out(found.keys, options.validation_fraction, options.seed, history)) is None:
+        raise InputError("--validation-fraction needs at least two rows that share no image. Add rows.")
+    return held
+
+
+def open_examples(options: Options, purpose: Purpose) -> dict[str, Examples]:
     cache_dir = options.cache_path
     if options.image_root is not None and not Path(options.image_root).expanduser().is_dir():
         raise InputError(f"--image-root {options.image_root} is not a folder. Check the path.")
@@ -91,21 +162,10 @@ def vet(options: Options, folder: ModelFolder | None, today: date, purpose: Purp
         options.image_column,
         saved_columns(options.adapter_path),
         wants_pairs=options.objective != "sft",
-        only_checking=purpose == "check",
+        only_checking=purpose in ("check", "export"),
         answers_are_optional=purpose == "score",
     )
-    examples = {role: Examples(table, layout) for role, table in _tables(options, purpose).items()}
-    tokenizer = None if folder is None else make_tokenizer(options, folder, today)
-    images = ImageIndex(cache_dir)
-    surveys = {role: survey(rows, images, tokenizer, options.workers) for role, rows in examples.items()}
-    if options.validation_fraction and len(surveys["train"].rows):
-        if (parts := surveys["train"].hold_out(options.validation_fraction, options.seed)) is None:
-            raise InputError("--validation-fraction needs at least two rows that share no image. Add rows.")
-        surveys["train"], surveys["validation"] = parts
-        examples["validation"] = examples["train"]
-    for role in list(surveys)[1:]:
-        _warn_of_overlap(examples[role], surveys[role], surveys["train"])
-    return VettedData(examples, surveys, images, tokenizer)
+    return {role: Examples(table, layout) for role, table in _tables(options, purpose).items()}
 
 
 def make_tokenizer(options: Options, folder: ModelFolder, today: date) -> RowTokenizer:
@@ -150,12 +210,11 @@ def _tables(options: Options, purpose: Purpose) -> dict[str, Table]:
     return tables
 
 
-def _warn_of_overlap(examples: Examples, held_out: Survey, train: Survey) -> None:
-    seen = held_out.images["index"][np.isin(held_out.images["content"], train.images["content"])]
-    if len(seen):
-        count = console.plural(len(np.unique(seen)), "such row")
+def _warn_of_overlap(examples: Examples, held_out: Survey, history: DataHistory) -> None:
+    if len(seen := held_out.rows[history.was_seen(held_out.keys)]):
         message = (
-            f"the same image is in the training data ({count}), which flatters validation scores. "
+            f"the same {'image' if seen[0]['images'] else 'row'} is in the training data "
+            f"({console.plural(len(seen), 'such row')}), which flatters validation scores. "
             "Remove it from one."
         )
-        held_out.warnings.append(examples.problem(seen[0], message))
+        held_out.warnings.append(examples.problem(seen[0]["index"], message))

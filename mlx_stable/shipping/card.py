@@ -13,7 +13,7 @@ _LIBRARIES = {"peft": "peft", "merged": "mlx", "transformers": "transformers"}
 
 
 def model_card(
-    kind: str, base_model: str, spec: LoraSpec, settings: dict[str, Any], difference: float
+    kind: str, base_model: str, spec: LoraSpec, settings: dict[str, Any], difference: float, judged_on: str
 ) -> str:
     is_local = Path(base_model).expanduser().is_dir()
     # A card is made to be shared, and a local path says more about its owner than about the model.
@@ -23,7 +23,7 @@ def model_card(
     lines = [
         f"A {method} adapter of rank {spec.rank} and alpha {spec.alpha:g}, "
         f"{'for' if kind == 'peft' else 'merged into'} {_code(name)}, whose licence applies.",
-        f"Exported by mlx_stable {__version__}. Read back, its logits on a sample chat differ "
+        f"Exported by mlx_stable {__version__}. Read back, its logits on {judged_on} differ "
         f"from those of the base model with the adapter by at most {difference:.2g}.",
     ]
     if settings:

@@ -5,27 +5,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 import safetensors.numpy
 
 from mlx_stable import console, ownership, storage
-from mlx_stable.adapters import files, peft
+from mlx_stable.adapters import files, peft, targets
 from mlx_stable.adapters.files import SavedAdapter
 from mlx_stable.adapters.lora import Adapter
 from mlx_stable.config import Options
 from mlx_stable.errors import InputError
 from mlx_stable.models import names
-from mlx_stable.models.base import Model
+from mlx_stable.models.base import Model, Row
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.loading import load_weights
-from mlx_stable.pipeline.sample import sample_row
-from mlx_stable.shipping import merge
+from mlx_stable.pipeline import sample
+from mlx_stable.pipeline.tokens import TokenizedRow
+from mlx_stable.shipping import merge, trial_rows
 from mlx_stable.shipping.card import model_card
 from mlx_stable.shipping.destination import CARD_FILE, require_free, staging
 
 ROUNDING_ALLOWED = 0.1
 """Of the adapter's own effect on the logits. A merge that errs by more has not preserved it."""
 _FLOAT32_NOISE = 1e-5
+_POSITIONS_A_ROW = 64
 
 
 def export(options: Options, destination: Path) -> dict[str, Any]:
@@ -39,9 +42,23 @@ def export(options: Options, destination: Path) -> dict[str, Any]:
         raise InputError("--merged-precision does not apply to --format peft. Leave it out.")
     quantize = saved.quantization or options.quantize
     model = load_weights(folder, "float32", quantize, cast=False)
-    base = _logits(folder, model)
+    if trial := trial_rows.choose(options, folder, saved):
+        rows, recipe, judged_on = trial.rows, trial.tokenizer.recipe, trial.description
+    else:
+        row, recipe = sample.chat(folder)
+        rows, judged_on = [row], "a sample chat"
+    encoded = [sample.encode(model, row, recipe) for row in rows]
+    base = _logits(model, rows, encoded)
     adapter, _ = saved.attach(model)
-    expected = _logits(folder, model)
+    # One row is enough to prove a tower that the adapter leaves alone.
+    fresh = len(rows) if targets.reaches_images(model, adapter.spec) else 1
+
+    def logits_of(model: Model) -> np.ndarray:
+        return _logits(
+            model, rows, [sample.encode(model, row, recipe) for row in rows[:fresh]] + encoded[fresh:]
+        )
+
+    expected = logits_of(model)
     effect = float(np.abs(expected - base).mean())
 
     attempts: dict[str, float] = {}
@@ -59,7 +76,7 @@ def export(options: Options, destination: Path) -> dict[str, Any]:
                 reloaded = load_weights(
                     ModelFolder.open(str(staged), options.trust_remote_code), "float32", cast=False
                 )
-            errors = np.abs(_logits(folder, reloaded) - expected)
+            errors = np.abs(logits_of(reloaded) - expected)
             del reloaded
             if not np.isfinite(errors).all():
                 raise InputError(
@@ -69,21 +86,26 @@ def export(options: Options, destination: Path) -> dict[str, Any]:
             if attempts[precision] <= ROUNDING_ALLOWED:
                 break
             console.warn(
-                f"Merging into {precision} weights errs by {attempts[precision]:.0%} of the adapter's effect."
+                f"On {judged_on}, merging into {precision} weights errs by {attempts[precision]:.0%} of the "
+                "adapter's effect." + ("" if trial else " For a fairer figure, name its data with --dataset.")
             )
         difference = float(errors.max())
-        card = model_card(str(options.format), folder.name, adapter.spec, saved.settings, difference)
+        card = model_card(
+            str(options.format), folder.name, adapter.spec, saved.settings, difference, judged_on
+        )
         (staged / CARD_FILE).write_text(card, encoding="utf-8")
     if saved.quantization and options.format == "peft":
         console.warn(
             "The adapter was trained on a quantized model. On 16-bit weights its logits will differ a little."
         )
     console.say(
-        f"Wrote {destination} in {precision}. Read back, its logits differ by at most {difference:.2g}."
+        f"Wrote {destination} in {precision}. Read back, its logits on {judged_on} differ by "
+        f" at most {difference:.2g}."
     )
     return {
         "output_path": str(destination),
         "max_logit_difference": difference,
+        "judged_on": judged_on,
         "precision": precision,
         "rounding_over_effect": attempts,
     }
@@ -102,9 +124,12 @@ def _precisions(options: Options, model: Model, adapter: Adapter) -> list[str]:
     return list(dict.fromkeys([*smaller, "float32"]))
 
 
-def _logits(folder: ModelFolder, model: Model) -> np.ndarray:
-    row = sample_row(folder, model)
-    return np.array(model.row_logits([row])[max(row.prompt_length - 1, 0) :])
+def _logits(model: Model, rows: list[TokenizedRow], encoded: list[Row]) -> np.ndarray:
+    """Where the rows' answers are predicted."""
+    positions = [mx.array(np.flatnonzero(row.supervised)[:_POSITIONS_A_ROW] - 1) for row in rows]
+    return np.concatenate(
+        [np.array(model.row_logits([row], at)) for row, at in zip(encoded, positions, strict=True)]
+    )
 
 
 def _write_peft(target: Path, saved: SavedAdapter, model: Model, adapter: Adapter, base_model: str) -> None:
@@ -113,6 +138,8 @@ def _write_peft(target: Path, saved: SavedAdapter, model: Model, adapter: Adapte
         shutil.copyfile(saved.weights_path.with_name(files.CONFIG_FILE), target / files.CONFIG_FILE)
         return
     rename = partial(names.to_transformers, type(model))
-    matrices = adapter.matrices(adapter.installed)
+    matrices = {
+        name: m - model.weight_offset(name) for name, m in adapter.matrices(adapter.installed).items()
+    }
     safetensors.numpy.save_file(peft.to_peft(matrices, rename), target / peft.WEIGHTS_FILE, {"format": "pt"})
     storage.write_json(target / files.CONFIG_FILE, peft.make_config(adapter.spec, rename, base_model))

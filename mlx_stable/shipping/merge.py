@@ -83,8 +83,8 @@ def write_for_transformers(target: Path, folder: ModelFolder, model: Model, dtyp
             for key, value in own.items():
                 ours = _join(name, key)
                 value = value - offset if (offset := family.weight_offset(ours)) else value
-                theirs = names.to_transformers(family, ours) if is_converted else original[ours]
-                yield theirs, _cast(key, value, dtype_name)
+                theirs = names.to_transformers(family, ours) if is_converted else original.get(ours)
+                yield theirs or names.to_transformers(family, ours), _cast(key, value, dtype_name)
 
     _write_shards(target, tensors(), "pt")
     config = _unquantized(storage.read_json_object(folder.path / "config.json"), dtype_name)

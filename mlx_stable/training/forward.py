@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_flatten
 
 from mlx_stable import storage
 from mlx_stable.adapters.lora import Adapter
 from mlx_stable.models.base import Model
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.pipeline.batch import Batch, collate
-from mlx_stable.training.log_probs import chunked_log_probs
+from mlx_stable.training.log_probs import chunked_log_probs, log_probs_through_trained_head
 from mlx_stable.training.objectives import Objective, Totals, answer_log_probs
 
 
@@ -34,6 +35,11 @@ class Forward:
 
     def log_probs(self, inputs: Inputs, differentiable: bool = False, recompute: bool = False) -> mx.array:
         hidden = self.model.hidden_states(inputs, inputs["predictors"], recompute)
+        head = self.model.find(self.model.head_path) if self.model.has_fast_paths else None
+        if differentiable and head is not None and tree_flatten(head.trainable_parameters()):
+            return log_probs_through_trained_head(
+                head, self.model.project, self.model.vocabulary_size, hidden, inputs["targets"]
+            )
         return chunked_log_probs(
             self.model.project, self.model.vocabulary_size, hidden, inputs["targets"], differentiable
         )

@@ -11,6 +11,7 @@ import numpy as np
 from mlx_stable import console
 from mlx_stable.errors import UnstableTrainingError
 from mlx_stable.pipeline.batch import Batch
+from mlx_stable.training.divergence import SAMPLE_RATIO, Comparison, is_far_worse
 from mlx_stable.training.job import Job
 from mlx_stable.training.state import State
 from mlx_stable.training.step import Outcome
@@ -20,6 +21,8 @@ MAX_LOSS_SCALE = 2.0**20
 STEPS_BEFORE_GROWTH = 200
 FAILURES_ALLOWED = 3
 EXPLOSIONS_ALLOWED = 5
+SETBACKS_ALLOWED = 25
+"""A loss that is far worse, but still better than guessing, may be a spike that passes."""
 _SKIPPABLE_FRACTION = 0.05
 
 
@@ -39,14 +42,23 @@ class Guard:
     report: EventSink
     _last_fault: str = ""
 
+    def __post_init__(self) -> None:
+        self._comparison = Comparison(self.job)
+
     def update(self, rows: list[int], batches: Iterable[Batch]) -> Outcome | None:
         """Make the next update from `rows`, whose `batches` the loader has ready. None if it was skipped."""
         progress = self.state.progress
-        outcome: Outcome | None = self._first_attempt(rows, batches)
-        if outcome and not outcome.applied:
-            outcome = self._recover(rows, outcome)
+        loss_scale = progress.loss_scale
+        try:
+            outcome: Outcome | None = self._first_attempt(rows, batches)
+            if outcome and not outcome.applied:
+                outcome = self._recover(rows, outcome)
+            has_exploded = outcome is not None and self._has_exploded(rows, outcome.metrics["loss"])
+        except BaseException:
+            progress.loss_scale = loss_scale  # The state is about to be saved, without half a repair.
+            raise
         if outcome is not None:
-            self._accept(outcome)
+            self._accept(outcome, has_exploded)
         else:
             progress.failures_in_a_row += 1
         progress.position += 1
@@ -54,9 +66,9 @@ class Guard:
         return outcome
 
     def require_stable(self, finished: bool = False) -> None:
-        """Raise if the run has diverged. At the end there is no time left to recover, so less is enough."""
-        progress = self.state.progress
-        lower = f"Lower --learning-rate (try {self.job.options.learning_rate / 10:g})"
+        """Raise if the run has diverged."""
+        progress, lower = self.state.progress, self._lower_the_rate
+        is_guessing = (progress.loss or 0) > math.log(self.job.model.vocabulary_size)
         if progress.failures_in_a_row >= FAILURES_ALLOWED or (finished and progress.step == 0):
             count = console.plural(progress.failures_in_a_row, "update")
             cause = f"{count} in a row could not be made: {self._last_fault}"
@@ -65,7 +77,7 @@ class Guard:
                 if progress.step
                 else "Check that module's weights, and download the model again if they are damaged"
             )
-        elif progress.explosions_in_a_row >= (2 if finished else EXPLOSIONS_ALLOWED):
+        elif progress.explosions_in_a_row >= (EXPLOSIONS_ALLOWED if is_guessing else SETBACKS_ALLOWED):
             cause, fix = (
                 f"the loss exploded from {progress.first_loss:.3g} to {progress.loss:.3g}",
                 f"{lower}, or raise --warmup",
@@ -79,6 +91,32 @@ class Guard:
         else:
             return
         raise UnstableTrainingError(f"Training diverged: {cause}. {fix}.")
+
+    def require_sound_ending(self, last_batch: Batch | None) -> None:
+        """Raise if the final weights, which no update has scored, are far worse than the starting ones."""
+        progress, weights = self.state.progress, self.state.parameters.weights
+        lowest, batches = progress.lowest_loss or 0.0, [last_batch] if last_batch else []
+        looks = self.job.ranks.gather(
+            self._comparison.looks_sound(weights, batches, lowest) if batches else None
+        )
+        if False in looks or True not in looks or progress.explosions_in_a_row:
+            before, after = self._comparison.starting_sample_loss, self._comparison.sample_loss(weights)
+            if is_far_worse(after, before, SAMPLE_RATIO):
+                progress.explosions_in_a_row += 1
+                raise UnstableTrainingError(
+                    f"Training diverged: on the same rows, the loss went from {before:.3g} at the start "
+                    f"to {after:.3g} at the end. {self._lower_the_rate}, or raise --warmup."
+                )
+        progress.explosions_in_a_row = 0
+
+    def is_ruined(self, weights: mx.array) -> bool:
+        return is_far_worse(
+            self._comparison.sample_loss(weights), self._comparison.starting_sample_loss, SAMPLE_RATIO
+        )
+
+    @property
+    def _lower_the_rate(self) -> str:
+        return f"Lower --learning-rate (try {self.job.options.learning_rate / 10:g})"
 
     @property
     def is_sound(self) -> bool:
@@ -103,12 +141,24 @@ class Guard:
             )
         return outcome
 
-    def _accept(self, outcome: Outcome) -> None:
+    def _has_exploded(self, rows: list[int], loss: float) -> bool:
+        progress = self.state.progress
+        usual = progress.usual_loss or progress.first_loss
+        if usual is None or not is_far_worse(loss, usual):
+            return False
+        before = self._comparison.starting_loss(
+            [row for row in rows if row not in progress.faulty_rows] or rows
+        )
+        if not (has_exploded := is_far_worse(loss, before)) and math.isfinite(before):
+            progress.usual_loss = (usual + before) / 2  # Hard rows are common here, so look less often.
+        return has_exploded
+
+    def _accept(self, outcome: Outcome, has_exploded: bool) -> None:
         state, progress, loss = self.state, self.state.progress, outcome.metrics["loss"]
         if progress.first_loss is None:
             progress.first_loss = loss
-        # Exploded means both well above where it started and worse than guessing at random.
-        if loss > max(1.5 * progress.first_loss, math.log(self.job.model.vocabulary_size)):
+        progress.lowest_loss = loss if progress.lowest_loss is None else min(loss, progress.lowest_loss)
+        if has_exploded:
             progress.explosions_in_a_row += 1
         else:
             progress.explosions_in_a_row = 0

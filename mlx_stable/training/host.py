@@ -7,13 +7,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
 
 import mlx.core as mx
 
-from mlx_stable.errors import InputError, Interrupted
+from mlx_stable.errors import InputError, Interrupted, stopping_signals
 from mlx_stable.training.memory import Plan
 
 WATCHDOG_ADVICE = (
@@ -30,7 +30,7 @@ class StopRequest:
 
 @contextmanager
 def deferring_signals() -> Iterator[StopRequest]:
-    """Note the first Ctrl-C or SIGTERM, so that the loop can save. A second Ctrl-C stops at once."""
+    """Note the first Ctrl-C, SIGTERM or hang-up, so that the loop can save. A second Ctrl-C stops at once."""
     request = StopRequest()
     if threading.current_thread() is not threading.main_thread():
         yield request
@@ -41,9 +41,10 @@ def deferring_signals() -> Iterator[StopRequest]:
             raise Interrupted(number, "The last checkpoint is intact.")
         request.number = number
         # Not through the console, which the interrupted code may be in the middle of using.
-        os.write(2, b"\nSaving after this update. Ctrl-C again stops without saving.\n")
+        with suppress(OSError):
+            os.write(2, b"\nSaving after this update. Ctrl-C again stops without saving.\n")
 
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {number: signal.signal(number, handle) for number in stopping_signals()}
     try:
         yield request
     finally:

@@ -64,7 +64,7 @@ class Job:
             options.seed,
             survey.rows["group"] if options.group_by_image else None,
         )
-        total = options.steps or math.ceil((options.epochs or DEFAULT_EPOCHS) * order.updates_per_epoch)
+        total = total_updates(options.steps, options.epochs, order)
         optimizer = Optimizer(
             options.learning_rate,
             options.lr_schedule,
@@ -75,7 +75,9 @@ class Job:
         )
         if options.lora_plus_ratio != 1:
             optimizer = replace(optimizer, rate_multipliers=adapter.rate_multipliers(options.lora_plus_ratio))
-        gradients = Gradients(bench.forward, adapter, plan.recompute, _should_compile(bench, order, total))
+        gradients = Gradients(
+            bench.forward, adapter, plan.recompute, _should_compile(bench, adapter, order, total)
+        )
         step = Step(gradients, optimizer, survey, ranks, bench.stopwatch, options.seed)
         return cls(bench, adapter, cost, plan, order, bench.loader("train"), step)
 
@@ -110,10 +112,18 @@ class Job:
         return State(Parameters.start(weights), progress, weights, weights)
 
 
-def _should_compile(bench: Workbench, order: Order, steps: int) -> bool:
+def total_updates(steps: int | None, epochs: float | None, order: Order) -> int:
+    return steps or math.ceil((epochs or DEFAULT_EPOCHS) * order.updates_per_epoch)
+
+
+def _should_compile(bench: Workbench, adapter: Adapter, order: Order, steps: int) -> bool:
     possible = bench.model.has_fast_paths and bench.features.encodes
+    # A compiled step is handed its embeddings, so no gradient would reach them.
+    possible &= not any("embed_tokens" in name for name in adapter.spec.whole)
     if bench.options.compile == "on" and not possible:
-        raise InputError("--compile on needs a family in docs/models.md, and a frozen tower and projector.")
+        raise InputError(
+            "--compile on needs a family in docs/models.md, and a frozen tower, projector and embedding."
+        )
     if bench.options.compile != "auto":
         return bench.options.compile == "on"
     return possible and not on_cpu() and repays_compiling(bench.data.surveys["train"].rows, order, steps)

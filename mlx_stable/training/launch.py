@@ -7,6 +7,8 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+
 from mlx_stable import config, ownership, storage
 from mlx_stable.adapters.inherit import with_adapter
 from mlx_stable.errors import InputError
@@ -42,8 +44,10 @@ def train(given: dict[str, Any], watchers: Watchers) -> dict[str, Any]:
         job = Job.prepare(options, date.fromisoformat(today), ranks)
         current = manifest.describe(job, date.fromisoformat(today))
         manifest.require_same_on_all_ranks(current, ranks)
+        earlier_total, extensions = job.total_steps, []
         if saved is not None:
             manifest.require_same_inputs(saved, current)
+            earlier_total, extensions = manifest.earlier_total(saved, job), saved.get("extensions", [])
 
         state, output, callbacks = job.initial_state(), None, []
         if folder is not None:
@@ -58,8 +62,15 @@ def train(given: dict[str, Any], watchers: Watchers) -> dict[str, Any]:
         state = State.of(
             ranks.from_leader(state.vectors()), Progress(**ranks.gather(asdict(state.progress))[0])
         )
+        mx.eval(state.vectors())
+        if saved is not None and job.total_steps > earlier_total:
+            extensions = [*extensions, {"position": state.progress.position, "earlier_total": earlier_total}]
+            if folder is not None:
+                with folder.writing():
+                    content = storage.json_bytes(current | {"extensions": extensions})
+                    ownership.write(folder.path / run_folder.RUN_FILE, content)
         stack.enter_context(host.managing_device(job.plan))
-        return Run(job, state, output, callbacks).to_the_end() | {"output_path": str(path)}
+        return Run(job, state, output, callbacks).to_the_end(extensions) | {"output_path": str(path)}
 
 
 def _saved_run(folder: RunFolder, options: config.Options) -> dict[str, Any] | None:

@@ -3,6 +3,8 @@
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_stable.models import ops
 from mlx_stable.models.precision import Block
@@ -22,7 +24,7 @@ def chunked_log_probs(
 ) -> mx.array:
     """log p(target) for each row of `hidden`.
 
-    The head is frozen, so each chunk's gradient is taken while its logits exist, and only that gradient
+    For a frozen head. Each chunk's gradient is taken while its logits exist, and only that gradient
     is kept. Leaving it to the backward pass would keep every chunk's logits, or compute them twice.
     """
     size = chunk_tokens(vocabulary_size)
@@ -38,6 +40,42 @@ def chunked_log_probs(
         return cotangents[0][:, None] * outputs[1], mx.zeros_like(primals[1])
 
     return with_slopes(hidden, targets)[0]
+
+
+def log_probs_through_trained_head(
+    head: nn.Module, project: Block, vocabulary_size: int, hidden: mx.array, targets: mx.array
+) -> mx.array:
+    """`chunked_log_probs`, with a gradient for `head`'s trained weights too.
+
+    That gradient depends on how the objective weighs each token, so the backward pass makes the logits again.
+    """
+    size = chunk_tokens(vocabulary_size)
+    names, weights = zip(*tree_flatten(head.trainable_parameters()), strict=True)
+
+    def project_with(states: mx.array, *weights: mx.array) -> mx.array:
+        head.update(tree_unflatten(list(zip(names, weights, strict=True))))
+        return project(states)
+
+    @ops.with_own_gradient
+    def log_probs(hidden: mx.array, targets: mx.array, *weights: mx.array) -> mx.array:
+        return _in_chunks(lambda x: project_with(x, *weights), size, hidden, targets, with_slopes=False)[0]
+
+    @log_probs.vjp
+    def gradient(primals: Any, cotangent: mx.array, _: Any) -> tuple[mx.array, ...]:
+        hidden, targets, *weights = primals
+        pieces, totals = [], [mx.zeros_like(weight) for weight in weights]
+        for start in range(0, len(hidden), size):
+            part = slice(start, start + size)
+            states: Any = mx.depends(hidden[part], [cotangent, *totals])
+            logits = project_with(states, *weights)
+            is_target = mx.arange(logits.shape[-1]) == targets[part, None]
+            slopes = (is_target - mx.softmax(logits, axis=-1)) * cotangent[part, None]
+            _, (piece, *added) = mx.vjp(project_with, [states, *weights], [slopes])
+            pieces.append(piece)
+            totals = [total + more for total, more in zip(totals, added, strict=True)]
+        return mx.concatenate(pieces), mx.zeros_like(targets), *totals
+
+    return log_probs(hidden, targets, *weights)
 
 
 def _in_chunks(

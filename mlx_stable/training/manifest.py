@@ -13,12 +13,14 @@ from mlx_stable.adapters.inherit import SAVED_SETTINGS, saved_columns
 from mlx_stable.config import Options
 from mlx_stable.errors import InputError
 from mlx_stable.models.precision import device_name
-from mlx_stable.training.job import Job
+from mlx_stable.training.job import Job, total_updates
 from mlx_stable.training.ranks import Ranks
 from mlx_stable.training.run_folder import RUN_FILE, RunFolder
 
 FORMAT_VERSION = 1
 _PATHS = ("model_path", "adapter_path", "dataset", "validation_dataset", "image_root", "cache_dir")
+_SAMPLE_ROWS = 4
+_LENGTH = ("steps", "epochs")
 _FOR_THIS_CALL_ONLY = ("resume", "overwrite", "output_path", "detect_anomaly")
 
 
@@ -42,10 +44,23 @@ def describe(job: Job, today: date) -> dict[str, Any]:
         "fingerprints": {"model": job.bench.folder.fingerprint, "adapter": _starting_adapter(job)}
         | {role: found.fingerprint for role, found in job.bench.data.surveys.items()},
         "rows": {role: len(found.rows) for role, found in job.bench.data.surveys.items()},
+        "sample_rows": _sample_rows(job),
         "versions": {"mlx_stable": __version__, "python": platform.python_version(), **libraries},
         "device": device_name(),
         "ranks": job.ranks.size,
     }
+
+
+def _sample_rows(job: Job) -> list[list[Any]]:
+    """The text of a few rows, with None for an image, so that an export can be judged without the data."""
+    rows, examples = job.order.rows, job.loader.split.examples
+    return [
+        [
+            [turn.role, [p if isinstance(p, str) else None for p in turn.parts if p]]
+            for turn in examples[i].turns
+        ]
+        for i in rows[np.linspace(0, len(rows) - 1, min(_SAMPLE_ROWS, len(rows))).astype(int)]
+    ]
 
 
 def _starting_adapter(job: Job) -> str | None:
@@ -62,6 +77,7 @@ def provenance(manifest: dict[str, Any], job: Job) -> dict[str, Any]:
         "base_model": manifest["base_model"],
         "preprocessing": settings,
         "base_quantization": job.model.quantized_at_load,
+        "data_history": job.bench.data.history.to_json(),
     }
 
 
@@ -75,13 +91,16 @@ def read(folder: RunFolder) -> dict[str, Any]:
 
 
 def options_for_resume(saved: dict[str, Any], given: dict[str, Any]) -> Options:
-    """The saved options, with the neutral ones that were given now. Any other change is refused."""
+    """The saved options, with the neutral ones and the length that were given now. No other may change."""
     defaults = Options().to_json()
-    before, resolved = defaults | saved["options"], saved["resolved"]
+    # Release 0.1.0 paid no heed to what a starting adapter had held out.
+    before, resolved = defaults | {"all_rows": True} | saved["options"], saved["resolved"]
     changes = [
         f"{config.flag(name)} was {_show(before[name])} and is now {_show(value)}"
         for name, value in given.items()
-        if not config.FIELDS[name].metadata["neutral"] and value not in (before[name], resolved.get(name))
+        if not config.FIELDS[name].metadata["neutral"]
+        and name not in _LENGTH
+        and value not in (before[name], resolved.get(name))
     ]
     if changes:
         raise InputError(
@@ -94,8 +113,22 @@ def options_for_resume(saved: dict[str, Any], given: dict[str, Any]) -> Options:
     return Options(
         **kept
         | resolved
+        | ({name: given.get(name) for name in _LENGTH} if given.keys() & set(_LENGTH) else {})
         | {name: value for name, value in given.items() if config.FIELDS[name].metadata["neutral"]}
     )
+
+
+def earlier_total(saved: dict[str, Any], job: Job) -> int:
+    """The updates that the saved run was to make. A resume may ask for more, and never for fewer."""
+    steps, epochs = (saved["options"].get(name) for name in _LENGTH)
+    total = total_updates(steps, epochs, job.order)
+    if job.total_steps < total:
+        raise InputError(
+            f"Cannot resume: {'--steps' if job.options.steps else '--epochs'} would cut the run from "
+            f"{total:,} updates to {job.total_steps:,}. A run can only be made longer. "
+            "Ctrl-C stops one early, and saves."
+        )
+    return total
 
 
 def require_same_inputs(saved: dict[str, Any], current: dict[str, Any]) -> None:

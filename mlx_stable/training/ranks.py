@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import mlx.core as mx
@@ -23,6 +23,7 @@ class PeerLost(InputError):
 class Ranks:
     def __init__(self, timeout: float) -> None:
         self._timeout, self.rank, self.size = timeout, 0, 1
+        self.before_giving_up: Callable[[], object] = lambda: None
         if console.launched_rank() is not None:
             try:
                 group = mx.distributed.init()
@@ -80,5 +81,8 @@ class Ranks:
 
     def _give_up(self) -> None:
         cause = f"Rank {self.rank} waited {self._timeout:g} s for another rank (--peer-timeout)"
-        os.write(2, f"Error: {cause}. {_ADVICE}\n".encode())
-        os._exit(2)
+        try:
+            self.before_giving_up()
+            os.write(2, f"Error: {cause}. {_ADVICE}\n".encode())
+        finally:
+            os._exit(2)

@@ -17,8 +17,8 @@ from mlx_stable.training.state import State
 Callback = Callable[[dict[str, Any]], None]
 """Gets each line of metrics.jsonl as it is written."""
 
-WAITING_SHARE = 0.2
-"""A run that waits for data for more of its time than this is data-bound."""
+DATA_BOUND_SHARE = 0.2
+"""A run that spends more of its time than this on turning files into pixels is data-bound."""
 _RECENT_STEPS = 20
 _PLAIN_LINES = 50
 """Progress lines for a whole run, when the output is a file and not a terminal."""
@@ -71,9 +71,9 @@ class Reporter:
         self._log(metrics)
         self._recent.append(metrics)
         step, total = metrics["step"], self._job.total_steps
-        seconds, waited, examples = (
+        seconds, on_data, waited, examples = (
             sum(line[key] for line in self._recent)
-            for key in ("step_seconds", "data_wait_seconds", "examples")
+            for key in ("step_seconds", "data_seconds", "data_wait_seconds", "examples")
         )
         left = console.duration((total - step) * seconds / len(self._recent))
         status = f"loss {metrics['loss']:.4f}  lr {metrics['learning_rate']:.1e}  "
@@ -81,11 +81,13 @@ class Reporter:
         self._bar.update(self._task, completed=step, description=status)
         if self._bar.disable and (step in (1, total) or step % max(total // _PLAIN_LINES, 1) == 0):
             console.note(f"step {step}/{total}  {status}")
-        waits = sum(line["data_wait_seconds"] > WAITING_SHARE * line["step_seconds"] for line in self._recent)
-        if waits >= _RECENT_STEPS // 4 and waited > WAITING_SHARE * seconds and not self._warned_of_waiting:
+        slow = sum(line["data_seconds"] > DATA_BOUND_SHARE * line["step_seconds"] for line in self._recent)
+        is_habit = slow >= min(_RECENT_STEPS // 4, max(total, 2))
+        if is_habit and on_data > DATA_BOUND_SHARE * seconds and not self._warned_of_waiting:
             self._warned_of_waiting = True
+            fix = "Raise --workers" if 2 * waited > on_data else "Scale the photos down once"
             message = (
-                f"Training spends {waited / seconds:.0%} of its time waiting for data. Raise --workers, "
-                "or run mlx_stable.probe --same-batch with these flags to see why."
+                f"Training spends {on_data / seconds:.0%} of its time on reading and preparing data. {fix}, "
+                "or run mlx-stable probe with these flags to see why."
             )
             self.event("data_bound", message)

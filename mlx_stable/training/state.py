@@ -17,6 +17,9 @@ class Progress:
     """Updates' worth of data used. It runs ahead of `step` when an update is skipped."""
     loss: float | None = None
     first_loss: float | None = None
+    usual_loss: float | None = None
+    """What the starting weights make of this data, as far as is known. A loss far above it gets a look."""
+    lowest_loss: float | None = None
     loss_scale: float = 1.0
     steps_at_this_scale: int = 0
     promoted: list[str] = field(default_factory=list)

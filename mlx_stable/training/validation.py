@@ -34,18 +34,32 @@ class Validator:
         patience = self.job.options.early_stopping
         return patience is not None and self.state.progress.validations_without_gain >= patience
 
+    @property
+    def seen_in_training(self) -> int | None:
+        data = self.job.bench.data
+        return data.seen_in_training(_ROLE) if _ROLE in data.surveys else None
+
     def validate(self) -> None:
         job, progress, started = self.job, self.state.progress, time.perf_counter()
         metrics = scoring.mean_metrics(
             job.bench, _ROLE, job.bench.by_length(_ROLE), job.plan.rows_at_once, job.ranks
         )
-        loss, progress.validated_step = metrics["loss"], progress.step
+        loss = metrics["loss"]
         # The baseline is never delivered: that would be no adapter at all.
         is_best = (
             bool(progress.step)
             and loss is not None
             and (progress.best_loss is None or loss < progress.best_loss)
         )
+        figures = ", ".join(
+            f"{name} {'not finite' if v is None else f'{v:.4f}'}" for name, v in metrics.items()
+        )
+        if seen := self.seen_in_training:
+            figures += f", with {console.plural(seen, 'row')} seen in training"
+        console.note(f"Validation after step {progress.step}: {figures}{' (best so far)' * is_best}")
+        samples = self._samples() if job.ranks.is_leader and (is_best or progress.step == 0) else []
+        # Only now, so that a failure above leaves a state from which a resume validates again.
+        progress.validated_step = progress.step
         if progress.step == 0:
             progress.baseline_loss = loss
         elif is_best:
@@ -53,11 +67,6 @@ class Validator:
             self.state.best_weights = self.state.parameters.weights
         else:
             progress.validations_without_gain += 1
-        figures = ", ".join(
-            f"{name} {'not finite' if v is None else f'{v:.4f}'}" for name, v in metrics.items()
-        )
-        console.note(f"Validation after step {progress.step}: {figures}{' (best so far)' * is_best}")
-        samples = self._samples() if job.ranks.is_leader and (is_best or progress.step == 0) else []
         job.bench.stopwatch.take()  # None of this was a step's time.
         self.reporter.record(
             "validation",

@@ -74,7 +74,12 @@ class Workbench:
         return self.forward.model
 
     def loader(self, role: str) -> Loader:
-        split = Split(self.data.examples[role], self.data.images, self.tokenizer)
+        split = Split(
+            self.data.examples[role],
+            self.data.images,
+            self.tokenizer,
+            self.data.surveys[role].require_unchanged,
+        )
         return Loader(split, self.features, self.stopwatch, self.options.workers)
 
     def by_length(self, role: str) -> list[int]:

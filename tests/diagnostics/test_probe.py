@@ -8,6 +8,7 @@ from PIL import Image
 from mlx_stable.data import images
 from mlx_stable.diagnostics import device
 from mlx_stable.models.families.idefics3 import Idefics3
+from mlx_stable.pipeline import pixels
 from mlx_stable.pipeline.stopwatch import Stopwatch
 from mlx_stable.training import workbench
 from mlx_stable.training.gradients import Gradients
@@ -17,7 +18,7 @@ from tests.helpers import events, succeed, text_rows, write_jsonl
 @pytest.fixture
 def costs(monkeypatch):
     """Seconds for each call, by stage. Decoding costs by the megapixel."""
-    costs, now = {"read": 0.001, "decode": 0.02, "tower": 0.01, "step": 0.2}, [0.0]
+    costs, now = {"read": 0.001, "decode": 0.02, "preprocess": 0, "tower": 0.01, "step": 0.2}, [0.0]
 
     def charge(owner, name, price):
         original = getattr(owner, name)
@@ -32,7 +33,8 @@ def costs(monkeypatch):
     monkeypatch.setattr(workbench, "Stopwatch", lambda: Stopwatch(lambda: now[0]))
     monkeypatch.setattr(device, "_LARGEST_SIDE", 256)
     charge(images, "read_bytes", lambda _: costs["read"])
-    charge(images, "decode", lambda pixels: costs["decode"] * pixels.size / 3e6)
+    charge(images, "decode", lambda decoded: costs["decode"] * decoded.size / 3e6)
+    charge(pixels, "preprocess", lambda _: costs["preprocess"])
     charge(Idefics3, "encode_image", lambda _: costs["tower"])
     charge(Gradients, "__call__", lambda _: costs["step"])
     return costs
@@ -115,3 +117,12 @@ def test_it_runs_on_the_real_clock_with_workers_and_text(probe, models):
 def test_the_gpu_figure_is_read_and_never_made_up():
     assert device.parse_gpu_utilization('"PerformanceStatistics" = {"Device Utilization %"=87,"x"=1}') == 0.87
     assert device.parse_gpu_utilization("") is None
+
+
+def test_resizing_on_the_device_is_the_data_side(probe, train, costs):
+    costs["preprocess"] = 0.5
+    result = probe()
+    assert (result["verdict"], result["slowest_stage"]) == ("data", "preprocess")
+    assert result["waiting_share"] < 0.01 < 0.7 < result["data_share"]
+    train(workers=0, no_feature_cache=True, steps=6)
+    assert "Scale the photos down" in events("run", "data_bound")[0]["message"]

@@ -7,12 +7,12 @@ import pytest
 import torch
 import transformers as tf
 import yaml
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import mlx_stable
 from mlx_stable.shipping import merge
-from tests import reference
-from tests.helpers import assert_close, command, make_job, mixed_rows, succeed, text_rows
+from tests import reference, surgery
+from tests.helpers import assert_close, command, make_job, mixed_rows, succeed, text_rows, write_jsonl
 from tests.models.test_parity import bound
 from tests.tiny.families import FAMILIES
 
@@ -155,3 +155,30 @@ def test_an_export_is_whole_or_absent_and_replaces_only_an_export(train, monkeyp
     monkeypatch.setattr(merge, "_finish", full)
     assert "No space" in command("export", **usual, output_path="merged", overwrite=True)[1]["error"]
     assert sorted([*tmp_path.iterdir(), *Path("merged").iterdir()]) == before
+
+
+@pytest.mark.parametrize("source", ["training rows", "the text of training rows", "rows of --dataset"])
+def test_an_export_is_judged_on_rows_like_those_of_training(models, train, source, capsys):
+    """This adapter acts on one token alone, which a made-up chat does not hold."""
+    tiny, rows = (
+        models("qwen2"),
+        write_jsonl(Path("rows.jsonl"), [{"question": "~~~~~~", "answer": "~~~~~~"}]),
+    )
+    (token,) = tiny.tokenizer.encode("~", add_special_tokens=False)
+
+    def only_that_token_has_the_first_channel(name, tensor):
+        if name.endswith("embed_tokens.weight"):
+            tensor[:, 0], tensor[token, 0] = 0, 1
+
+    path = surgery.edited(tiny.path, Path("model"), only_that_token_has_the_first_channel)
+    train(model_path=path, dataset=rows, steps=1, target_modules="layers.0.self_attn.v_proj")
+    tensors = load_file("run/adapters.safetensors")
+    for name, tensor in tensors.items():
+        tensor[:] = name.endswith("lora_b")
+        tensor[0, 0] = 0.2
+    save_file(tensors, "run/adapters.safetensors")
+    if source != "training rows":
+        rows = rows.rename("moved.jsonl")
+    result = export("merged", merged_precision="bfloat16", dataset=rows if "--dataset" in source else None)
+    assert "errs by" not in capsys.readouterr().err
+    assert result["judged_on"] == source

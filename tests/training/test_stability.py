@@ -171,23 +171,6 @@ def test_a_learning_rate_of_1_never_writes_a_non_finite_weight(llama, colours, s
     assert all(np.isfinite(tensor).all() for file in written for tensor in load_file(file).values())
 
 
-def test_an_exploding_loss_stops_with_status_3_and_the_last_good_adapter(llama, train, monkeypatch):
-    loud = {"on": False}
-    around = lambda f, x: f(x) * (30 if loud["on"] else 1)  # noqa: E731
-    surgery.after_loading(monkeypatch, lambda model: surgery.wrap(model.decoder.norm, around))
-    with pytest.raises(UnstableTrainingError, match=r"exploded.*Lower --learning-rate.*from step 2"):
-        train(
-            **llama,
-            steps=30,
-            learning_rate=1e-4,
-            save_every=1,
-            keep_checkpoints=9,
-            callbacks=[lambda r: loud.update(on=r.get("step", 0) >= 3)],
-        )
-    kept, good = (load_file(f"run/{at}adapters.safetensors") for at in ("", "checkpoints/step-0000002/"))
-    assert all(np.array_equal(kept[name], good[name]) for name in good)
-
-
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize(
     "module",

@@ -1,0 +1,36 @@
+"""Chooses validation rows from the training data."""
+
+import numpy as np
+
+from mlx_stable.data.history import DataHistory, RowKeys
+
+
+def choose_held_out(keys: RowKeys, fraction: float, seed: int, history: DataHistory) -> np.ndarray | None:
+    """Marks about `fraction` of the rows, or None if they cannot be parted.
+
+    Rows linked by any image stay on one side. What an earlier run held out is always taken, and what it
+    trained on only when there is nothing else.
+    """
+    groups = _linked_groups(keys)
+    distinct, sizes = np.unique(groups, return_counts=True)
+    if len(distinct) < 2:
+        return None
+    earlier = history.must_stay_out(keys)
+    is_seen = np.isin(distinct, groups[history.was_seen(keys)])
+    is_taken = np.isin(distinct, groups[earlier]) & ~is_seen
+    order = np.random.default_rng(seed).permutation(len(distinct))
+    order = order[np.lexsort((is_seen[order], ~is_taken[order]))]
+    count = np.abs(sizes[order].cumsum()[:-1] - fraction * len(groups)).argmin() + 1
+    count = np.clip(count, is_taken.sum(), (~is_seen).sum() or count)
+    return earlier | np.isin(groups, distinct[order[: min(count, len(distinct) - 1)]])
+
+
+def _linked_groups(keys: RowKeys) -> np.ndarray:
+    _, picture = np.unique(keys.images, return_inverse=True)
+    groups = np.arange(len(keys.rows))
+    while True:  # Each row takes the lowest group that any of its images has, until nothing moves.
+        lowest, before = np.full(len(picture), len(groups)), groups.copy()
+        np.minimum.at(lowest, picture, groups[keys.owners])
+        np.minimum.at(groups, keys.owners, lowest[picture])
+        if np.array_equal(groups, before):
+            return groups
