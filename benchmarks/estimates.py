@@ -15,7 +15,7 @@ from mlx_stable.adapters.lora import Adapter
 from mlx_stable.config import Options
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.images import ImagePlan
-from mlx_stable.training.cost import StepCost
+from mlx_stable.training.memory.cost import StepCost
 
 QWEN = {
     **{"model_type": "qwen2_5_vl", "hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36},

@@ -9,7 +9,6 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
 from statistics import median, median_low
 from typing import Any
@@ -17,9 +16,7 @@ from typing import Any
 from benchmarks import common
 from benchmarks.common import TRASH_PROMPT, chat, write_rows
 from mlx_stable.config import Options
-from mlx_stable.training.ranks import Ranks
-from mlx_stable.training.scoring import mean_metrics
-from mlx_stable.training.workbench import Workbench
+from mlx_stable.evaluation.evaluate import score_model
 
 SETTINGS = {"learning_rate": 2e-4, "lora_rank": 8, "lora_alpha": 16}
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -102,10 +99,10 @@ class Bench:
             dataset=data,
             adapter_path=str(self.work / trainer),
             objective=objective,
+            max_new_tokens=1,
             cache_dir=str(self.work / "scoring"),
         )
-        bench = Workbench.prepare(options, date.today(), "score")
-        return mean_metrics(bench, "train", bench.by_length("train"), 4, Ranks(1))["loss"]
+        return score_model(options).scores["adapter"]["loss"]
 
     def empty_the_cache(self) -> None:
         shutil.rmtree(self.work / "cache", ignore_errors=True)

@@ -13,7 +13,7 @@ import mlx_stable
 from benchmarks.common import MODEL, TRASH_PROMPT
 from benchmarks.peers import scan_questions, trash_photos
 from mlx_stable.config import Options
-from mlx_stable.diagnostics.text_scores import matches
+from mlx_stable.evaluation.text_scores import matches
 
 USUAL = {"model_path": MODEL, "no_image_splitting": True, "overwrite": True}
 LABELS = ["cardboard", "glass", "metal", "paper", "plastic", "trash"]

@@ -17,9 +17,8 @@ from PIL import Image
 from benchmarks.common import chat, write_rows
 from mlx_stable.config import Options
 from mlx_stable.training import host
-from mlx_stable.training.guard import Guard, warn_only
-from mlx_stable.training.job import Job
-from mlx_stable.training.ranks import Ranks
+from mlx_stable.training.distributed import ProcessGroup
+from mlx_stable.training.trainer import Trainer
 
 Lines = Iterator[list[str]]
 
@@ -77,22 +76,27 @@ def long_run(work: Path, model: Path) -> Lines:
     lengths = np.random.default_rng(0).integers(8, 250, 2000)
     rows = [chat(None, "so " * int(length), "yes " * int(length % 7 + 1)) for length in lengths]
     options = Options(model_path=str(model), dataset=rows, steps=500, compile="on", cache_dir=str(work))
-    job, resident, traces, made = Job.prepare(options, date.today(), Ranks(1)), [], set(), 0
-    guard = Guard(job, job.initial_state(), warn_only)
-    with host.managing_device(job.plan):
-        for step, update in enumerate(islice(job.order.updates(), 500), 1):
-            before = set(job.step.gradients.traces)
-            guard.update(update.tolist(), [job.loader.load(update.tolist())])
+    trainer, resident, traces, made = Trainer(options, ProcessGroup(), date.today()), [], set(), 0
+    with host.managing_device(trainer.plan):
+        for step, update in enumerate(islice(trainer.updates(), 500), 1):
+            before = set(trainer.step.backward.traces)
+            trainer.train_step(update)
             traces, made = (
-                traces | set(job.step.gradients.traces),
-                made + len(set(job.step.gradients.traces) - before),
+                traces | set(trainer.step.backward.traces),
+                made + len(set(trainer.step.backward.traces) - before),
             )
             if step % 100 == 0:
                 resident.append(f"{psutil.Process().memory_info().rss / 1e6:.0f}")
         peak = mx.get_peak_memory()
     yield ["500 compiled steps of 20 to 270 tokens", f"resident MB at each 100th step: {', '.join(resident)}"]
-    yield ["their shapes", f"{len(traces)} in all, {len(job.step.gradients.traces)} kept, {made} traces made"]
-    yield ["their peak MLX memory", f"{peak / 1e6:.0f} MB, planned {job.plan.estimated_bytes / 1e6:.0f} MB"]
+    yield [
+        "their shapes",
+        f"{len(traces)} in all, {len(trainer.step.backward.traces)} kept, {made} traces made",
+    ]
+    yield [
+        "their peak MLX memory",
+        f"{peak / 1e6:.0f} MB, planned {trainer.plan.estimated_bytes / 1e6:.0f} MB",
+    ]
 
 
 def main() -> None:

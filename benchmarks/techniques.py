@@ -27,12 +27,13 @@ from mlx_stable.config import Options
 from mlx_stable.data import images
 from mlx_stable.diagnostics import device, timing
 from mlx_stable.models import ops
+from mlx_stable.models.base import Model
 from mlx_stable.models.decoder import Inputs
-from mlx_stable.pipeline import pixels
-from mlx_stable.training.forward import Forward
-from mlx_stable.training.guard import Guard, warn_only
-from mlx_stable.training.job import Job
-from mlx_stable.training.ranks import Ranks
+from mlx_stable.processing import pixels
+from mlx_stable.training.distributed import ProcessGroup
+from mlx_stable.training.memory import backward
+from mlx_stable.training.memory.cost import StepCost
+from mlx_stable.training.trainer import Trainer
 
 APART, TOGETHER = [0, 4, 8, 12], [0, 1, 2, 3]
 """Rows on four images, and rows on one."""
@@ -57,15 +58,20 @@ def hand_written_norm(self: nn.RMSNorm, x: mx.array) -> mx.array:
     return x * mx.rsqrt(mx.square(x).mean(axis=-1, keepdims=True) + self.eps) * self.weight
 
 
-def whole_logits(self: Forward, inputs: Inputs, *_: Any) -> mx.array:
-    logits = self.model.project(self.model.hidden_states(inputs))
-    every = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
-    return every[inputs["predictors"], inputs["targets"]]
+HIDDEN_STATES = Model.hidden_states
 
 
-def whole_last_layer(self: Forward, inputs: Inputs, *_: Any) -> mx.array:
-    logits = self.model.project(self.model.hidden_states(inputs)[inputs["predictors"]])
-    return -nn.losses.cross_entropy(logits, inputs["targets"])
+def whole_last_layer(self: Model, inputs: Inputs, only: mx.array, *_: Any) -> mx.array:
+    return HIDDEN_STATES(self, inputs)[only]
+
+
+def whole_logits(self: Model, inputs: Inputs, only: mx.array, *_: Any) -> mx.array:
+    logits = self.project(HIDDEN_STATES(self, inputs))
+    return (logits - mx.logsumexp(logits, axis=-1, keepdims=True))[only]
+
+
+def pick_targets(_: Model, log_probs: mx.array, targets: mx.array) -> mx.array:
+    return log_probs[mx.arange(len(targets)), targets]
 
 
 def patched(action: Callable[[], Any], *changes: tuple[Any, str, Any]) -> Callable[[], None]:
@@ -78,21 +84,22 @@ def patched(action: Callable[[], Any], *changes: tuple[Any, str, Any]) -> Callab
     return run
 
 
-def stepping(job: Job, rows: list[int]) -> Callable[[], Any]:
-    return partial(job.step, job.initial_state(), rows, [job.loader.load(rows)])
+def stepping(trainer: Trainer, rows: list[int]) -> Callable[[], Any]:
+    update = timing.ResidentUpdate(rows, [trainer.loader.fetch(rows)], trainer.loader)
+    return partial(trainer.step, trainer.state, update)
 
 
-def ladder(job: Job) -> Iterator[list[str]]:
-    placed, recipe = job.loader.split.tokenize(0).images[0], job.bench.tokenizer.recipe
+def ladder(trainer: Trainer) -> Iterator[list[str]]:
+    placed, recipe = trainer.loader.split.tokenize(0).images[0], trainer.loader.split.tokenizer.recipe
     content = images.read_bytes(placed.image.source)
     picture = images.decode(content, "")
-    processor = Idefics3ImageProcessorPil.from_pretrained(job.bench.folder.path)
-    tiles, step = pixels.preprocess(picture, placed.plan, recipe), stepping(job, APART)
-    plain_exp, padded = (ops, "_slow_exp", lambda _: False), (job.step.gradients, "pack", False)
-    naive = [padded, (Forward, "log_probs", whole_logits)]
+    processor = Idefics3ImageProcessorPil.from_pretrained(trainer.inference.folder.path)
+    tiles, step = pixels.preprocess(picture, placed.plan, recipe), stepping(trainer, APART)
+    plain_exp, padded = (ops, "_slow_exp", lambda _: False), (trainer.step.backward, "pack", False)
+    naive = [padded, (Model, "hidden_states", whole_logits), (backward, "target_log_probs", pick_targets)]
 
     def tower() -> None:
-        mx.eval(job.model.encode_image(tiles, placed.plan))
+        mx.eval(trainer.model.encode_image(tiles, placed.plan))
 
     for_an_image = {
         "processor": lambda: processor([Image.fromarray(images.decode(content, ""))]),
@@ -104,10 +111,10 @@ def ladder(job: Job) -> Iterator[list[str]]:
         "naive": patched(step, *naive, plain_exp, (nn.RMSNorm, "__call__", hand_written_norm)),
         "norm": patched(step, *naive, plain_exp),
         "exp": patched(step, *naive),
-        "cache": lambda: job.loader.load(APART),
-        "logits": patched(step, padded, (Forward, "log_probs", whole_last_layer)),
+        "cache": lambda: trainer.loader.load(APART),
+        "logits": patched(step, padded, (Model, "hidden_states", whole_last_layer)),
         "last layer": patched(step, padded),
-        "grouped": stepping(job, TOGETHER),
+        "grouped": stepping(trainer, TOGETHER),
     }
     seconds = {name: len(APART) * value for name, value in race(for_an_image, 3).items()}
     seconds |= race(for_a_batch, 6) | {"none": 0}
@@ -125,38 +132,41 @@ def ladder(job: Job) -> Iterator[list[str]]:
         yield [name, *(f"{value:.2f}" for value in (*cells, sum(cells)))]
 
 
-def side_measurements(job: Job) -> Iterator[list[str]]:
-    state, batch = job.initial_state(), job.loader.load(APART)
+def side_measurements(trainer: Trainer) -> Iterator[list[str]]:
+    state, batch = trainer.state, trainer.loader.load(APART)
     changes = {
         "`--lora-layers 15`: no backward pass below layer 15": {"lora_layers": 15},
         "`--gradient-checkpointing`": {"gradient_checkpointing": True},
         "`--compile on`, after its first step": {"compile": "on"},
     }
     others = {
-        name: stepping(Job.prepare(replace(job.options, **change), date.today(), Ranks(1)), APART)
+        name: stepping(Trainer(replace(trainer.options, **change), ProcessGroup(), date.today()), APART)
         for name, change in changes.items()
     }
-    seconds = race({"usual": stepping(job, APART)} | others, 5)
+    seconds = race({"usual": stepping(trainer, APART)} | others, 5)
     usual = seconds.pop("usual")
-    products = timing._flops(job, batch) / device.matmul_peak(job.model.precision.compute_dtype)
+    cost = StepCost.of_worst_rows(trainer.objective, trainer.adapter, trainer.data)
+    products = timing.batch_flops(cost, batch) / device.matmul_peak(trainer.model.precision.compute_dtype)
     yield ["the step over its matrix products at peak speed", f"{usual / products:.2f}x"]
     for name, value in seconds.items():
         yield [name, f"{value / usual:.2f}x the step's time"]
-    building = fastest(lambda: job.step.batch_totals(state, APART, batch, 0))
+    building = fastest(lambda: trainer.step.backward(state.weights, batch, 1.0, mx.random.key(0)))
     yield [
         "building the graph, the most that `mx.async_eval` could hide",
         f"{building / usual:.1%} of a step",
     ]
 
-    outcome, weights = job.step(state, APART, [batch]), state.parameters.weights
+    weights = state.weights
     gradient, plain = mx.random.normal(weights.shape), AdamW(2e-4, bias_correction=True)
-    guard = Guard(job, state, warn_only)
 
     def guarded() -> None:
-        parameters, _, applied = job.step.optimizer.apply(state.parameters, gradient * 0.5, mx.array(1.0), 1)
+        parameters, _, applied = trainer.step.optimizer.apply(
+            state.optimizer_state, gradient * 0.5, mx.array(1.0), 1
+        )
         mx.eval(*parameters, applied)
-        guard._accept(outcome, False)
-        guard.require_stable()
+        state.accept(parameters, 1.0, False)
+        trainer.adapter.install(state.weights)
+        trainer.divergence.require_stable(state.progress, "", False)
 
     bare = fastest(
         lambda: mx.eval(plain.apply_gradients(clip_grad_norm({"w": gradient}, 1)[0], {"w": weights})), 20
@@ -166,11 +176,11 @@ def side_measurements(job: Job) -> Iterator[list[str]]:
         f"{(fastest(guarded, 20) - bare) / usual:.2%} of a step",
     ]
 
-    placed, buffer = job.loader.split.tokenize(0).images[0], io.BytesIO()
+    placed, buffer = trainer.loader.split.tokenize(0).images[0], io.BytesIO()
     photo = np.array(Image.open(placed.image.source.content).convert("RGB").resize((4032, 3024)), np.int16)
     grainy = np.clip(photo + np.random.default_rng(0).normal(0, 6, photo.shape), 0, 255).astype(np.uint8)
     Image.fromarray(grainy).save(buffer, "JPEG", quality=90)
-    reduced, recipe = Image.open(buffer), job.bench.tokenizer.recipe
+    reduced, recipe = Image.open(buffer), trainer.loader.split.tokenizer.recipe
     reduced.draft("RGB", (2016, 1512))
     versions = (images.decode(buffer.getvalue(), ""), np.array(reduced))
     full, draft = (pixels.preprocess(version, recipe.plan((3024, 4032)), recipe) for version in versions)
@@ -192,11 +202,11 @@ def main() -> None:
         options = Options(
             model_path=model, dataset=chosen, image_root=str(folder), cache_dir=work, compile="off"
         )
-        job = Job.prepare(options, date.today(), Ranks(1))
+        trainer = Trainer(options, ProcessGroup(), date.today())
         common.show(
-            ["seconds for 4 VQA-RAD rows", "to pixels", "vision tower", "step", "update"], ladder(job)
+            ["seconds for 4 VQA-RAD rows", "to pixels", "vision tower", "step", "update"], ladder(trainer)
         )
-        common.show(["also measured", ""], side_measurements(job))
+        common.show(["also measured", ""], side_measurements(trainer))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,30 @@
 """`mlx-stable NAME ...` runs the same command as `python -m mlx_stable.NAME ...`."""
 
-import argparse
 import importlib
 import sys
 
-from mlx_stable import __version__
+from mlx_stable import __version__, command, console, lora
 
 COMMANDS = ("lora", "check", "probe", "eval", "export", "doctor")
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("mlx-stable", description="A LoRA trainer for vision-language models.")
+    modules = {name: importlib.import_module(f"mlx_stable.{name}") for name in COMMANDS}
+    listing = "".join(
+        f"\n  {name:8}{(module.__doc__ or '').splitlines()[0]}" for name, module in modules.items()
+    )
+    description = f"A LoRA trainer for vision-language models.\n\ncommands:{listing}"
+    parser = command.Parser("mlx-stable", description, lora.EXAMPLE, "COMMAND [options]")
     parser.add_argument("--version", action="version", version=__version__)
-    parser.add_argument("command", choices=COMMANDS, help="each takes --help")
-    command = parser.parse_args(sys.argv[1:2]).command
-    return importlib.import_module(f"mlx_stable.{command}").main(sys.argv[2:])
+    parser.add_argument("command", nargs="?", metavar="COMMAND", help="one of the above; each takes --help")
+    name = parser.parse_flags(sys.argv[1:2]).command
+    if name is None:
+        parser.print_help(sys.stderr)
+        return 2
+    if name not in modules:
+        hint = " Did you mean 'lora'?" if name == "train" else console.did_you_mean(name, COMMANDS)
+        parser.error(f"There is no command {name!r}.{hint}")
+    return modules[name].main(sys.argv[2:])
 
 
 if __name__ == "__main__":

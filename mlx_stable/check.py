@@ -7,28 +7,35 @@ from pathlib import Path
 from typing import Any
 
 from mlx_stable import command, config
+from mlx_stable.options import CheckOptions, DataOptions, ProcessingOptions
 
-GROUPS = ("model", "data", "validation", "objective", "seed", "check")
+EXAMPLE = "mlx-stable check --dataset photos/ --model-path HuggingFaceTB/SmolVLM-256M-Instruct"
+NAMES = [
+    *config.names_in(DataOptions, ProcessingOptions, CheckOptions),
+    *("model_path", "trust_remote_code", "cache_dir", "objective", "seed"),
+    *("validation_dataset", "validation_split", "validation_fraction"),
+]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.run(command.make_parser("check", __doc__, GROUPS), argv, _run)
+    return command.run(command.make_parser("check", __doc__, EXAMPLE, NAMES), argv, _run)
 
 
 def _run(given: dict[str, Any]) -> command.Result:
     from mlx_stable.diagnostics import data_summary
     from mlx_stable.models.folder import ModelFolder
-    from mlx_stable.pipeline.vetting import vet
+    from mlx_stable.processing.validate import validate
+    from mlx_stable.training.objectives import objective_class
 
-    options = config.Options(**config.gather(given, GROUPS))
+    options = config.Options(**config.gather(given, NAMES))
     options.require("dataset")
-    folder = ModelFolder.open(options.model_path, options.trust_remote_code) if options.model_path else None
-    data = vet(options, folder, date.today(), "check")
+    folder = ModelFolder.from_options(options) if options.model_path else None
+    data = validate(options, folder, date.today(), "check", objective_class(options).supervision)
     summary = data_summary.summarise(data)
     data_summary.show(data, summary)
     if options.preview:
         data_summary.write_previews(data, Path(options.preview).expanduser())
-    can_go_on = options.skip_bad_rows and all(len(survey.rows) for survey in data.surveys.values())
+    can_go_on = options.skip_bad_rows and all(len(split.stats.rows) for split in data.splits.values())
     return command.Result(summary, 2 if data.problems and not can_go_on else 0)
 
 

@@ -3,58 +3,77 @@
 import argparse
 import gc
 import json
+import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
-from mlx_stable import config, console
+from mlx_stable import config, console, options
 from mlx_stable.errors import InputError, Interrupted, UnstableTrainingError, stopping_signals
 
 
 @dataclass(frozen=True)
 class Result:
-    summary: dict[str, Any]
+    summary: Mapping[str, Any]
     """What --json prints."""
     status: int = 0
 
 
-def make_parser(name: str, description: str | None, groups: Sequence[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"mlx-stable {name}", description=description, allow_abbrev=False)
+class Parser(argparse.ArgumentParser):
+    """Its help opens with an example, and its errors are two lines long."""
+
+    def __init__(self, name: str, description: str | None, example: str, usage: str = "[options]") -> None:
+        self._example = example
+        layout = partial(argparse.RawDescriptionHelpFormatter, max_help_position=32)
+        super().__init__(name, f"{name} {usage}", description, formatter_class=layout, allow_abbrev=False)
+
+    def format_help(self) -> str:
+        return f"Example:\n  {self._example}\n\n{super().format_help()}"
+
+    def parse_flags(self, argv: Sequence[str] | None) -> argparse.Namespace:
+        given, unknown = self.parse_known_args(argv)
+        if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+            self.error(
+                f"There is no option {flags[0]}.{console.did_you_mean(flags[0], self._option_string_actions)}"
+            )
+        if unknown:
+            self.error(f"{unknown[0]!r} follows no option. Put quotes around a value that has spaces.")
+        return given
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"Error: {console.printable(message)}\nSee {self.prog} --help.\n")
+
+
+def make_parser(name: str, description: str | None, example: str, names: Collection[str]) -> Parser:
+    parser = Parser(f"mlx-stable {name}", description, example)
     parser.add_argument("--json", action="store_true", help="print one JSON object on standard output")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of options; flags override it")
-    sections: dict[str, Any] = {}
-    for option in (config.FIELDS[name] for name in config.names_in(groups)):
-        group, kinds = option.metadata["group"], config.kinds(option.name)
-        if group not in sections:
-            sections[group] = parser.add_argument_group(group)
-        text = option.metadata["help"].replace("%", "%%")
-        if kinds == [bool]:
-            sections[group].add_argument(
-                config.flag(option.name), action="store_true", default=None, help=text
-            )
-            continue
-        metavar = "|".join(
-            str(kind) if isinstance(kind, str | int) else {int: "N", float: "X"}.get(kind, "TEXT")
-            for kind in kinds
-        )
-        text += (
-            ""
-            if option.default is None or (option.name == "output_path" and "run" not in groups)
-            else f" (default: {option.default})"
-        )
-        sections[group].add_argument(config.flag(option.name), metavar=metavar, help=text)
+    for group in options.GROUPS:
+        section = parser.add_argument_group(group.__name__.removesuffix("Options").lower())
+        for option in (option for option in fields(group) if option.name in names):
+            flag, text = config.flag(option.name), option.metadata["help"].replace("%", "%%")
+            if (kinds := config.kinds(option.name)) == [bool]:
+                section.add_argument(flag, action="store_true", default=None, help=text)
+                continue
+            words = {
+                int: "N",
+                float: "X",
+                str: "PATH" if config.accepts(option.name, os.PathLike) else "TEXT",
+            }
+            metavar = "|".join(str(words.get(kind, "DATA" if kind is Any else kind)) for kind in kinds)
+            default = "" if option.default is None else f" (default: {option.default})"
+            section.add_argument(flag, metavar=metavar, help=text + default)
     return parser
 
 
-def run(
-    parser: argparse.ArgumentParser, argv: Sequence[str] | None, action: Callable[[dict[str, Any]], Result]
-) -> int:
+def run(parser: Parser, argv: Sequence[str] | None, action: Callable[[dict[str, Any]], Result]) -> int:
     """Parse, call `action` with the flags, and turn its outcome into an exit status."""
-    given = vars(parser.parse_args(argv))
+    given = vars(parser.parse_flags(argv))
     as_json = given.pop("json")
     previous = {n: signal.signal(n, _interrupt) for n in stopping_signals() if n != signal.SIGINT}
     # The libraries' imports make millions of lasting objects, which the default would scan again and again.

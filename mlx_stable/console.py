@@ -1,15 +1,15 @@
 """Messages for people. They go to standard error, and users' text is never read as markup."""
 
+import difflib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 
@@ -72,15 +72,6 @@ def warn(message: str) -> None:
     stderr.print(printable(f"Warning: {message}"), style="yellow")
 
 
-@contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar that vanishes when done, shown only on a terminal. Yields the function that advances it."""
-    columns = (TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda count: bar.advance(task, count)
-
-
 def table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     """A result, on standard output."""
     grid = Table(box=None, pad_edge=False)
@@ -100,6 +91,11 @@ def excerpt(value: object, limit: int = 80) -> str:
     """A value from the user's data, short enough to quote in a message."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), 1)
+    return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def plural(count: int, noun: str) -> str:

@@ -6,17 +6,18 @@ from typing import Any
 
 from mlx_stable import command, config
 
-GROUPS = ("model", "quantize")
+EXAMPLE = "mlx-stable doctor"
+NAMES = ["model_path", "trust_remote_code", "quantize"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.run(command.make_parser("doctor", __doc__, GROUPS), argv, _run)
+    return command.run(command.make_parser("doctor", __doc__, EXAMPLE, NAMES), argv, _run)
 
 
 def _run(given: dict[str, Any]) -> command.Result:
     from mlx_stable.diagnostics import health
 
-    options = config.Options(**config.gather(given, GROUPS))
+    options = config.Options(**config.gather(given, NAMES))
     if options.quantize:
         options.require("model_path")
     result = health.examine(options)

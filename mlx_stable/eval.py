@@ -1,38 +1,20 @@
-"""Score a model and its adapter side by side. Writes to --output-path, by default eval/ in the adapter."""
+"""Score a model and its adapter side by side."""
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
-from mlx_stable import command, config
+from mlx_stable import api, command, config
+from mlx_stable.options import EvalOptions
 
-GROUPS = (
-    "model",
-    "compute",
-    "data",
-    "cache",
-    "batch_size",
-    "objective",
-    "beta",
-    "max_new_tokens",
-    "output_path",
-)
+EXAMPLE = "mlx-stable eval --adapter-path adapters --dataset photos/"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.run(command.make_parser("eval", __doc__, GROUPS), argv, _run)
-
-
-def _run(given: dict[str, Any]) -> command.Result:
-    from mlx_stable.adapters.inherit import with_adapter
-    from mlx_stable.diagnostics.evaluation import evaluate
-
-    # A config file's output_path is the run's folder, so only the flag counts.
-    options = config.Options(**with_adapter(config.gather(given, GROUPS)))
-    adapter = Path(options.adapter_path or ".").expanduser()
-    output = given["output_path"] or (adapter.parent if adapter.is_file() else adapter) / "eval"
-    return command.Result(evaluate(options, Path(output).expanduser()))
+    parser = command.make_parser("eval", __doc__, EXAMPLE, config.names_in(EvalOptions))
+    parser.add_argument(
+        "--output-path", metavar="PATH", help="the folder to write (default: eval/ in the adapter)"
+    )
+    return command.run(parser, argv, lambda given: command.Result(api.evaluate(**given)))
 
 
 if __name__ == "__main__":

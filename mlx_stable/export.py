@@ -6,34 +6,40 @@ from pathlib import Path
 from typing import Any
 
 from mlx_stable import command, config
+from mlx_stable.options import ExportOptions
 
-GROUPS = (
-    "model",
-    "adapter_path",
-    "quantize",
-    "dataset",
-    "split",
-    "image_root",
-    "export",
-    "output_path",
-    "overwrite",
-)
+EXAMPLE = "mlx-stable export --adapter-path adapters --format merged --output-path my-model"
+NAMES = [
+    *config.names_in(ExportOptions),
+    *(
+        "model_path",
+        "trust_remote_code",
+        "adapter_path",
+        "quantize",
+        "dataset",
+        "split",
+        "image_root",
+        "overwrite",
+    ),
+]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.run(command.make_parser("export", __doc__, GROUPS), argv, _run)
+    parser = command.make_parser("export", __doc__, EXAMPLE, NAMES)
+    parser.add_argument("--output-path", metavar="PATH", help="the folder to write")
+    return command.run(parser, argv, _run)
 
 
 def _run(given: dict[str, Any]) -> command.Result:
     from mlx_stable.adapters.inherit import with_adapter
     from mlx_stable.errors import InputError
-    from mlx_stable.shipping.exporter import export
+    from mlx_stable.exporting.exporter import export
 
     # A config file's output_path is the run's folder, so only the flag counts.
-    if not given["output_path"]:
+    if not (destination := given.pop("output_path")):
         raise InputError("--output-path must be given.")
-    options = config.Options(**with_adapter(config.gather(given, GROUPS)))
-    return command.Result(export(options, Path(given["output_path"]).expanduser()))
+    options = config.Options(**with_adapter(config.gather(given, NAMES)))
+    return command.Result(export(options, Path(destination).expanduser()))
 
 
 if __name__ == "__main__":

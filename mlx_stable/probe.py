@@ -7,12 +7,23 @@ from datetime import date
 from typing import Any
 
 from mlx_stable import command, config
+from mlx_stable.options import ProbeOptions, RunOptions, TrainOptions
 
-GROUPS = (*config.TRAINING_GROUPS, "probe")
+EXAMPLE = (
+    "mlx-stable probe --model-path HuggingFaceTB/SmolVLM-256M-Instruct --dataset photos/ --prompt 'What?'"
+)
+NAMES = config.names_in(TrainOptions, ProbeOptions)
+_WITHOUT_EFFECT = [
+    *config.names_in(RunOptions),
+    "validate_every",
+    "early_stopping",
+    "samples",
+    "max_new_tokens",
+]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = command.make_parser("probe", __doc__, GROUPS)
+    parser = command.make_parser("probe", __doc__, EXAMPLE, NAMES)
     text = "also replay one resident batch, which leaves only compute (default: yes)"
     parser.add_argument("--same-batch", action=argparse.BooleanOptionalAction, default=True, help=text)
     return command.run(parser, argv, _run)
@@ -23,22 +34,20 @@ def _run(given: dict[str, Any]) -> command.Result:
     from mlx_stable.adapters.inherit import with_adapter
     from mlx_stable.diagnostics import timing, verdict
     from mlx_stable.training import host
-    from mlx_stable.training.guard import warn_only
-    from mlx_stable.training.job import Job
-    from mlx_stable.training.preflight import preflight
-    from mlx_stable.training.ranks import Ranks
+    from mlx_stable.training.distributed import ProcessGroup
+    from mlx_stable.training.trainer import Trainer
 
     same_batch = given.pop("same_batch")
-    given = with_adapter(config.gather(given, GROUPS))
+    given = with_adapter(config.gather(given, NAMES))
     options = config.Options(**given)
-    if idle := [config.flag(name) for name in config.names_in(["run", "scoring"]) if name in given]:
+    if idle := [config.flag(name) for name in _WITHOUT_EFFECT if name in given]:
         console.note(
             f"The probe only times updates and writes nothing, so these do not apply: {', '.join(idle)}."
         )
-    job = Job.prepare(options, date.today(), Ranks(options.peer_timeout))
-    with host.staying_awake(), host.managing_device(job.plan):
-        preflight(job, warn_only)
-        result = verdict.judge(job, timing.measure(job, same_batch))
+    trainer = Trainer(options, ProcessGroup(options.peer_timeout), date.today())
+    with host.staying_awake(), host.managing_device(trainer.plan):
+        trainer.check_first_batch()
+        result = verdict.judge(trainer, timing.measure(trainer, same_batch))
     verdict.show(result)
     return command.Result(result)
 

@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -89,10 +89,11 @@ def digest_values(*values: object) -> str:
     return digest(ascii(values).encode())
 
 
-def digest_files(paths: Iterable[Path]) -> str:
+def digest_files(paths: Iterable[Path], advance: Callable[[int], None] = lambda _: None) -> str:
     state = xxhash.xxh3_128()
     for path in paths:
         with path.open("rb") as file:
             while block := file.read(1 << 22):
                 state.update(block)
+                advance(len(block))
     return state.hexdigest()

@@ -14,8 +14,9 @@ from safetensors.numpy import load_file
 
 from mlx_stable import config
 from mlx_stable.adapters.inherit import with_adapter
-from mlx_stable.training.job import Job
-from mlx_stable.training.ranks import Ranks
+from mlx_stable.training.distributed import ProcessGroup
+from mlx_stable.training.trainer import Trainer
+from mlx_stable.training.update import Update
 
 ROOT = Path(__file__).parents[1]
 TODAY = date(2026, 1, 2)
@@ -69,23 +70,27 @@ def mixed_rows(with_images=True):
     return rows if with_images else [{"question": row["question"], "answer": row["answer"]} for row in rows]
 
 
-def make_job(**options):
-    return Job.prepare(
-        config.Options(**with_adapter(config.gather(options, config.FIELDS))), TODAY, Ranks(60)
+def make_trainer(**options):
+    return Trainer(
+        config.Options(**with_adapter(config.gather(options, config.FIELDS))), ProcessGroup(60), TODAY
     )
+
+
+def update_of(trainer, rows):
+    return Update(rows, [trainer.loader.fetch(rows)], trainer.loader)
 
 
 def random_weights(adapter, seed=0, size=0.1):
     """With B non-zero, so that every matrix has an effect and a gradient."""
-    return adapter.neutral_weights + size * mx.random.normal(
-        adapter.neutral_weights.shape, key=mx.random.key(seed)
+    return adapter.identity_weights + size * mx.random.normal(
+        adapter.identity_weights.shape, key=mx.random.key(seed)
     )
 
 
-def loss_and_gradient(job, rows, weights, scale=1.0):
+def loss_and_gradient(trainer, rows, weights, scale=1.0):
     """Means over the rows' supervised tokens, or over their pairs."""
-    mean_supervised = job.step.survey.mean_supervised(rows)
-    totals = job.step.gradients(weights, job.loader.load(rows), mean_supervised, scale, mx.random.key(0))
+    (batch,) = update_of(trainer, rows).batches(len(rows))
+    totals = trainer.step.backward(weights, batch, scale, mx.random.key(0))
     return float(totals["loss"] / totals["count"]), np.array(totals["gradient"] / totals["count"])
 
 

@@ -12,8 +12,8 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "mlx_stable",
-        "mlx_stable.diagnostics.watchers",
-        "mlx_stable.training.launch",
+        "mlx_stable.reporting.callbacks",
+        "mlx_stable.training.trainer",
         "mlx_stable.lora",
         "datasets",
     ]

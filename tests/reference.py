@@ -14,7 +14,7 @@ from PIL import Image
 from mlx_stable.adapters import peft as peft_format
 from mlx_stable.data.images import read_bytes
 from mlx_stable.models import names
-from mlx_stable.pipeline import pixels
+from mlx_stable.processing import pixels
 
 
 def encode(tiny, examples, padding_side="right"):
@@ -62,18 +62,20 @@ def logits(model, inputs):
         return model(**inputs, use_cache=False).logits.numpy()
 
 
-def as_peft(job, vector):
+def as_peft(trainer, vector):
     """One of our weight or gradient vectors, under PEFT's names."""
-    matrices = {name: np.array(matrix) for name, matrix in job.adapter.split(vector).items()}
-    return peft_format.to_peft(matrices, partial(names.to_transformers, type(job.model)))
+    matrices = {name: np.array(matrix) for name, matrix in trainer.adapter.split(vector).items()}
+    return peft_format.to_peft(matrices, partial(names.to_transformers, type(trainer.model)))
 
 
-def with_adapter(model, job, weights):
-    settings = peft_format.make_config(job.adapter.spec, partial(names.to_transformers, type(job.model)), "")
+def with_adapter(model, trainer, weights):
+    settings = peft_format.make_config(
+        trainer.adapter.spec, partial(names.to_transformers, type(trainer.model)), ""
+    )
     adapted = peft.get_peft_model(
         model, peft.LoraConfig(**settings | {"inference_mode": False, "task_type": None})
     )
-    tensors = as_peft(job, weights)
+    tensors = as_peft(trainer, weights)
     trained = trainable(adapted)
     assert trained.keys() == tensors.keys()
     for name, parameter in trained.items():
@@ -96,13 +98,13 @@ def gradients(adapted):
     }
 
 
-def loss_and_gradients(tiny, adapted, job, rows):
+def loss_and_gradients(tiny, adapted, trainer, rows):
     """Row by row, so that no padding of transformers' own is involved."""
     adapted.zero_grad()
     total, count = 0, 0
     for index in rows:
-        inputs = encode(tiny, [job.loader.split.examples[index]])
-        supervised = torch.from_numpy(job.loader.split.tokenize(index).supervised)[1:]
+        inputs = encode(tiny, [trainer.loader.split.examples[index]])
+        supervised = torch.from_numpy(trainer.loader.split.tokenize(index).supervised)[1:]
         predicted = adapted(**inputs, use_cache=False).logits[0, :-1][supervised]
         targets = inputs["input_ids"][0, 1:][supervised]
         total, count = (

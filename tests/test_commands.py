@@ -1,4 +1,5 @@
 import ast
+import importlib
 import json
 import os
 import shutil
@@ -10,9 +11,21 @@ import pytest
 
 import mlx_stable
 from mlx_stable import config
+from mlx_stable.__main__ import COMMANDS, main
 from tests.helpers import ROOT, command, flags, succeed, updates
 
-LAYERS = ["data", "models", "adapters", "pipeline", "training", "diagnostics", "shipping"]
+LAYERS = [
+    "data",
+    "models",
+    "adapters",
+    "processing",
+    "inference",
+    "training",
+    "evaluation",
+    "reporting",
+    "exporting",
+    "diagnostics",
+]
 
 
 def test_a_run_writes_what_the_design_promises(usual, capsys):
@@ -154,3 +167,29 @@ def test_an_install_outside_the_checkout_trains_without_torch(source, usual, tmp
         )["steps"]
         == 2
     )
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_opens_with_an_example_and_shows_defaults(name, capsys):
+    with pytest.raises(SystemExit):
+        importlib.import_module(f"mlx_stable.{name}").main(["--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert text.startswith(f"Example: mlx-stable {name}")
+    assert "(default: " in text or name == "doctor"
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        (["lora", "--learning-rat", "1"], "Did you mean '--learning-rate'?"),
+        (["eval", "--adapter_path=a"], "Did you mean '--adapter-path'?"),
+        (["evl"], "Did you mean 'eval'?"),
+        (["train"], "Did you mean 'lora'?"),
+        (["lora", "--prompt", "What", "is"], "Put quotes around"),
+    ],
+)
+def test_a_mistyped_flag_or_command_gets_a_suggestion(words, hint, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["mlx-stable", *words])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert hint in capsys.readouterr().err

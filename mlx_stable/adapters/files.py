@@ -18,6 +18,7 @@ from mlx_stable.adapters.lora import LINEARS, Adapter, LoraSpec, dense_weight
 from mlx_stable.errors import InputError, UnstableTrainingError
 from mlx_stable.models import names
 from mlx_stable.models.base import Model
+from mlx_stable.options import StrPath
 
 FORMAT_VERSION = 1
 WEIGHTS_FILE = "adapters.safetensors"
@@ -59,7 +60,7 @@ class SavedAdapter:
     """Without the modules, which only a model can name."""
 
     @classmethod
-    def open(cls, name: str | Path) -> "SavedAdapter":
+    def open(cls, name: StrPath) -> "SavedAdapter":
         """`name` is the adapter's folder, or a weights file in it."""
         path = Path(name).expanduser()
         if not path.exists():
@@ -98,11 +99,11 @@ class SavedAdapter:
         """The data options that training used."""
         return {name: value for name, value in self.config.get("preprocessing", {}).items() if value}
 
-    def attach(self, model: Model) -> tuple[Adapter, mx.array]:
-        """Put the adapter on `model`. Returns it with its weights."""
+    def attach(self, model: Model) -> Adapter:
+        """Put the adapter on `model`."""
         tensors = self._tensors(model)
         ends = (f"{model.head_path}.", f"{model.decoder_path}.embed_tokens.")
-        if model.has_fast_paths and any(name.startswith(ends) for name in tensors):
+        if any(name.startswith(ends) for name in tensors):
             model.untie_head()
         modules = dict(model.module.named_modules())
         for name in [name for name in tensors if name.endswith(peft.BASE_COPY)]:
@@ -121,9 +122,8 @@ class SavedAdapter:
         if not targets:
             raise InputError(f"{self.weights_path} has no LoRA matrices. Choose a LoRA or DoRA adapter.")
         adapter = Adapter(model.module, replace(self.spec, targets=tuple(sorted(targets)), whole=whole))
-        weights = _joined(self.weights_path, tensors, adapter)
-        adapter.install(weights)
-        return adapter, weights
+        adapter.install(_joined(self.weights_path, tensors, adapter))
+        return adapter
 
     def _require_base_copy(self, name: str, copy: np.ndarray, module: nn.Module | None) -> None:
         if isinstance(module, LINEARS) and (own := np.array(dense_weight(module))).shape == copy.shape:

@@ -5,6 +5,7 @@ from typing import Any
 from mlx_stable import config
 from mlx_stable.adapters.files import SavedAdapter
 from mlx_stable.errors import InputError
+from mlx_stable.options import StrPath
 
 SAVED_SETTINGS = (
     "no_image_splitting",
@@ -41,7 +42,7 @@ def with_adapter(given: dict[str, Any]) -> dict[str, Any]:
     return {"lora_dropout": spec.dropout} | inherited | given | fixed
 
 
-def saved_columns(adapter_path: str | None) -> dict[str, str]:
+def saved_columns(adapter_path: StrPath | None) -> dict[str, str]:
     """The prompt and column names of training. They apply only to rows that they suit."""
     settings = SavedAdapter.open(adapter_path).settings if adapter_path else {}
     return {name: value for name, value in settings.items() if name in _COLUMNS and isinstance(value, str)}

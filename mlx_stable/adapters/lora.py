@@ -132,17 +132,17 @@ class Adapter:
             owner.unfreeze(keys=[key], recurse=False)  # Recomputation follows only what is not frozen.
         self.shapes = {name: parameters[name].shape for name in names}
         self._boundaries = np.cumsum([math.prod(shape) for shape in self.shapes.values()])[:-1].tolist()
-        self.neutral_weights = mx.concatenate(
+        self.identity_weights = mx.concatenate(
             [parameters[name].astype(mx.float32).flatten() for name in names]
         )
         """The weights under which the model is the base model."""
-        mx.eval(self.neutral_weights)
-        self.installed = self.neutral_weights
+        mx.eval(self.identity_weights)
+        self.installed = self.identity_weights
 
     def initial_weights(self, seed: int) -> mx.array:
         """PEFT's initialisation: A is uniform and B is zero, so training starts from the base model."""
         random = np.random.default_rng(seed)
-        matrices = self.matrices(self.neutral_weights)
+        matrices = self.matrices(self.identity_weights)
         for name, shape in self.shapes.items():
             if name.endswith(".lora_a"):
                 matrices[name] = random.uniform(-1, 1, shape) / math.sqrt(shape[0])

@@ -22,9 +22,9 @@ _UNIMPLEMENTED = (
 
 def read_spec(config: dict[str, Any], path: Path) -> LoraSpec:
     refused = [key for key in _UNIMPLEMENTED if config.get(key)]
-    refused += ["peft_type"] * (config["peft_type"] != "LORA") + ["bias"] * (
-        config.get("bias", "none") != "none"
-    )
+    refused += [
+        key for key, usual in (("peft_type", "LORA"), ("bias", "none")) if config.get(key, usual) != usual
+    ]
     # These initialisations also change the base weights.
     if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq")):
         refused.append("init_lora_weights")

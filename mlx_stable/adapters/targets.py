@@ -6,15 +6,15 @@ from mlx.utils import tree_flatten
 
 from mlx_stable import console
 from mlx_stable.adapters.lora import LINEARS, LoraSpec
-from mlx_stable.config import Options
 from mlx_stable.errors import InputError
 from mlx_stable.models.base import Model
+from mlx_stable.options import AdapterOptions, Names, split_names
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 """These choose among experts, which is no place for a smooth update."""
 
 
-def choose(model: Model, options: Options) -> LoraSpec:
+def choose(model: Model, options: AdapterOptions) -> LoraSpec:
     linears = sorted(name for name, module in model.module.named_modules() if isinstance(module, LINEARS))
     first = max(len(model.find(model.layers_path)) - (options.lora_layers or 2**31), 0)
     in_layers = (re.match(rf"{re.escape(model.layers_path)}\.(\d+)\.", name) for name in linears)
@@ -58,9 +58,9 @@ def reaches_images(model: Model, spec: LoraSpec) -> bool:
     return any(map(model.is_visual, spec.targets + spec.whole))
 
 
-def _named(candidates: list[str], wanted: str) -> list[str]:
+def _named(candidates: list[str], wanted: Names) -> list[str]:
     chosen: set[str] = set()
-    for ending in wanted.replace(",", " ").split():
+    for ending in split_names(wanted):
         if not (matches := [name for name in candidates if f".{name}".endswith(f".{ending}")]):
             known = ", ".join(sorted({name.rpartition(".")[2] for name in candidates}))
             raise InputError(

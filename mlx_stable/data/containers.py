@@ -8,6 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from mlx_stable import progress
 from mlx_stable.data import image_folders, text_files
 from mlx_stable.data.tables import ArrowTable, JoinedTable, SequenceTable, SpooledTable, Table
 from mlx_stable.errors import InputError
@@ -52,7 +53,7 @@ class Container:
         return tables[expression] if expression in tables else _slice(expression, tables)
 
     def _load(self, split: str) -> Table:
-        with _reading(self.name):
+        with _reading(self.name), progress.phase(f"Reading {self.name}"):
             return self.splits[split]()
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from mlx_stable.data.example import Example
-from mlx_stable.data.layouts import Layout
+from mlx_stable.data.row_format import RowFormat
 from mlx_stable.data.tables import Table
 from mlx_stable.errors import BadRow, InputError, Problem
 
@@ -13,13 +13,13 @@ from mlx_stable.errors import BadRow, InputError, Problem
 @dataclass(frozen=True)
 class Examples:
     table: Table
-    layout: Layout
+    row_format: RowFormat
 
     def __len__(self) -> int:
         return len(self.table)
 
     def __getitem__(self, index: int) -> Example:
-        return self.layout.example(self.table[int(index)])
+        return self.row_format.example(self.table[int(index)])
 
     def problem(self, index: int, message: str) -> Problem:
         record = self.table[int(index)]

@@ -1,7 +1,9 @@
 """One training example, whatever layout it came in."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Example:
     """Answers among this many first turns are context, and are not learned."""
     has_answer: bool = True
     """False for a row that is only to be answered. A stand-in then holds the answer's place."""
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The row's other columns, under the names that the user gave them."""
 
     @property
     def images(self) -> list[ImageSource]:

@@ -1,17 +1,16 @@
 """Whatever a row holds for an image -> an `ImageSource`."""
 
 import base64
-import http.client
 import io
 import os
 import threading
 import time
 import unicodedata
 import urllib.parse
-import urllib.request
 from pathlib import Path
 from typing import Any
 
+import httpx2
 from PIL import Image
 
 from mlx_stable import console, storage
@@ -102,7 +101,7 @@ class ImageLocator:
                     content = _fetch(url)
                     images.verified_size(content, "what came back")  # Never keep an error page.
                     storage.write_atomically(path, content)
-                except (OSError, ValueError, http.client.HTTPException) as error:
+                except (OSError, ValueError, httpx2.HTTPError, httpx2.InvalidURL) as error:
                     self._failed_downloads[url] = str(error)
         if url in self._failed_downloads:
             raise BadRow(
@@ -113,10 +112,11 @@ class ImageLocator:
 
 def _fetch(url: str) -> bytes:
     deadline, content = time.monotonic() + limits.DOWNLOAD_SECONDS, bytearray()
-    escaped = urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;=")
-    request = urllib.request.Request(escaped, headers={"User-Agent": "mlx_stable"})
-    with urllib.request.urlopen(request, timeout=limits.DOWNLOAD_SECONDS) as response:
-        while block := response.read1(1 << 16):
+    headers, timeout = {"User-Agent": "mlx_stable"}, limits.DOWNLOAD_SECONDS
+    with httpx2.stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
+        if response.is_error:
+            raise ValueError(f"HTTP error {response.status_code}: {response.reason_phrase}")
+        for block in response.iter_bytes():
             content += block
             if len(content) > limits.DOWNLOAD_BYTES:
                 raise ValueError(f"it is over the limit of {limits.DOWNLOAD_BYTES // 10**6} MB")

@@ -1,1 +1,1 @@
-"""The probe, the self-test and the report."""
+"""The probe, doctor, and check's summary."""

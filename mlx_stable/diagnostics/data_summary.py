@@ -10,30 +10,31 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 from rich.text import Text
 
-from mlx_stable import console, ownership
+from mlx_stable import console, ownership, progress
 from mlx_stable.data import images
 from mlx_stable.errors import BadRow, InputError
-from mlx_stable.pipeline.split import Split
-from mlx_stable.pipeline.vetting import VettedData, list_problems
+from mlx_stable.processing.split import Split
+from mlx_stable.processing.validate import ValidatedData, list_problems
 
 _SHOWN_ROWS = 3
 _SHOWN_CHARACTERS = 500
 
 
-def summarise(data: VettedData) -> dict[str, Any]:
+def summarise(data: ValidatedData) -> dict[str, Any]:
     splits = {}
-    for role, survey in data.surveys.items():
-        figures = {"image_width": survey.images["width"], "image_height": survey.images["height"]}
-        if data.tokenizer:
-            figures |= {"tokens": survey.rows["tokens"], "supervised_tokens": survey.rows["supervised"]}
+    for role, split in data.splits.items():
+        stats = split.stats
+        figures = {"image_width": stats.images["width"], "image_height": stats.images["height"]}
+        if split.tokenizer:
+            figures |= {"tokens": stats.rows["tokens"], "supervised_tokens": stats.rows["supervised"]}
         splits[role] = {
-            "usable_rows": len(survey.rows),
-            "distinct_images": len(np.unique(survey.images["content"])),
+            "usable_rows": len(stats.rows),
+            "distinct_images": len(np.unique(stats.images["content"])),
             "statistics": {name: _spread(values) for name, values in figures.items() if len(values)},
         }
     return {
-        "rows": sum(len(survey.rows) + len(survey.problems) for survey in data.surveys.values()),
-        "images": sum(len(survey.images) for survey in data.surveys.values()),
+        "rows": sum(len(split.stats.rows) + len(split.stats.problems) for split in data.splits.values()),
+        "images": sum(len(split.stats.images) for split in data.splits.values()),
         "problems": [asdict(problem) for problem in data.problems],
         "warnings": [asdict(warning) for warning in data.warnings],
         "splits": splits,
@@ -45,7 +46,7 @@ def _spread(values: np.ndarray) -> dict[str, int]:
     return dict(zip(("least", "median", "95th", "most"), quantiles, strict=True))
 
 
-def show(data: VettedData, summary: dict[str, Any]) -> None:
+def show(data: ValidatedData, summary: dict[str, Any]) -> None:
     for role, split in summary["splits"].items():
         counts = (
             console.plural(split["usable_rows"], "usable row"),
@@ -57,18 +58,18 @@ def show(data: VettedData, summary: dict[str, Any]) -> None:
             console.table(
                 header, ([name.replace("_", " "), *spread.values()] for name, spread in figures.items())
             )
-    rows = data.surveys["train"].rows["index"]
-    if len(rows):
+    train = data.splits["train"]
+    if len(train.stats.rows):
         console.say("\nSample rows, with what is learned in [[double brackets]]:")
-    for index in rows[np.linspace(0, len(rows) - 1, min(_SHOWN_ROWS, len(rows))).astype(int)]:
-        line = Text(f"row {data.examples['train'].problem(index, '').row}: ")
-        for piece, is_learned in _pieces(data, index):
+    for index in train.stats.spread(_SHOWN_ROWS):
+        line = Text(f"row {train.examples.problem(index, '').row}: ")
+        for piece, is_learned in _pieces(train, index):
             piece = console.printable(piece).replace("\n", "\\n")
             half = _SHOWN_CHARACTERS // 2
             piece = piece if len(piece) <= _SHOWN_CHARACTERS else f"{piece[:half]} ... {piece[-half:]}"
             line.append(f"[[{piece}]]" if is_learned else piece, "bold green" if is_learned else None)
         console.stdout.print(line)
-    if data.tokenizer is None:
+    if train.tokenizer is None:
         console.say("\nWith --model-path, tokens, truncation and the chat template are checked too.")
     for title, found in (("warning", data.warnings), ("problem", data.problems)):
         if found:
@@ -77,16 +78,16 @@ def show(data: VettedData, summary: dict[str, Any]) -> None:
         console.say("\nNo problems.")
 
 
-def _pieces(data: VettedData, index: int) -> list[tuple[str, bool]]:
-    if data.tokenizer is None:
+def _pieces(split: Split, index: int) -> list[tuple[str, bool]]:
+    if split.tokenizer is None:
         return [
             (
                 f"{turn.role}: {''.join(p if isinstance(p, str) else '<image>' for p in turn.parts)} ",
                 turn.role in ("assistant", "text"),
             )
-            for turn in data.examples["train"][index].turns
+            for turn in split.examples[index].turns
         ]
-    row = Split(data.examples["train"], data.images, data.tokenizer).tokenize(index)
+    row = split.tokenize(index)
     edges = np.flatnonzero(np.diff(row.supervised)) + 1
     pieces = []
     for token_ids, learned in zip(
@@ -96,8 +97,8 @@ def _pieces(data: VettedData, index: int) -> list[tuple[str, bool]]:
         # A long run of one token, as an image is, shows as its count.
         kept = np.concatenate([run if len(run) < 4 else run[:1] for run in runs])
         text, counts = (
-            data.tokenizer.decode(kept),
-            {data.tokenizer.decode(r[:1]): len(r) for r in runs if len(r) >= 4},
+            split.tokenizer.decode(kept),
+            {split.tokenizer.decode(r[:1]): len(r) for r in runs if len(r) >= 4},
         )
         for token, count in counts.items():
             text = text.replace(token, f"{token}x{count}") if token.strip() else text
@@ -105,12 +106,12 @@ def _pieces(data: VettedData, index: int) -> list[tuple[str, bool]]:
     return pieces
 
 
-def write_previews(data: VettedData, folder: Path) -> None:
+def write_previews(data: ValidatedData, folder: Path) -> None:
     """`<row>-<n>.png`: upright RGB, before resizing. Other splits than the first get a subfolder."""
-    for role, survey in data.surveys.items():
-        examples, target = data.examples[role], folder if role == "train" else folder / Path(role).name
+    for role, split in data.splits.items():
+        examples, target = split.examples, folder if role == "train" else folder / Path(role).name
         used: set[int | None] = set()
-        for index in survey.rows["index"]:
+        for index in progress.track(split.stats.rows["index"], "Writing previews"):
             row = examples.problem(index, "").row
             name = index + 1 if row in used else row  # Each shard of a split counts its rows from 1.
             used.add(row)

@@ -3,20 +3,20 @@
 import platform
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, requires, version
 from typing import Any
 
 import mlx.core as mx
 from packaging.requirements import Requirement
 
-from mlx_stable import __version__, blas, console
+from mlx_stable import __version__, blas, console, progress
 from mlx_stable.config import Options
 from mlx_stable.diagnostics import device, numerics
-from mlx_stable.models.folder import ModelFolder
-from mlx_stable.models.loading import load_weights
+from mlx_stable.inference import sample_chat
+from mlx_stable.inference.model import InferenceModel
 from mlx_stable.models.precision import FLOAT16_MAX, device_name, resolve_dtype
-from mlx_stable.pipeline import sample
-from mlx_stable.training.trace import tracing
+from mlx_stable.training.stability.trace import tracing
 
 _LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "transformers", "datasets", "numpy", "pillow")
 
@@ -42,7 +42,7 @@ def _versions() -> Iterator[dict[str, Any]]:
         yield {
             "name": f"{name} version",
             "passed": passed,
-            "detail": version(name) + f", but needs {bounds}" * (not passed),
+            "detail": version(name) if passed else f"{version(name)}, but needs {bounds}",
         }
 
 
@@ -57,10 +57,12 @@ def _blas() -> dict[str, Any]:
 
 def _headroom(options: Options) -> list[dict[str, Any]]:
     """The largest value that each layer's blocks would hold in half precision, measured in float32."""
-    folder = ModelFolder.open(str(options.model_path), options.trust_remote_code)
-    model = load_weights(folder, "float32", options.quantize, cast=False)
-    with tracing(model) as trace:
-        mx.eval(model.row_logits([sample.encode(model, *sample.chat(folder))]), trace.peaks)
+    inference = InferenceModel(replace(options, dtype="float32"), cast=False)
+    model = inference.model
+    with tracing(model) as trace, progress.phase("Measuring the headroom"):
+        mx.eval(
+            model.row_logits([sample_chat.encode(model, *sample_chat.chat(inference.folder))]), trace.peaks
+        )
     layers: dict[str, tuple[float, str]] = {}
     for block, peak in trace.block_peaks().items():
         layer = match[0] if (match := re.match(r".*\.\d+(?=\.)", block)) else block

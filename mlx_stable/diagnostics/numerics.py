@@ -9,11 +9,12 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlx_stable import progress
 from mlx_stable.adapters.lora import dense_weight
 from mlx_stable.models import ops
 from mlx_stable.models.decoder import Attention
 from mlx_stable.models.precision import DTYPES
-from mlx_stable.training.log_probs import chunked_log_probs
+from mlx_stable.training.objectives.log_probs import chunked_log_probs
 
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}
 """Of the error's norm over the reference's: about ten roundings in half precision."""
@@ -30,7 +31,7 @@ class Case:
 
 
 def check_all() -> Iterator[dict[str, Any]]:
-    for dtype_name, dtype in DTYPES.items():
+    for dtype_name, dtype in progress.track(DTYPES.items(), "Testing each dtype"):
         for case in _cases(dtype):
             yield check(case, dtype_name)
 
@@ -51,14 +52,14 @@ def check(case: Case, dtype_name: str) -> dict[str, Any]:
         *random.normal(size=(_DIRECTIONS, *x.shape)),
         np.nan_to_num(found) / (np.linalg.norm(np.nan_to_num(found)) or 1),
     ]
-    slopes = [
+    gradients = [
         ((case.reference(rounded + step * d) - case.reference(rounded - step * d)) * weights).sum()
         for d in directions
     ]
     errors = {
         "output_error": _error(_wide(output), expected),
         "gradient_error": _error(
-            np.array([(found * d).sum() for d in directions]), np.array(slopes) / (2 * step)
+            np.array([(found * d).sum() for d in directions]), np.array(gradients) / (2 * step)
         ),
     }
     passed = all(error is not None and error <= TOLERANCES[dtype_name] for error in errors.values())

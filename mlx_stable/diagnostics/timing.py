@@ -3,19 +3,25 @@
 import math
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import cycle, islice
+from itertools import cycle, islice, repeat
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
+from mlx_stable import progress
 from mlx_stable.diagnostics import device
-from mlx_stable.pipeline.batch import Batch, collate
-from mlx_stable.pipeline.feature_cache import FeatureCache, StoredFeatures
-from mlx_stable.pipeline.stopwatch import DATA_STAGES
-from mlx_stable.training.job import Job
+from mlx_stable.processing.batch import Batch, collate
+from mlx_stable.processing.feature_cache import FeatureCache, StoredFeatures
+from mlx_stable.processing.features import FeatureSource
+from mlx_stable.processing.sampler import Sampler
+from mlx_stable.processing.stopwatch import DATA_STAGES
+from mlx_stable.training.memory.cost import StepCost
+from mlx_stable.training.trainer import Trainer
+from mlx_stable.training.update import Update
 
 _CANDIDATE_UPDATES = 500
 
@@ -52,80 +58,95 @@ class _ColdCache(FeatureCache):
         return super().read(key) if self.warm else None
 
 
-def measure(job: Job, same_batch: bool) -> Timings:
-    options, features = job.options, job.bench.features
+def measure(trainer: Trainer, same_batch: bool) -> Timings:
+    options, loader, features = trainer.options, trainer.loader, trainer.loader.features
     # Batches arrive from the workers in bursts, so a repeat covers a whole burst.
     burst = max(options.workers // options.gradient_accumulation_steps, 1)
     steps = math.ceil(options.probe_steps / burst) * burst
-    updates = _typical_updates(job, burst + steps * options.probe_repeats)
-    with tempfile.TemporaryDirectory(
-        dir=options.cache_path if options.cache_path.is_dir() else None
-    ) as scratch:
-        has_cache = features.cache is not None and len(job.step.survey.images) > 0
+    schedule = _typical_updates(trainer.sampler, burst + steps * options.probe_repeats)
+    has_cache = features.cache is not None and len(loader.split.stats.images) > 0
+    total = 1 + same_batch * steps * options.probe_repeats + (1 + has_cache) * len(schedule)
+    with (
+        tempfile.TemporaryDirectory(
+            dir=options.cache_path if options.cache_path.is_dir() else None
+        ) as scratch,
+        progress.phase("Timing updates", total) as bar,
+    ):
+
+        def run(update: Update) -> None:
+            trainer.step(trainer.state, update)
+            bar.advance()
+
+        def stream() -> Phase:
+            # Endless, so that the workers are as busy at the end as they are in a real run.
+            with closing(trainer.objective.updates(loader, cycle(schedule), trainer.own_batches)) as updates:
+                for update in islice(updates, burst):
+                    run(update)
+                return _time(run, updates, features, options.probe_repeats, steps)
+
         features.cache = cache = _ColdCache(Path(scratch), math.inf) if has_cache else None
-        resident = [job.loader.load(indices) for indices in job.batches(updates[0])]
-        job.step(job.initial_state(), updates[0], resident)
-        replayed = _replay(job, updates[0], resident, steps) if same_batch else None
+        resident = ResidentUpdate(schedule[0], map(loader.fetch, trainer.own_batches(schedule[0])), loader)
+        run(resident)
+        replayed = (
+            _time(run, repeat(resident), features, options.probe_repeats, steps) if same_batch else None
+        )
         with device.sampling_gpu() as gpu_samples:
-            first_epoch, cached = _stream(job, updates, burst, steps), None
+            first_epoch, cached = stream(), None
             if cache:
                 cache.warm = True
-                cached = _stream(job, updates, burst, steps)
-    towers = [job.model.tower_work(placed.plan) for b in resident for row in b.rows for placed in row.images]
-    image_flops = np.mean([job.cost.tower_flops(tower) for tower in towers if tower] or [0])
-    step_flops = sum(_flops(job, batch) for batch in resident)
+                cached = stream()
+    model, cost = trainer.model, StepCost.of_worst_rows(trainer.objective, trainer.adapter, trainer.data)
+    towers = [model.tower_work(placed.plan) for b in resident.kept for row in b.rows for placed in row.images]
+    image_flops = np.mean([cost.tower_flops(tower) for tower in towers if tower] or [0])
+    step_flops = sum(batch_flops(cost, batch) for batch in resident.kept)
     return Timings(replayed, first_epoch, cached, step_flops, float(image_flops), gpu_samples)
 
 
-def _typical_updates(job: Job, count: int) -> list[list[int]]:
+class ResidentUpdate(Update):
+    """Keeps its batches on the device, so that going through it again is compute alone."""
+
+    kept: Sequence[Batch] = ()
+
+    def batches(self, rows_at_once: int) -> Iterator[Batch]:
+        self.kept = self.kept or list(super().batches(rows_at_once))
+        return iter(self.kept)
+
+
+def _typical_updates(sampler: Sampler, count: int) -> list[list[int]]:
     """Real updates of the first epoch, those nearest the median size first, so that all have like shapes."""
-    candidates = list(islice(job.order.updates(), min(job.order.updates_per_epoch, _CANDIDATE_UPDATES)))
-    sizes = np.array([job.order.lengths[np.searchsorted(job.order.rows, rows)].sum() for rows in candidates])
+    candidates = list(islice(sampler.updates(), min(sampler.updates_per_epoch, _CANDIDATE_UPDATES)))
+    sizes = np.array([sampler.lengths[np.searchsorted(sampler.rows, rows)].sum() for rows in candidates])
     distances = np.abs(sizes - np.percentile(sizes, 50, method="higher"))
     nearest = [at for at in np.argsort(distances, kind="stable") if distances[at] <= 0.2 * np.median(sizes)]
-    return [candidates[at].tolist() for at in islice(cycle(nearest), count)]
+    return [candidates[at] for at in islice(cycle(nearest), count)]
 
 
-def _replay(job: Job, rows: list[int], batches: list[Batch], steps: int) -> Phase:
-    phase, state, clock = Phase(), job.initial_state(), job.bench.stopwatch.clock
-    for _ in range(job.options.probe_repeats):
-        started = clock()
-        for _ in range(steps):
-            job.step(state, rows, batches)
-        phase.seconds.append((clock() - started) / steps)
+def _time(
+    run: Callable[[Update], None],
+    updates: Iterator[Update],
+    features: FeatureSource,
+    repeats: int,
+    steps: int,
+) -> Phase:
+    phase, stopwatch, encoded = Phase(), features.stopwatch, features.encoded
+    stopwatch.take()
+    for _ in range(repeats):
+        started = stopwatch.clock()
+        for update in islice(updates, steps):
+            run(update)
+        phase.seconds.append((stopwatch.clock() - started) / steps)
+        stages = stopwatch.take()
+        phase.waits.append(stages["wait"] / steps)
+        phase.data_seconds.append(sum(stages[name] for name in DATA_STAGES) / steps)
+        for name, seconds in stages.items():
+            phase.stages[name] += seconds / (repeats * steps)
+    phase.images_encoded = (features.encoded - encoded) / (repeats * steps)
     return phase
 
 
-def _stream(job: Job, updates: list[list[int]], warm_up: int, steps: int) -> Phase:
-    phase, state, stopwatch, features = Phase(), job.initial_state(), job.bench.stopwatch, job.bench.features
-    own = [batch for rows in updates for batch in job.batches(rows)]
-    remaining, timed = iter(updates), len(updates) - warm_up
-    # Endless, so that the workers are as busy at the end as they are in a real run.
-    with closing(job.loader.prefetch(cycle(own))) as fetched:
-
-        def run(count: int) -> None:
-            for rows in islice(remaining, count):
-                job.step(state, rows, map(job.loader.assemble, islice(fetched, len(job.batches(rows)))))
-
-        run(warm_up)
-        stopwatch.take()
-        encoded = features.encoded
-        for _ in range(job.options.probe_repeats):
-            started = stopwatch.clock()
-            run(steps)
-            phase.seconds.append((stopwatch.clock() - started) / steps)
-            stages = stopwatch.take()
-            phase.waits.append(stages["wait"] / steps)
-            phase.data_seconds.append(sum(stages[name] for name in DATA_STAGES) / steps)
-            for name, seconds in stages.items():
-                phase.stages[name] += seconds / timed
-    phase.images_encoded = (features.encoded - encoded) / timed
-    return phase
-
-
-def _flops(job: Job, batch: Batch) -> float:
-    inputs = collate(job.model, batch)
+def batch_flops(cost: StepCost, batch: Batch) -> float:
+    inputs = collate(cost.model, batch)
     rows, length = inputs["sources"].shape
     computed = inputs["cells"].size if "cells" in inputs else rows * length
     images = sum(len(row.images) for row in batch.sequences)
-    return job.cost.step_flops(computed, (rows, length), int(mx.sum(inputs["target_weights"])), images)
+    return cost.step_flops(computed, (rows, length), int(mx.sum(inputs["target_weights"])), images)

@@ -9,9 +9,9 @@ from mlx_stable import blas, console
 from mlx_stable.diagnostics import device
 from mlx_stable.diagnostics.timing import Phase, Timings
 from mlx_stable.models.precision import device_name, on_cpu
-from mlx_stable.pipeline.stopwatch import DATA_STAGES
-from mlx_stable.training.job import Job
-from mlx_stable.training.reporter import DATA_BOUND_SHARE
+from mlx_stable.processing.stopwatch import DATA_STAGES
+from mlx_stable.training.callbacks import DATA_BOUND_SHARE
+from mlx_stable.training.trainer import Trainer
 
 WORKER_STAGES = ("read", "decode", "tokenize")
 DEVICE_STAGES = ("preprocess", "vision_tower", "forward_backward", "optimizer")
@@ -19,12 +19,12 @@ _STAGES = (*WORKER_STAGES, *DEVICE_STAGES, "cache_read", "cache_write", "communi
 _COMPUTE_STAGES = ("vision_tower", "forward_backward", "optimizer", "communication")
 
 
-def judge(job: Job, timings: Timings) -> dict[str, Any]:
+def judge(trainer: Trainer, timings: Timings) -> dict[str, Any]:
     """Figures for the whole run: the first epoch and the cached ones, each weighted by its updates."""
     cold, cached, share = (
         timings.first_epoch,
         timings.cached or timings.first_epoch,
-        _cold_share(job, timings),
+        _cold_share(trainer, timings),
     )
 
     def mixed(first: Any, later: Any) -> Any:
@@ -56,13 +56,13 @@ def judge(job: Job, timings: Timings) -> dict[str, Any]:
         "stages": {name: _describe(phase) for name, phase in phases.items()},
         "device_busy_share": min(busy / float(seconds.mean()), 1.0),
         "achieved_flops": flops / float(seconds.mean()),
-        "peak_flops": device.matmul_peak(job.model.precision.compute_dtype),
+        "peak_flops": device.matmul_peak(trainer.model.precision.compute_dtype),
         "system_gpu_share": float(np.mean(timings.gpu_samples)) if timings.gpu_samples else None,
         "peak_memory_bytes": peak_memory,
-        "planned_memory_bytes": job.plan.estimated_bytes,
-        "steps": job.total_steps,
-        "projected_seconds": float(seconds.mean()) * job.total_steps,
-        "advice": _advice(job, slowest),
+        "planned_memory_bytes": trainer.plan.estimated_bytes,
+        "steps": trainer.total_steps,
+        "projected_seconds": float(seconds.mean()) * trainer.total_steps,
+        "advice": _advice(trainer, slowest),
         "device": device_name(),
     }
 
@@ -73,20 +73,22 @@ def _slowest_data_stage(stages: dict[str, float]) -> str:
     return max(WORKER_STAGES, key=stages.__getitem__) if slowest == "wait" else slowest
 
 
-def _cold_share(job: Job, timings: Timings) -> float:
+def _cold_share(trainer: Trainer, timings: Timings) -> float:
     """The share of the run's updates that are like the first epoch's: each image is encoded once."""
     if not timings.first_epoch.images_encoded:
         return 1.0
-    cold_updates = len(np.unique(job.step.survey.images["content"])) / timings.first_epoch.images_encoded
-    return min(cold_updates / job.total_steps, 1.0)
+    cold_updates = (
+        len(np.unique(trainer.loader.split.stats.images["content"])) / timings.first_epoch.images_encoded
+    )
+    return min(cold_updates / trainer.total_steps, 1.0)
 
 
 def _describe(phase: Phase) -> dict[str, float]:
     return {name: float(phase.stages[name]) for name in _STAGES} | {"update": float(np.mean(phase.seconds))}
 
 
-def _advice(job: Job, slowest: str) -> str:
-    options, rows = job.options, job.step.survey.rows
+def _advice(trainer: Trainer, slowest: str) -> str:
+    options, rows = trainer.options, trainer.loader.split.stats.rows
     more_workers = f"raise --workers from {options.workers}"
     fixed = {
         "read": f"Storage is slow: copy the images to the internal disk, or {more_workers}.",
@@ -101,11 +103,11 @@ def _advice(job: Job, slowest: str) -> str:
     if slowest in fixed:
         return fixed[slowest]
     shares_images = len(np.unique(rows["group"])) < 0.5 * len(rows)
-    reuses_images = job.total_steps > job.order.updates_per_epoch or shares_images
+    reuses_images = trainer.total_steps > trainer.sampler.updates_per_epoch or shares_images
     is_tower = slowest == "vision_tower"
     candidates = [
         (
-            on_cpu() and job.model.precision.dtype_name != "float32",
+            on_cpu() and trainer.model.precision.dtype_name != "float32",
             "Pass --dtype float32: a CPU is slow in half precision.",
         ),
         (blas.advice(), blas.advice()),
@@ -123,7 +125,10 @@ def _advice(job: Job, slowest: str) -> str:
             shares_images and not options.group_by_image,
             "Pass --group-by-image, so that rows which share an image compute it once.",
         ),
-        (job.plan.recompute, "Lower --batch-size until it fits without --gradient-checkpointing."),
+        (
+            trainer.plan.gradient_checkpointing,
+            "Lower --batch-size until it fits without --gradient-checkpointing.",
+        ),
         (
             not options.lora_layers,
             "Pass --lora-layers with half of the model's layers, to halve the backward pass.",
@@ -138,8 +143,7 @@ def show(result: dict[str, Any]) -> None:
         f"{result['verdict'].title()}-bound: reading and preparing data takes "
         f"{result['data_share']:.0%} of the time "
         f"({low:.0%} to {high:.0%} over repeats; above {DATA_BOUND_SHARE:.0%} is data-bound)."
-        + " The margin is within the noise: raise --probe-steps."
-        * result["within_noise"]
+        + (" The margin is within the noise: raise --probe-steps." if result["within_noise"] else "")
     )
     if result["same_batch_seconds"] is not None:
         console.say(f"An update on the same, resident batch: {result['same_batch_seconds']:.3f} s")
@@ -150,7 +154,7 @@ def show(result: dict[str, Any]) -> None:
         ["seconds an update", *(name.replace("_", " ") for name in phases)],
         (
             [
-                name.replace("_", " ") + " (workers)" * (name in WORKER_STAGES),
+                name.replace("_", " ") + (" (workers)" if name in WORKER_STAGES else ""),
                 *(f"{p[name]:.4f}" for p in phases.values()),
             ]
             for name in shown

@@ -1,8 +1,10 @@
 """What a model family provides, and the forward pass that all of them share."""
 
 import importlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import mlx.core as mx
@@ -18,12 +20,12 @@ from mlx_stable.models.layout import TokenLayout, select
 from mlx_stable.models.precision import Precision
 
 Config = dict[str, Any]
-Features = dict[str, tuple[Any, Any]]
+Implemented = dict[str, tuple[Any, Any]]
 """A config's settings by name, each with its value and the values that are implemented."""
 
 
 @dataclass
-class Row:
+class EncodedSequence:
     """One unpadded sequence with its encoded images."""
 
     token_ids: np.ndarray
@@ -69,7 +71,11 @@ class Model:
     projector_paths: ClassVar[tuple[str, ...]] = ("multi_modal_projector",)
     images_reach_earlier_tokens: ClassVar[bool] = False
     two_way_prompt: ClassVar[bool] = False
-    has_fast_paths: ClassVar[bool] = True
+    takes_images: ClassVar[bool] = True
+    packs_tokens: ClassVar[bool] = True
+    """Whether the forward pass takes a token list without padding, and with shared prefixes once."""
+    unsupported: ClassVar[tuple[str, ...]] = ()
+    """Flags that this kind of model cannot honour."""
 
     def __init__(self, module: nn.Module, config: Config, dtype_name: str) -> None:
         self.module, self.config, self.text = module, config, config["text_config"]
@@ -77,6 +83,8 @@ class Model:
         self.precision = Precision(module, dtype_name)
         self.vocabulary_size: int = self.text["vocab_size"]
         self.quantized_at_load: dict[str, Config] = {}
+        self.batches_rows = True
+        """Cleared if `verify_forward` finds the model wrong on a padded batch."""
         self._ropes: dict[str, nn.Module] = {}
 
     @classmethod
@@ -85,13 +93,23 @@ class Model:
         return cls
 
     @classmethod
-    def features(cls, config: Config) -> Features:
+    def implemented(cls, config: Config) -> Implemented:
         """Settings beyond the common ones for which only some values are implemented."""
         return {}
 
     @classmethod
     def adapt_config(cls, config: Config) -> None:
         """Add the keys that the MLX tree spells differently from transformers."""
+
+    @classmethod
+    def require(cls, flag: str) -> None:
+        if flag in cls.unsupported:
+            raise InputError(f"{flag} needs a model of a family in docs/models.md. Leave it out.")
+
+    @classmethod
+    def load_whole(cls, path: Path, config: Config, trust_remote_code: bool) -> nn.Module | None:
+        """The tree with its weights in place, for a model that mlx-vlm has to load. None where we do."""
+        return None
 
     @classmethod
     def build(cls, config: Config) -> nn.Module:
@@ -134,9 +152,23 @@ class Model:
     def embedding(self) -> nn.Module:
         return self.decoder.embed_tokens
 
+    @property
+    def head(self) -> nn.Module | None:
+        """The output layer that `project` runs. None if that is the embedding itself."""
+        return self.find(self.head_path)
+
+    def export_config(self, saved: Config) -> Config:
+        """The config.json under which mlx-vlm or mlx-lm loads this tree. `saved` is the checkpoint's own."""
+        return self.config
+
+    def verify_forward(
+        self, sample: Callable[[], EncodedSequence], gradients: Callable[[], dict[str, np.ndarray]]
+    ) -> None:
+        """Refuse a model that cannot be trained correctly. A family's tests have shown that it can."""
+
     def untie_head(self) -> None:
         """Give the head weights of its own, as PEFT does when an adapter changes it or the embedding."""
-        if self.text.get("tie_word_embeddings") and self.find(self.head_path) is None:
+        if self.text.get("tie_word_embeddings") and self.head is None:
             table, (parent, _, name) = self.embedding, self.head_path.rpartition(".")
             head = nn.Linear(self.text["hidden_size"], len(table.weight), bias=False)
             if "scales" in table:
@@ -149,16 +181,18 @@ class Model:
         return f"{name}.".startswith(tuple(f"{path}." for path in (self.tower_path, *self.projector_paths)))
 
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
-        """Features for the decoder, from normalised tiles of shape (tiles, height, width, 3)."""
+        """Implemented for the decoder, from normalised tiles of shape (tiles, height, width, 3)."""
         raise InputError("This model takes no images. Choose a vision-language model.")
 
     def tower_work(self, plan: ImagePlan) -> TowerWork | None:
         return None
 
-    def attach_images(self, rows: list[Row], token_ids: np.ndarray, inputs: Inputs) -> None:
+    def attach_images(self, rows: list[EncodedSequence], token_ids: np.ndarray, inputs: Inputs) -> None:
         """Put the rows' features into `inputs`, whose "embeddings" are (rows, length, width)."""
 
-    def read_processor_output(self, rows: list[Row], arrays: dict[str, np.ndarray], real: np.ndarray) -> None:
+    def read_processor_output(
+        self, rows: list[EncodedSequence], arrays: dict[str, np.ndarray], real: np.ndarray
+    ) -> None:
         """Encode a transformers processor's pixels into `rows`. `real` is False at padding."""
         if "pixel_values" in arrays:
             raise InputError("This model takes no images. Leave out pixel_values.")
@@ -167,7 +201,7 @@ class Model:
         """How many image features `layer` projects and attends to, besides the row's own tokens."""
         return 0
 
-    def embed(self, rows: list[Row], token_ids: np.ndarray) -> Inputs:
+    def embed(self, rows: list[EncodedSequence], token_ids: np.ndarray) -> Inputs:
         # MLX does not check indices, and would read whatever lies past the table.
         if (outside := token_ids[(token_ids < 0) | (token_ids >= len(self.embedding.weight))]).size:
             raise InputError(
@@ -175,7 +209,7 @@ class Model:
             )
         return {"embeddings": self.embedding(mx.array(token_ids)).astype(mx.float32)}
 
-    def prepare(self, rows: list[Row], sources: np.ndarray, cells: np.ndarray | None) -> Inputs:
+    def prepare(self, rows: list[EncodedSequence], sources: np.ndarray, cells: np.ndarray | None) -> Inputs:
         """The decoder's inputs, laid out as `TokenLayout` describes."""
         token_ids = pad_rows([row.token_ids for row in rows], sources.shape[1])
         inputs = self.embed(rows, token_ids) | {"sources": mx.array(sources)}
@@ -217,12 +251,12 @@ class Model:
         self,
         inputs: Inputs,
         only: mx.array | None = None,
-        recompute: bool = False,
+        gradient_checkpointing: bool = False,
         layout: TokenLayout | None = None,
     ) -> mx.array:
         """Final, normalised states of every token, or of those that `only` indexes.
 
-        With `recompute`, the backward pass runs each layer again instead of keeping its activations.
+        With `gradient_checkpointing`, the backward pass runs each layer again, and keeps only its input.
         """
         layout = layout or TokenLayout(inputs["sources"], inputs.get("cells"), inputs.get("leaders"))
         hidden, layers = layout.collect(inputs["embeddings"]), self.decoder.layers
@@ -235,14 +269,16 @@ class Model:
             return hidden, {name: value for name, value in context.states.items() if name not in states}
 
         for index, layer in enumerate(layers):
-            function = checkpoint(layer, partial(run, index)) if recompute else partial(run, index)
+            function = (
+                checkpoint(layer, partial(run, index)) if gradient_checkpointing else partial(run, index)
+            )
             hidden, added = function(hidden, states)
             states = states | added
         return self.decoder.norm(hidden)
 
     def project(self, hidden: mx.array) -> mx.array:
         """Float32 logits."""
-        if (head := self.find(self.head_path)) is None:
+        if (head := self.head) is None:
             logits = self.precision.run(self.embedding, self.embedding.as_linear, hidden)
         else:
             logits = self.precision.run(head, head, hidden)
@@ -254,13 +290,13 @@ class Model:
         if token_ids is None or token_ids.ndim != 2:
             raise InputError("logits() needs input_ids of shape (rows, tokens).")
         real = arrays.get("attention_mask", np.ones_like(token_ids)).astype(bool)
-        rows = [Row(ids[keep]) for ids, keep in zip(token_ids, real, strict=True)]
+        rows = [EncodedSequence(ids[keep]) for ids, keep in zip(token_ids, real, strict=True)]
         self.read_processor_output(rows, arrays, real)
         logits = np.zeros((*real.shape, self.vocabulary_size), np.float32)
         logits[real] = np.array(self.row_logits(rows))
         return logits
 
-    def row_logits(self, rows: list[Row], only: mx.array | None = None) -> mx.array:
+    def row_logits(self, rows: list[EncodedSequence], only: mx.array | None = None) -> mx.array:
         """The logits of every token of the rows, end to end, or of those that `only` indexes."""
         lengths = np.array([[len(row.token_ids)] for row in rows])
         real = np.arange(lengths.max()) < lengths

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mlx_stable.errors import InputError
 from mlx_stable.models import ops, rotary
-from mlx_stable.models.base import Config, Features, Model
+from mlx_stable.models.base import Config, Implemented, Model
 
 _LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
 
@@ -33,10 +33,9 @@ def _normalise(config: Config, family: type[Model], path: Path) -> Config:
     text["hidden_act"] = text.get("hidden_activation") or text["hidden_act"]
     if not text.get("layer_types"):
         slides = text.get("sliding_window") and text["model_type"] in ("mistral", "ministral3")
-        text["layer_types"] = ["sliding_attention" if slides else "full_attention"] * text[
-            "num_hidden_layers"
-        ]
-    for key, (value, allowed) in (_common_features(config) | family.features(config)).items():
+        kind = "sliding_attention" if slides else "full_attention"
+        text["layer_types"] = [kind] * text["num_hidden_layers"]
+    for key, (value, allowed) in (_common_settings(config) | family.implemented(config)).items():
         if value not in allowed:
             raise InputError(
                 f"{path / 'config.json'} sets {key} to {value!r}, which is not implemented. "
@@ -70,9 +69,9 @@ def _spell_out_rope(text: Config) -> None:
         text["rope_scaling"] = rope | {"type": kind} if kind != "default" or "mrope_section" in rope else None
 
 
-def _common_features(config: Config) -> Features:
+def _common_settings(config: Config) -> Implemented:
     text, vision = config["text_config"], config.get("vision_config") or {}
-    features: Features = {
+    features: Implemented = {
         "hidden_act": (text["hidden_act"], ops.ACTIVATIONS),
         "vision_config.hidden_act": (vision.get("hidden_act", "gelu"), ops.ACTIVATIONS),
         "projector_hidden_act": (config.get("projector_hidden_act", "gelu"), ops.ACTIVATIONS),

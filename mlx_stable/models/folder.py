@@ -6,13 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import storage
+from mlx_stable import progress, storage
 from mlx_stable.errors import InputError
 from mlx_stable.models import configs
 from mlx_stable.models.base import Config, Model
+from mlx_stable.models.fallback import FallbackModel, blaming_mlx_vlm
 from mlx_stable.models.families import FAMILIES
-from mlx_stable.models.general import General, blaming_mlx_vlm
 from mlx_stable.models.images import ImageRecipe
+from mlx_stable.options import ModelOptions, ProcessingOptions
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _UNSTATED_CONTEXT = 32768
@@ -33,7 +34,7 @@ class ModelFolder:
         if path.is_file():
             raise InputError(f"{name} is a file. Give --model-path the folder that holds config.json.")
         if not path.is_dir():
-            path = _download(name, _SMALL_FILES + ["*.py"] * trust_remote_code)
+            path = _download(name, [*_SMALL_FILES, "*.py"] if trust_remote_code else _SMALL_FILES)
         config = storage.read_json_object(path / "config.json")
         model_type = config.get("model_type")
         if not isinstance(model_type, str):
@@ -47,7 +48,17 @@ class ModelFolder:
             get_model_and_args(config, path, trust_remote_code)
         configs.add_older_keys(config)
         config["text_config"] = config.get("text_config") or config.get("llm_config") or dict(config)
-        return cls(name, path, General, config, trust_remote_code)
+        return cls(name, path, FallbackModel, config, trust_remote_code)
+
+    @classmethod
+    def from_options(cls, options: ModelOptions) -> "ModelFolder":
+        with progress.phase("Opening the model"):
+            return cls.open(str(options.model_path), options.trust_remote_code)
+
+    @property
+    def needs_processor(self) -> bool:
+        """Whether images go through the model's own processor, for want of a recipe of ours."""
+        return self.family.takes_images and self.family.recipe is None and bool(self.image_settings)
 
     @property
     def context_length(self) -> int:
@@ -72,7 +83,9 @@ class ModelFolder:
     @cached_property
     def fingerprint(self) -> str:
         """Changes whenever the weights or the config do."""
-        return storage.digest_files([self.path / "config.json", *self.weight_files])
+        files = [self.path / "config.json", *self.weight_files]
+        with progress.phase("Hashing the weights", sum(file.stat().st_size for file in files)) as bar:
+            return storage.digest_files(files, bar.advance)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -105,7 +118,7 @@ class ModelFolder:
         settings = processor.get("image_processor") or self._optional("preprocessor_config.json")
         return processor | settings if settings else {}
 
-    def image_recipe(self, splitting: bool, max_size: int | None) -> ImageRecipe | None:
+    def image_recipe(self, options: ProcessingOptions) -> ImageRecipe | None:
         if self.family.recipe is None:
             return None
         if not (settings := self.image_settings):
@@ -114,7 +127,9 @@ class ModelFolder:
                 "Copy preprocessor_config.json from the base model."
             )
         try:
-            recipe = self.family.recipe(settings, self.config, splitting, max_size)
+            recipe = self.family.recipe(
+                settings, self.config, not options.no_image_splitting, options.max_image_size
+            )
             recipe.run_length(recipe.plan((100, 100)))
         except InputError:
             raise

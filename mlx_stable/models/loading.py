@@ -7,8 +7,9 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from mlx_stable import progress
 from mlx_stable.errors import InputError
-from mlx_stable.models import general, names
+from mlx_stable.models import names
 from mlx_stable.models.base import Config, Model
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.precision import DTYPES, cast_weights, resolve_dtype
@@ -30,9 +31,9 @@ def load_weights(
             _decoder_quantization(model, quantize) if isinstance(quantize, int) else quantize
         )
         nn.quantize(model.module, class_predicate=lambda path, _: model.quantized_at_load.get(path, False))
-    used = (module for name, module in model.module.named_modules() if not name.startswith(model.idle_paths))
-    cast_weights(used, DTYPES[dtype_name] if cast else None)
-    if model.has_fast_paths and model.text["tie_word_embeddings"] and (head := model.find(model.head_path)):
+    used = [module for name, module in model.module.named_modules() if not name.startswith(model.idle_paths)]
+    cast_weights(progress.track(used, "Loading the model"), DTYPES[dtype_name] if cast else None)
+    if (head := model.head) and model.text["tie_word_embeddings"]:
         head.update(model.embedding.parameters())  # Casting made two copies.
     model.module.freeze()
     # Each layer's unused random start lengthens a lazy chain of keys. After many loads in one process,
@@ -44,9 +45,9 @@ def load_weights(
 def open_lazily(folder: ModelFolder, dtype_name: str = "float32") -> Model:
     """The tree with its weights as they are stored. Nothing is read until it is used."""
     family, config = folder.family, copy.deepcopy(folder.config)
-    if not family.has_fast_paths:
-        folder.weight_files  # noqa: B018 - downloads them
-        return family(general.load_tree(folder.path, config, folder.trust_remote_code), config, dtype_name)
+    folder.weight_files  # noqa: B018 - downloads them
+    if (whole := family.load_whole(folder.path, config, folder.trust_remote_code)) is not None:
+        return family(whole, config, dtype_name)
     weights, text = {}, config["text_config"]
     for name, weight in read_tensors(folder).items():
         renamed = names.to_mlx(family, name)

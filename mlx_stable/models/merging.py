@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_stable.errors import InputError
-from mlx_stable.models.base import Model, Row, TowerWork
+from mlx_stable.models.base import EncodedSequence, Model, TowerWork
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.models.images import ImagePlan
 
@@ -57,13 +57,13 @@ class MergingModel(Model, ABC):
         filler = filler if 0 <= filler < self.vocabulary_size else 0
         return np.where(token_ids == self.image_token_id, filler, token_ids).astype(np.int32)
 
-    def embed(self, rows: list[Row], token_ids: np.ndarray) -> Inputs:
+    def embed(self, rows: list[EncodedSequence], token_ids: np.ndarray) -> Inputs:
         return super().embed(rows, self.without_image_tokens(token_ids))
 
-    def attach_images(self, rows: list[Row], token_ids: np.ndarray, inputs: Inputs) -> None:
+    def attach_images(self, rows: list[EncodedSequence], token_ids: np.ndarray, inputs: Inputs) -> None:
         inputs["embeddings"] = self.place(self.joined_features(rows), token_ids, inputs["embeddings"])
 
-    def joined_features(self, rows: list[Row]) -> mx.array:
+    def joined_features(self, rows: list[EncodedSequence]) -> mx.array:
         for row in rows:
             slots, available = (row.token_ids == self.image_token_id).sum(), sum(map(len, row.features))
             if slots != available:
@@ -82,7 +82,9 @@ class MergingModel(Model, ABC):
         """Each image of a processor's output, as (height, width, 3)."""
         return list(arrays["pixel_values"].transpose(0, 2, 3, 1))
 
-    def read_processor_output(self, rows: list[Row], arrays: dict[str, np.ndarray], real: np.ndarray) -> None:
+    def read_processor_output(
+        self, rows: list[EncodedSequence], arrays: dict[str, np.ndarray], real: np.ndarray
+    ) -> None:
         images = self.processor_images(arrays) if "pixel_values" in arrays else []
         for row in rows:
             while images and sum(map(len, row.features)) < (row.token_ids == self.image_token_id).sum():

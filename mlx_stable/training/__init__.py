@@ -1,1 +1,1 @@
-"""The loop, and what keeps it finite and resumable."""
+"""The trainer and its parts."""

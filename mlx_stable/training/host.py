@@ -13,8 +13,10 @@ from types import FrameType
 
 import mlx.core as mx
 
+from mlx_stable import console
 from mlx_stable.errors import InputError, Interrupted, stopping_signals
-from mlx_stable.training.memory import Plan
+from mlx_stable.models.precision import on_cpu
+from mlx_stable.training.memory.plan import Plan
 
 WATCHDOG_ADVICE = (
     'macOS can stop a long GPU job while the display is on ("Impacting Interactivity"). '
@@ -63,6 +65,11 @@ def staying_awake() -> Iterator[None]:
         if helper:
             helper.terminate()
             helper.wait()
+
+
+def advise_of_the_watchdog() -> None:
+    if sys.platform == "darwin" and not on_cpu():
+        console.note(WATCHDOG_ADVICE)
 
 
 def managing_device(plan: Plan) -> AbstractContextManager[None]:

@@ -1,72 +1,79 @@
-"""One optimizer update: accumulate over its batches and the ranks, then apply. The host reads it once."""
+"""One update in two halves. Neither changes the state, so the guard may try the same update again."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_stable.pipeline.batch import Batch
-from mlx_stable.pipeline.stopwatch import Stopwatch
-from mlx_stable.pipeline.survey import Survey
-from mlx_stable.training.gradients import Gradients
-from mlx_stable.training.objectives import Totals
-from mlx_stable.training.optimizer import Optimizer, Parameters
-from mlx_stable.training.ranks import Ranks
-from mlx_stable.training.state import State
+from mlx_stable.processing.batch import Batch
+from mlx_stable.processing.stopwatch import Stopwatch
+from mlx_stable.training.checkpointing.state import State
+from mlx_stable.training.distributed import ProcessGroup
+from mlx_stable.training.memory.backward import Backward
+from mlx_stable.training.objectives.base import Totals
+from mlx_stable.training.optimizer import Optimizer, OptimizerState
+from mlx_stable.training.update import Update
+
+_COUNTS = ("examples", "tokens", "input_tokens")
 
 
 @dataclass(frozen=True)
 class Outcome:
-    parameters: Parameters
+    optimizer_state: OptimizerState
     applied: bool
+    """False if anything was non-finite. The state is then the one from before."""
     metrics: dict[str, Any]
-    """At least loss, grad_norm, examples and tokens."""
 
 
 @dataclass
 class Step:
-    gradients: Gradients
+    backward: Backward
+    rows_at_once: int
     optimizer: Optimizer
-    survey: Survey
-    ranks: Ranks
+    group: ProcessGroup
     stopwatch: Stopwatch
     seed: int
 
-    def __call__(self, state: State, rows: list[int], batches: Iterable[Batch]) -> Outcome:
-        """`batches` are this rank's part of `rows`. Leaves `state` as it is, so the caller may try again."""
-        totals = {name: mx.array(0.0) for name in (*self.gradients.forward.objective.metrics, "count")}
-        totals["gradient"] = mx.zeros_like(state.parameters.weights)
-        counts = {"examples": 0, "tokens": 0, "input_tokens": 0}
-        for number, batch in enumerate(batches):
+    def forward_backward(self, state: State, update: Update) -> Totals:
+        """The metrics and the gradient, summed over the update's batches and the ranks."""
+        totals = {name: mx.array(0.0) for name in (*self.backward.objective.metrics, "count", *_COUNTS)}
+        totals["gradient"] = mx.zeros_like(state.weights)
+        for number, (batch, dropout_key) in enumerate(self.batches(state, update)):
             with self.stopwatch("forward_backward"):
-                added = self.batch_totals(state, rows, batch, number)
+                added = self.backward(state.weights, batch, state.progress.loss_scale, dropout_key)
+                added |= _count(batch)
                 totals = {name: totals[name] + value for name, value in added.items()} if number else added
                 mx.eval(totals)  # Frees this batch's activations before the next is built.
-            counts["examples"] += len(batch.rows)
-            counts["tokens"] += sum(int(row.supervised.sum()) for row in batch.sequences)
-            counts["input_tokens"] += sum(len(row.token_ids) for row in batch.sequences)
-        if self.ranks.size > 1:
-            with self.stopwatch("communication"):
-                totals = self.ranks.add(totals | {name: mx.array(count) for name, count in counts.items()})
-                counts = {name: int(totals.pop(name)) for name in counts}
+        if self.group.size == 1:
+            return totals
+        with self.stopwatch("communication"):
+            return self.group.all_sum(totals)
+
+    def optimizer_step(self, state: State, totals: Totals) -> Outcome:
         with self.stopwatch("optimizer"):
-            count = totals.pop("count")
-            means = {name: value / mx.maximum(count, 1) for name, value in totals.items()}
+            count, names = totals["count"], (*self.backward.objective.metrics, "gradient")
+            means = {name: totals[name] / mx.maximum(count, 1) for name in names}
             # With nothing to learn from, momentum alone must not move the weights.
             loss = mx.where(count > 0, means["loss"], mx.nan)
-            parameters, norm, applied = self.optimizer.apply(
-                state.parameters, means.pop("gradient"), loss, state.progress.step
+            updated, means["grad_norm"], applied = self.optimizer.apply(
+                state.optimizer_state, means.pop("gradient"), loss, state.progress.step
             )
-            means["grad_norm"] = norm
-            mx.eval(*parameters, means, applied)
-        return Outcome(
-            parameters, bool(applied), {name: value.item() for name, value in means.items()} | counts
-        )
+            mx.eval(*updated, means, applied)
+        metrics = {name: value.item() for name, value in means.items()}
+        return Outcome(updated, bool(applied), metrics | {name: int(totals[name]) for name in _COUNTS})
 
-    def batch_totals(self, state: State, rows: list[int], batch: Batch, number: int) -> Totals:
-        """For this rank's `number`th batch of the update that `rows` make."""
-        progress, stream = state.progress, number * self.ranks.size + self.ranks.rank
-        key = mx.random.key((self.seed << 32 | progress.position) ^ (stream % 2**16 << 48))
-        mean_supervised = self.survey.mean_supervised(rows)
-        return self.gradients(state.parameters.weights, batch, mean_supervised, progress.loss_scale, key)
+    def __call__(self, state: State, update: Update) -> Outcome:
+        return self.optimizer_step(state, self.forward_backward(state, update))
+
+    def batches(self, state: State, update: Update) -> Iterator[tuple[Batch, mx.array]]:
+        """Each with its dropout key, which a retry and a resumed run get again."""
+        for number, batch in enumerate(update.batches(self.rows_at_once)):
+            stream = number * self.group.size + self.group.rank
+            yield batch, mx.random.key((self.seed << 32 | state.progress.position) ^ (stream % 2**16 << 48))
+
+
+def _count(batch: Batch) -> Totals:
+    supervised = sum(int(row.supervised.sum()) for row in batch.sequences)
+    counts = len(batch.rows), supervised, sum(len(row.token_ids) for row in batch.sequences)
+    return dict(zip(_COUNTS, map(mx.array, counts), strict=True))

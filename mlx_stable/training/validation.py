@@ -3,72 +3,49 @@
 import time
 from dataclasses import asdict, dataclass
 
-import numpy as np
-
 from mlx_stable import console
-from mlx_stable.training import scoring
-from mlx_stable.training.job import Job
-from mlx_stable.training.reporter import Reporter
-from mlx_stable.training.state import State
-
-_ROLE = "validation"
+from mlx_stable.config import Options
+from mlx_stable.inference.answers import Answer, answer_rows
+from mlx_stable.training.callbacks import Log
+from mlx_stable.training.checkpointing.state import Progress, State
+from mlx_stable.training.scorer import Scorer
 
 
 @dataclass
 class Validator:
-    job: Job
-    state: State
-    reporter: Reporter
+    options: Options
+    scorer: Scorer
+    updates_per_epoch: int
+    seen_in_training: int | None
+    log: Log
 
-    def is_due(self, finished: bool) -> bool:
-        progress, every = self.state.progress, self.job.options.validate_every
-        if _ROLE not in self.job.bench.data.surveys or progress.validated_step == progress.step:
-            return False
-        on_schedule = (
-            progress.step % every == 0 if every else progress.position % self.job.order.updates_per_epoch == 0
-        )
-        return finished or on_schedule
+    def is_due(self, progress: Progress, finished: bool) -> bool:
+        every = self.options.validate_every
+        on_schedule = progress.step % every == 0 if every else progress.position % self.updates_per_epoch == 0
+        return (finished or on_schedule) and progress.validated_step != progress.step
 
-    @property
-    def has_stalled(self) -> bool:
-        patience = self.job.options.early_stopping
-        return patience is not None and self.state.progress.validations_without_gain >= patience
-
-    @property
-    def seen_in_training(self) -> int | None:
-        data = self.job.bench.data
-        return data.seen_in_training(_ROLE) if _ROLE in data.surveys else None
-
-    def validate(self) -> None:
-        job, progress, started = self.job, self.state.progress, time.perf_counter()
-        metrics = scoring.mean_metrics(
-            job.bench, _ROLE, job.bench.by_length(_ROLE), job.plan.rows_at_once, job.ranks
-        )
-        loss = metrics["loss"]
-        # The baseline is never delivered: that would be no adapter at all.
-        is_best = (
-            bool(progress.step)
-            and loss is not None
-            and (progress.best_loss is None or loss < progress.best_loss)
-        )
-        figures = ", ".join(
-            f"{name} {'not finite' if v is None else f'{v:.4f}'}" for name, v in metrics.items()
-        )
-        if seen := self.seen_in_training:
-            figures += f", with {console.plural(seen, 'row')} seen in training"
-        console.note(f"Validation after step {progress.step}: {figures}{' (best so far)' * is_best}")
-        samples = self._samples() if job.ranks.is_leader and (is_best or progress.step == 0) else []
+    def validate(self, state: State) -> None:
+        progress, started = state.progress, time.perf_counter()
+        metrics = self.scorer(self.scorer.loader.split.stats.by_length(), "Validating")
+        loss, best = metrics["loss"], progress.best_loss
+        # Step 0 is never the best: that would be no adapter at all.
+        is_best = progress.step > 0 and loss is not None and (best is None or loss < best)
+        figures = [f"{name} {'not finite' if v is None else f'{v:.4f}'}" for name, v in metrics.items()]
+        if self.seen_in_training:
+            figures.append(f"with {console.plural(self.seen_in_training, 'row')} seen in training")
+        mark = " (best so far)" if is_best else ""
+        console.note(f"Validation after step {progress.step}: {', '.join(figures)}{mark}")
+        samples = self._samples() if self.scorer.group.is_leader and (is_best or progress.step == 0) else []
         # Only now, so that a failure above leaves a state from which a resume validates again.
         progress.validated_step = progress.step
         if progress.step == 0:
             progress.baseline_loss = loss
         elif is_best:
             progress.best_loss, progress.best_step, progress.validations_without_gain = loss, progress.step, 0
-            self.state.best_weights = self.state.parameters.weights
+            state.best_weights = state.weights
         else:
             progress.validations_without_gain += 1
-        job.bench.stopwatch.take()  # None of this was a step's time.
-        self.reporter.record(
+        self.log.record(
             "validation",
             **{f"validation_{name}": value for name, value in metrics.items()},
             is_best=is_best,
@@ -76,12 +53,11 @@ class Validator:
             seconds=time.perf_counter() - started,
         )
 
-    def _samples(self) -> list[scoring.Answer]:
-        rows = self.job.bench.data.surveys[_ROLE].rows["index"]
-        chosen = rows[np.linspace(0, len(rows) - 1, min(self.job.options.samples, len(rows))).astype(int)]
-        samples = list(scoring.answers(self.job.bench, _ROLE, chosen.tolist(), brief=True))
+    def _samples(self) -> list[Answer]:
+        model, loader, options = self.scorer.objective.model, self.scorer.loader, self.options
+        rows = loader.split.stats.spread(options.samples)
+        samples = answer_rows(model, loader, rows, options.max_new_tokens, "Answering samples", brief=True)
         for sample in samples:
-            console.note(
-                f"  row {sample.row}: {console.excerpt(sample.answer)} for {console.excerpt(sample.expected)}"
-            )
+            answer, expected = console.excerpt(sample.answer), console.excerpt(sample.expected)
+            console.note(f"  row {sample.row}: {answer} for {expected}")
         return samples

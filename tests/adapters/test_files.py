@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 import mlx_stable
 from mlx_stable import InputError
 from tests import reference
-from tests.helpers import adapter_vector, assert_close, losses, make_job, mixed_rows, succeed, text_rows
+from tests.helpers import adapter_vector, assert_close, losses, make_trainer, mixed_rows, succeed, text_rows
 from tests.tiny import edit_json
 
 TOKENS = np.array([[1, 60, 70, 80, 90, 100]])
@@ -32,7 +32,7 @@ def test_mlx_vlm_reproduces_the_trained_logits(smol, train, variant):
     train(model_path=smol.older_path, steps=3, **variant)
     theirs, _ = mlx_vlm.load(str(smol.older_path), adapter_path="run")
     inputs = reference.encode(
-        smol, [make_job(model_path=smol.path, dataset=mixed_rows()).loader.split.examples[0]]
+        smol, [make_trainer(model_path=smol.path, dataset=mixed_rows()).loader.split.examples[0]]
     )
     ours = mlx_stable.load_model(smol.older_path, "float32", "run").logits(**inputs)
     found = theirs(mx.array(inputs["input_ids"].numpy()), mx.array(inputs["pixel_values"].numpy())).logits

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 import mlx_stable
 from tests import reference
-from tests.helpers import assert_close, loss_and_gradient, make_job, mixed_rows, succeed
+from tests.helpers import assert_close, loss_and_gradient, make_trainer, mixed_rows, succeed
 
 KINDS = {
     "LoRA on the head": {"target_modules": ["q_proj", "lm_head"]},
@@ -31,15 +31,15 @@ def from_peft(tiny, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", ["qwen2", "llama", "qwen3_5"])  # The last two have tied heads.
 def test_every_weight_gets_pefts_gradient(models, name, kind, monkeypatch):
-    from mlx_stable.training import log_probs
+    from mlx_stable.training.objectives import log_probs
 
     monkeypatch.setattr(log_probs, "CHUNK_LOGITS", 1)
     adapted, options = from_peft(models(name), kind)
-    job, rows = make_job(**options), list(range(12))
+    trainer, rows = make_trainer(**options), list(range(12))
     with reference.pillow_resize():
-        loss, gradient = loss_and_gradient(job, rows, job.adapter.installed)
-    expected_loss, expected = reference.loss_and_gradients(models(name), adapted, job, rows)
-    found = reference.as_peft(job, mx.array(gradient))
+        loss, gradient = loss_and_gradient(trainer, rows, trainer.adapter.installed)
+    expected_loss, expected = reference.loss_and_gradients(models(name), adapted, trainer, rows)
+    found = reference.as_peft(trainer, mx.array(gradient))
     assert_close(loss, expected_loss)
     assert found.keys() == expected.keys()
     for key, matrix in expected.items():
@@ -65,4 +65,4 @@ def test_the_head_moves_and_exports(models, train, name, options):
 
 def test_a_trained_embedding_is_never_compiled_out(models):
     with pytest.raises(mlx_stable.InputError, match="embedding"):
-        make_job(**from_peft(models("qwen2"), "the embedding")[1], compile="on")
+        make_trainer(**from_peft(models("qwen2"), "the embedding")[1], compile="on")

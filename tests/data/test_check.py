@@ -13,7 +13,7 @@ from mlx_stable import InputError
 from mlx_stable.config import Options
 from mlx_stable.data import images, limits
 from mlx_stable.models.folder import ModelFolder
-from mlx_stable.pipeline.vetting import vet
+from mlx_stable.processing.validate import validate
 from tests.data.test_formats import LAYOUTS, PAIR_LAYOUTS
 from tests.helpers import TODAY, command, events, picture, succeed, updates, write_colours, write_jsonl
 
@@ -173,10 +173,10 @@ def test_a_mangled_row_gives_an_example_or_a_clear_error(smol):
     def check(rows, as_file, purpose):
         dataset = str(write_jsonl(Path("rows.jsonl"), rows)) if as_file else rows
         try:
-            data = vet(Options(dataset=dataset), folder, TODAY, purpose)
+            data = validate(Options(dataset=dataset), folder, TODAY, purpose)
         except InputError as error:
             pytest.fail(f"One row refused the whole file: {error}")
-        assert len(data.surveys["train"].rows) + len(data.problems) == len(rows)
+        assert len(data.splits["train"].stats.rows) + len(data.problems) == len(rows)
         assert all(problem.row and problem.message.endswith(".") for problem in data.problems)
 
     check()

@@ -16,8 +16,8 @@ from PIL import Image
 from mlx_stable.config import Options
 from mlx_stable.data.images import decode, read_bytes
 from mlx_stable.models.folder import ModelFolder
-from mlx_stable.pipeline.split import Split
-from mlx_stable.pipeline.vetting import vet
+from mlx_stable.processing.tokens import Supervision
+from mlx_stable.processing.validate import validate
 from tests.helpers import ROOT, TODAY, picture, succeed, write_jsonl
 
 QUESTION = "Quelle étiquette; « l'une », ou l'autre?"
@@ -41,9 +41,15 @@ def read(folder):
     """Everything that a batch is made from: token ids, supervised positions and pixels."""
 
     def read(dataset, **options):
-        data = vet(Options(dataset=dataset, **options), folder, TODAY)
+        data = validate(
+            Options(dataset=dataset, **options),
+            folder,
+            TODAY,
+            "train",
+            Supervision(pairs="objective" in options),
+        )
         assert data.problems == []
-        split = Split(data.examples["train"], data.images, data.tokenizer)
+        split = data.splits["train"]
         return [
             [(part.token_ids.tolist(), part.supervised.tolist()) for part in row.sequences]
             + [decode(read_bytes(placed.image.source), "").tobytes() for placed in row.images]
@@ -305,3 +311,12 @@ def test_every_example_in_the_docs_loads(smol):
         Path(f"example.{suffix}").write_text(text)
         result = succeed("check", dataset=f"example.{suffix}", model_path=smol.path)
         assert result["rows"] == len(text.splitlines()) - (suffix == "csv")
+
+
+def test_an_example_keeps_its_other_columns():
+    rows = [
+        {"question": "Q", "answer": "A", "Source Id": 7, "tags": ["x"]},
+        {"prompt": "Q", "chosen": "A", "rejected": "B", "judge": "model"},
+    ]
+    examples = validate(Options(dataset=rows), None, TODAY, "check").splits["train"].examples
+    assert [examples[row].columns for row in (0, 1)] == [{"Source Id": 7, "tags": ["x"]}, {"judge": "model"}]

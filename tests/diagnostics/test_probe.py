@@ -7,11 +7,11 @@ from PIL import Image
 
 from mlx_stable.data import images
 from mlx_stable.diagnostics import device
+from mlx_stable.inference import model as inference
 from mlx_stable.models.families.idefics3 import Idefics3
-from mlx_stable.pipeline import pixels
-from mlx_stable.pipeline.stopwatch import Stopwatch
-from mlx_stable.training import workbench
-from mlx_stable.training.gradients import Gradients
+from mlx_stable.processing import pixels
+from mlx_stable.processing.stopwatch import Stopwatch
+from mlx_stable.training.memory.backward import Backward
 from tests.helpers import events, succeed, text_rows, write_jsonl
 
 
@@ -30,13 +30,13 @@ def costs(monkeypatch):
 
         monkeypatch.setattr(owner, name, timed)
 
-    monkeypatch.setattr(workbench, "Stopwatch", lambda: Stopwatch(lambda: now[0]))
+    monkeypatch.setattr(inference, "Stopwatch", lambda: Stopwatch(lambda: now[0]))
     monkeypatch.setattr(device, "_LARGEST_SIDE", 256)
     charge(images, "read_bytes", lambda _: costs["read"])
     charge(images, "decode", lambda decoded: costs["decode"] * decoded.size / 3e6)
     charge(pixels, "preprocess", lambda _: costs["preprocess"])
     charge(Idefics3, "encode_image", lambda _: costs["tower"])
-    charge(Gradients, "__call__", lambda _: costs["step"])
+    charge(Backward, "__call__", lambda _: costs["step"])
     return costs
 
 

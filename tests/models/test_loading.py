@@ -10,13 +10,13 @@ from mlx_stable import InputError
 from mlx_stable.models import precision
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.loading import load_weights
-from mlx_stable.training.trace import tracing
+from mlx_stable.training.stability.trace import tracing
 from tests import reference, surgery
 from tests.helpers import (
     adapter_vector,
     assert_close,
     losses,
-    make_job,
+    make_trainer,
     mixed_rows,
     random_weights,
     succeed,
@@ -97,7 +97,7 @@ def test_a_model_that_mlx_vlm_quantized_loads_and_trains(models, name, bits, col
 @pytest.mark.parametrize("name", ["idefics3", "mllama", "qwen3_5", "gemma3"])
 def test_half_precision_multiplies_and_float32_accumulates(models, name, dtype, monkeypatch):
     """A CPU sums in a wider type than Metal does, so this tests the dtypes and not the values."""
-    job = make_job(model_path=models(name).path, dataset=mixed_rows()[:1], dtype=dtype)
+    trainer = make_trainer(model_path=models(name).path, dataset=mixed_rows()[:1], dtype=dtype)
     reduced = set()
     for method in ("sum", "mean"):
         original = getattr(mx.array, method)
@@ -107,9 +107,9 @@ def test_half_precision_multiplies_and_float32_accumulates(models, name, dtype, 
             return original(array, *arguments, **keywords)
 
         monkeypatch.setattr(mx.array, method, spy)
-    with tracing(job.model) as trace:
-        totals = job.step.gradients(
-            random_weights(job.adapter), job.loader.load([0]), 1.0, 1.0, mx.random.key(0)
+    with tracing(trainer.model) as trace:
+        totals = trainer.step.backward(
+            random_weights(trainer.adapter), trainer.loader.load([0]), 1.0, mx.random.key(0)
         )
     seen = {call.name: peak.dtype for call, _, peak in trace.forward}
     assert {kind for name, kind in seen.items() if "norm" in name.rpartition(".")[2]} == {mx.float32}
@@ -123,7 +123,7 @@ def test_gemma3_with_a_residual_above_100_000_is_right_in_float16(models, tmp_pa
     tiny = models("gemma3")
     path = surgery.scaled(tiny.path, tmp_path / "loud", {"layers.0.post_feedforward_layernorm.weight": 3e5})
     inputs = reference.encode(
-        tiny, [make_job(model_path=path, dataset=mixed_rows()).loader.split.examples[0]]
+        tiny, [make_trainer(model_path=path, dataset=mixed_rows()).loader.split.examples[0]]
     )
     model = load_weights(ModelFolder.open(str(path)), "float16")
     with tracing(model) as trace:
@@ -178,7 +178,7 @@ def test_broken_processor_settings_are_explained(smol, tmp_path):
     path = shutil.copytree(smol.path, tmp_path / "model")
     edit_json(path / "preprocessor_config.json", lambda settings: settings.update(max_image_size=512))
     with pytest.raises(InputError, match="processor settings"):
-        make_job(model_path=path, dataset=mixed_rows())
+        make_trainer(model_path=path, dataset=mixed_rows())
 
 
 def test_loading_leaves_no_pending_draws_in_mlxs_random_state(smol):

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 import mlx_stable
-from mlx_stable.pipeline.generation import generate
 from tests import reference
-from tests.helpers import assert_close, loss_and_gradient, make_job, mixed_rows, random_weights
+from tests.helpers import assert_close, loss_and_gradient, make_trainer, mixed_rows, random_weights
 from tests.tiny.families import FAMILIES, VISION_FAMILIES
 
 
@@ -16,13 +15,13 @@ def bound(name):
     return 5e-4 if name == "qwen3_5" else 1e-4
 
 
-def job_for(tiny, path=None, **options):
+def trainer_for(tiny, path=None, **options):
     rows = mixed_rows(with_images=bool(tiny.family.image_processor))
-    return make_job(model_path=path or tiny.path, dataset=rows, **options)
+    return make_trainer(model_path=path or tiny.path, dataset=rows, **options)
 
 
-def assert_same_gradients(job, gradient, expected, tolerance=1e-4):
-    found = reference.as_peft(job, mx.array(gradient))
+def assert_same_gradients(trainer, gradient, expected, tolerance=1e-4):
+    found = reference.as_peft(trainer, mx.array(gradient))
     assert max(np.abs(matrix).max() for matrix in expected.values()) > 1e-2
     for name, matrix in expected.items():
         assert np.abs(found[name] - matrix).max() <= tolerance, name
@@ -33,7 +32,7 @@ def assert_same_gradients(job, gradient, expected, tolerance=1e-4):
 def test_logits_equal_transformers(models, name, layout):
     tiny = models(name)
     ours, theirs = mlx_stable.load_model(getattr(tiny, layout), "float32"), tiny.reference()
-    examples = job_for(tiny).loader.split.examples
+    examples = trainer_for(tiny).loader.split.examples
     # Text comes after the images, so that any state kept from them would show.
     for rows in ([0], [1], [0, 1, 3], [2]):
         inputs = reference.encode(tiny, [examples[index] for index in rows])
@@ -45,29 +44,29 @@ def test_logits_equal_transformers(models, name, layout):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_loss_and_gradients_equal_peft(models, name, layout):
     tiny = models(name)
-    job = job_for(tiny, getattr(tiny, layout))
-    weights = random_weights(job.adapter)
-    adapted = reference.with_adapter(tiny.reference(), job, weights)
+    trainer = trainer_for(tiny, getattr(tiny, layout))
+    weights = random_weights(trainer.adapter)
+    adapted = reference.with_adapter(tiny.reference(), trainer, weights)
     with reference.pillow_resize():
         for rows in ([0], [1], [0, 1, 2, 3], [2]):
-            loss, gradient = loss_and_gradient(job, rows, weights)
-            expected_loss, expected = reference.loss_and_gradients(tiny, adapted, job, rows)
+            loss, gradient = loss_and_gradient(trainer, rows, weights)
+            expected_loss, expected = reference.loss_and_gradients(tiny, adapted, trainer, rows)
             assert_close(loss, expected_loss)
-            assert_same_gradients(job, gradient, expected, bound(name))
+            assert_same_gradients(trainer, gradient, expected, bound(name))
 
 
 @pytest.mark.parametrize("name", VISION_FAMILIES)
 def test_gradients_in_the_tower_and_projector_equal_peft_with_checkpointing(models, name):
     tiny = models(name)
-    job = job_for(tiny, train_vision=True, train_projector=True, gradient_checkpointing=True)
-    weights = random_weights(job.adapter, size=0.03)
-    adapted = reference.with_adapter(tiny.reference(), job, weights)
+    trainer = trainer_for(tiny, train_vision=True, train_projector=True, gradient_checkpointing=True)
+    weights = random_weights(trainer.adapter, size=0.03)
+    adapted = reference.with_adapter(tiny.reference(), trainer, weights)
     with reference.pillow_resize():
-        loss, gradient = loss_and_gradient(job, [0, 1, 2, 3], weights)
-    expected_loss, expected = reference.loss_and_gradients(tiny, adapted, job, [0, 1, 2, 3])
-    assert job.bench.features.cache is None
+        loss, gradient = loss_and_gradient(trainer, [0, 1, 2, 3], weights)
+    expected_loss, expected = reference.loss_and_gradients(tiny, adapted, trainer, [0, 1, 2, 3])
+    assert trainer.loader.features.cache is None
     assert_close(loss, expected_loss)
-    assert_same_gradients(job, gradient, expected)
+    assert_same_gradients(trainer, gradient, expected)
 
 
 @pytest.mark.parametrize(
@@ -77,31 +76,19 @@ def test_gradients_in_the_tower_and_projector_equal_peft_with_checkpointing(mode
 )
 def test_adapter_variants_equal_peft(models, variant):
     tiny = models("qwen2")  # It has biases, which DoRA must leave unscaled.
-    job = job_for(tiny, **variant)
-    weights = random_weights(job.adapter)
-    loss, gradient = loss_and_gradient(job, [0, 1, 2], weights)
-    adapted = reference.with_adapter(tiny.reference(), job, weights)
-    expected_loss, expected = reference.loss_and_gradients(tiny, adapted, job, [0, 1, 2])
+    trainer = trainer_for(tiny, **variant)
+    weights = random_weights(trainer.adapter)
+    loss, gradient = loss_and_gradient(trainer, [0, 1, 2], weights)
+    adapted = reference.with_adapter(tiny.reference(), trainer, weights)
+    expected_loss, expected = reference.loss_and_gradients(tiny, adapted, trainer, [0, 1, 2])
     assert_close(loss, expected_loss)
-    assert_same_gradients(job, gradient, expected)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_generation_with_its_cache_equals_recomputing_every_token(models, name):
-    job = job_for(models(name))
-    job.bench.tokenizer.stop_ids = set()
-    batch = job.loader.load([1])
-    (row,) = batch.model_rows(job.model, [batch.rows[0].answer_starts[0]])
-    for _ in range(6):
-        row.token_ids = np.append(row.token_ids, int(job.model.row_logits([row])[-1].argmax()))
-    expected = job.bench.tokenizer.decode(row.token_ids[-6:]).strip()
-    assert generate(job.model, job.bench.tokenizer, batch, 6) == expected
+    assert_same_gradients(trainer, gradient, expected)
 
 
 @pytest.mark.parametrize("name", ["idefics3", "mllama", "qwen3_5", "gemma3", "gemma4", "paligemma"])
 def test_a_later_token_never_changes_an_earlier_logit(models, name):
     tiny = models(name)
-    model, examples = mlx_stable.load_model(tiny.path, "float32"), job_for(tiny).loader.split.examples
+    model, examples = mlx_stable.load_model(tiny.path, "float32"), trainer_for(tiny).loader.split.examples
     for index in (0, 2):
         inputs = reference.encode(tiny, [examples[index]])
         before = model.logits(**inputs)
@@ -113,7 +100,7 @@ def test_a_later_token_never_changes_an_earlier_logit(models, name):
 
 def test_left_padding_gives_the_same_logits(models):
     tiny = models("qwen2_vl")
-    model, examples = mlx_stable.load_model(tiny.path, "float32"), job_for(tiny).loader.split.examples
+    model, examples = mlx_stable.load_model(tiny.path, "float32"), trainer_for(tiny).loader.split.examples
     left, right = (reference.encode(tiny, [examples[0], examples[1]], side) for side in ("left", "right"))
     real = [model.logits(**inputs)[inputs["attention_mask"].numpy() > 0] for inputs in (left, right)]
     assert_close(*real, 1e-6)

@@ -8,9 +8,9 @@ import torch
 import transformers as tf
 
 import mlx_stable
-from mlx_stable.pipeline.batch import collate
+from mlx_stable.processing.batch import collate
 from tests import reference, surgery
-from tests.helpers import download, losses, make_job, picture, text_rows
+from tests.helpers import download, losses, make_trainer, picture, text_rows
 
 pytestmark = pytest.mark.real_model
 
@@ -19,34 +19,36 @@ def test_smolvlm_has_the_tokens_and_loss_of_transformers(smolvlm):
     rows = [
         {"image": picture(0, (300, 200), (200, 40, 40)), "question": "What colour is this?", "answer": "Red."}
     ]
-    job = make_job(model_path=smolvlm, dataset=rows, no_image_splitting=True, dtype="float32")
+    trainer = make_trainer(model_path=smolvlm, dataset=rows, no_image_splitting=True, dtype="float32")
     images = tf.Idefics3ImageProcessorPil.from_pretrained(smolvlm, do_image_splitting=False)
-    tokenizer = job.bench.folder.tokenizer
+    tokenizer = trainer.inference.folder.tokenizer
     processor = tf.Idefics3Processor(images, tf.AutoTokenizer.from_pretrained(smolvlm), image_seq_len=64)
     family = SimpleNamespace(template=True, image_processor=True)
     real = SimpleNamespace(name="idefics3", family=family, tokenizer=tokenizer, processor=processor)
-    inputs, row = reference.encode(real, [job.loader.split.examples[0]]), job.loader.split.tokenize(0)
+    inputs, row = reference.encode(real, [trainer.loader.split.examples[0]]), trainer.loader.split.tokenize(0)
     assert inputs["input_ids"][0].tolist() == row.token_ids.tolist()
-    assert job.bench.tokenizer.decode(row.token_ids[row.supervised]) == " Red.<end_of_utterance>"
+    assert trainer.loader.split.tokenizer.decode(row.token_ids[row.supervised]) == " Red.<end_of_utterance>"
     labels = inputs["input_ids"].masked_fill(~torch.from_numpy(row.supervised), -100)
     with torch.no_grad():
         expected = tf.AutoModelForImageTextToText.from_pretrained(smolvlm, dtype=torch.float32)(
             **inputs, labels=labels
         )
-    totals = job.bench.forward.evaluate(job.loader.load([0]))
+    totals = trainer.objective.evaluate(trainer.loader.load([0]))
     assert abs(float(totals["loss"] / totals["count"]) - expected.loss.item()) < 0.02
 
 
 def test_smolvlm_in_float16_survives_the_residual_that_breaks_a_hand_written_norm(smolvlm):
-    job = make_job(model_path=smolvlm, dataset=[{"question": "Hi", "answer": "Hello!"}], dtype="float16")
+    trainer = make_trainer(
+        model_path=smolvlm, dataset=[{"question": "Hi", "answer": "Hello!"}], dtype="float16"
+    )
 
     def loss():
-        return -float(job.bench.forward.log_probs(collate(job.model, job.loader.load([0]))).mean())
+        return -float(trainer.objective.log_probs(collate(trainer.model, trainer.loader.load([0]))).mean())
 
-    with job.model.precision.widened():
+    with trainer.model.precision.widened():
         expected = loss()
     assert abs(loss() - expected) < 0.02
-    surgery.naive_norms(job.model)
+    surgery.naive_norms(trainer.model)
     assert abs(loss() - expected) > 1
 
 

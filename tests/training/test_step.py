@@ -5,21 +5,22 @@ import pytest
 import torch
 from mlx.utils import tree_flatten
 
-from mlx_stable import InputError
-from mlx_stable.pipeline.batch import collate
-from mlx_stable.training import gradients, log_probs
-from mlx_stable.training.job import repays_compiling
-from mlx_stable.training.optimizer import Optimizer, Parameters
+from mlx_stable.processing.batch import collate
+from mlx_stable.training.memory import backward
+from mlx_stable.training.memory.compiling import repays_compiling
+from mlx_stable.training.objectives import log_probs
+from mlx_stable.training.optimizer import Optimizer, OptimizerState
 from tests.helpers import (
     adapter_vector,
     assert_close,
     loss_and_gradient,
     losses,
-    make_job,
+    make_trainer,
     mixed_rows,
     picture,
     random_weights,
     text_rows,
+    update_of,
     updates,
 )
 
@@ -45,25 +46,25 @@ def test_swapping_the_image_changes_the_loss(models, name):
         {"image": picture(0, colour=c), "question": "Hm?", "answer": "red"}
         for c in ((200, 40, 40), (40, 40, 200))
     ]
-    job = make_job(model_path=models(name).path, dataset=rows)
-    first, second = (loss_and_gradient(job, [row], job.adapter.installed)[0] for row in (0, 1))
+    trainer = make_trainer(model_path=models(name).path, dataset=rows)
+    first, second = (loss_and_gradient(trainer, [row], trainer.adapter.installed)[0] for row in (0, 1))
     assert abs(first - second) > 1e-3
 
 
 @pytest.mark.parametrize("name", ["idefics3", "mllama"])
 def test_every_lora_matrix_moves_and_no_base_weight_does(models, name):
-    job = make_job(model_path=models(name).path, dataset=mixed_rows(), learning_rate=1e-2)
-    before = {key: np.array(value) for key, value in tree_flatten(job.model.module.parameters())}
-    state = job.initial_state()
+    trainer = make_trainer(model_path=models(name).path, dataset=mixed_rows(), learning_rate=1e-2)
+    before = {key: np.array(value) for key, value in tree_flatten(trainer.model.module.parameters())}
+    state = trainer.state
     for _ in range(2):
-        state.parameters = job.step(state, [0, 1], [job.loader.load([0, 1])]).parameters
-    job.adapter.install(state.parameters.weights)
+        state.optimizer_state = trainer.step(state, update_of(trainer, [0, 1])).optimizer_state
+    trainer.adapter.install(state.weights)
     moved = {
         key
-        for key, value in tree_flatten(job.model.module.parameters())
+        for key, value in tree_flatten(trainer.model.module.parameters())
         if not np.array_equal(value, before[key])
     }
-    assert moved == set(job.adapter.shapes)
+    assert moved == set(trainer.adapter.shapes)
 
 
 @pytest.mark.parametrize(
@@ -75,61 +76,61 @@ def test_sharing_a_prefix_changes_neither_loss_nor_gradient(models, name):
         {"image": picture(n // 3), "question": q, "answer": "no " * n + "yes"}
         for n, q in enumerate(questions)
     ]
-    job = make_job(model_path=models(name).path, dataset=rows)
-    weights, batch = random_weights(job.adapter), job.loader.load([0, 1, 2, 3])
-    assert collate(job.model, batch)["cells"].size < 0.8 * sum(len(row.token_ids) for row in batch.rows)
+    trainer = make_trainer(model_path=models(name).path, dataset=rows)
+    weights, batch = random_weights(trainer.adapter), trainer.loader.load([0, 1, 2, 3])
+    assert collate(trainer.model, batch)["cells"].size < 0.8 * sum(len(row.token_ids) for row in batch.rows)
     # Where the shared part is most of the row, its attention is shared too.
-    assert "leaders" in collate(job.model, batch) or name in ("mllama", "gemma3", "paligemma")
-    shared = loss_and_gradient(job, [0, 1, 2, 3], weights)
-    job.step.gradients.pack = False
-    for found, expected in zip(shared, loss_and_gradient(job, [0, 1, 2, 3], weights), strict=True):
+    assert "leaders" in collate(trainer.model, batch) or name in ("mllama", "gemma3", "paligemma")
+    shared = loss_and_gradient(trainer, [0, 1, 2, 3], weights)
+    trainer.step.backward.pack = False
+    for found, expected in zip(shared, loss_and_gradient(trainer, [0, 1, 2, 3], weights), strict=True):
         assert_close(found, expected, 2e-5)
 
 
 def test_group_by_image_batches_an_images_rows_with_no_array_mask(smol, monkeypatch):
     rows = [{"image": picture(n % 3), "question": f"Question {n}?", "answer": "yes"} for n in range(12)]
-    job, masks = make_job(model_path=smol.path, dataset=rows, group_by_image=True), set()
-    first = next(job.order.updates()).tolist()
+    trainer, masks = make_trainer(model_path=smol.path, dataset=rows, group_by_image=True), set()
+    first = next(trainer.sampler.updates())
     assert len({row % 3 for row in first}) == 1
     attend = mx.fast.scaled_dot_product_attention
     monkeypatch.setattr(
         mx.fast, "scaled_dot_product_attention", lambda *a, **k: masks.add(k["mask"]) or attend(*a, **k)
     )
-    loss_and_gradient(job, first, job.adapter.installed)
+    loss_and_gradient(trainer, first, trainer.adapter.installed)
     assert masks - {None} == {"causal"}
 
 
 @pytest.mark.parametrize("name", ["idefics3", "gemma4"])
 def test_checkpointing_changes_nothing_even_with_dropout(models, name):
-    job = make_job(model_path=models(name).path, dataset=mixed_rows(), lora_dropout=0.3)
-    weights = random_weights(job.adapter)
-    _, plain = loss_and_gradient(job, [0, 1, 2], weights)
-    job.step.gradients.recompute = True
-    assert_close(loss_and_gradient(job, [0, 1, 2], weights)[1], plain, 1e-5)
-    totals = job.step.gradients(weights, job.loader.load([0, 1, 2]), 1.0, 1.0, mx.random.key(1))
+    trainer = make_trainer(model_path=models(name).path, dataset=mixed_rows(), lora_dropout=0.3)
+    weights = random_weights(trainer.adapter)
+    _, plain = loss_and_gradient(trainer, [0, 1, 2], weights)
+    trainer.step.backward.gradient_checkpointing = True
+    assert_close(loss_and_gradient(trainer, [0, 1, 2], weights)[1], plain, 1e-5)
+    totals = trainer.step.backward(weights, trainer.loader.load([0, 1, 2]), 1.0, mx.random.key(1))
     assert np.abs(np.array(totals["gradient"] / totals["count"]) - plain).max() > 1e-3
 
 
 def test_a_compiled_step_equals_an_eager_one_and_keeps_few_traces(models, monkeypatch):
-    monkeypatch.setattr(gradients, "MAX_COMPILED_SHAPES", 2)
+    monkeypatch.setattr(backward, "MAX_COMPILED_SHAPES", 2)
     eager, compiled = (
-        make_job(model_path=models("llama").path, dataset=text_rows(), compile=c) for c in ("off", "on")
+        make_trainer(model_path=models("llama").path, dataset=text_rows(), compile=c) for c in ("off", "on")
     )
     for number, rows in enumerate(([0, 1], [0, 1], [2, 4], [6, 7])):
         weights = random_weights(eager.adapter, number)
         for found, expected in zip(
-            *(loss_and_gradient(job, rows, weights) for job in (compiled, eager)), strict=True
+            *(loss_and_gradient(trainer, rows, weights) for trainer in (compiled, eager)), strict=True
         ):
             assert_close(found, expected, 2e-5)
-    assert len(compiled.step.gradients.traces) == 2
+    assert len(compiled.step.backward.traces) == 2
 
 
 @pytest.mark.parametrize(("longest", "steps", "pays"), [(12, 60, True), (12, 10, False), (400, 60, False)])
 def test_compiling_pays_only_for_many_steps_of_few_shapes(models, longest, steps, pays):
     lengths = np.random.default_rng(0).integers(4, longest, 240)
     rows = [{"question": "is " * int(length), "answer": "red"} for length in lengths]
-    job = make_job(model_path=models("llama").path, dataset=rows)
-    assert repays_compiling(job.step.survey.rows, job.order, steps) == pays
+    trainer = make_trainer(model_path=models("llama").path, dataset=rows)
+    assert repays_compiling(trainer.loader.split.stats.rows, trainer.sampler, steps) == pays
 
 
 def test_chunked_log_probs_equal_the_whole_matrix(monkeypatch):
@@ -153,7 +154,7 @@ def test_clipping_and_adamw_equal_torch_with_a_rate_for_each_weight():
     )
     ours, state = (
         Optimizer(0.01, "constant", 0, 5, 0.1, 1.0, mx.array(multipliers)),
-        Parameters.start(mx.array(start)),
+        OptimizerState.start(mx.array(start)),
     )
     for step in range(5):
         gradient = random.normal(size=10).astype(np.float32) / (1 + 2 * step)
@@ -190,34 +191,10 @@ def test_schedules(schedule, expected):
 
 @pytest.mark.parametrize(("loss", "gradient"), [(np.nan, 1.0), (1.0, np.inf), (1.0, np.nan)])
 def test_a_non_finite_update_changes_nothing(loss, gradient):
-    old = Parameters(mx.ones(3), mx.ones(3), mx.ones(3))
+    old = OptimizerState(mx.ones(3), mx.ones(3), mx.ones(3))
     new, _, applied = Optimizer(1, "constant", 0, 1, 0, 1).apply(old, mx.full(3, gradient), mx.array(loss), 0)
     assert not applied
     assert all(mx.array_equal(*pair) for pair in zip(new, old, strict=True))
-
-
-LONG_ROWS = [*text_rows(30), {"question": "Go on.", "answer": "red green blue " * 100}]
-
-
-def test_auto_takes_the_largest_batch_that_fits_the_longest_row(models):
-    usual = {"model_path": models("llama").path, "dataset": LONG_ROWS, "batch_size": "auto"}
-    cost = make_job(**usual).cost
-    assert cost.tokens > 300
-    roomy, tight = (
-        make_job(**usual, max_memory_gb=(cost.peak_bytes(*how) + 1) / 1e9).plan
-        for how in ((5, False), (1, True))
-    )
-    assert (roomy.batch_size, roomy.recompute, tight.batch_size, tight.recompute) == (5, False, 1, True)
-
-
-def test_a_run_that_cannot_fit_is_refused_with_what_to_change(models, train, tmp_path):
-    usual = {"model_path": models("llama").path, "dataset": LONG_ROWS}
-    room = (make_job(**usual).cost.peak_bytes(2, True) + 1) / 1e9
-    with pytest.raises(
-        InputError, match="--batch-size 2 --gradient-accumulation-steps 4 --gradient-checkpointing"
-    ):
-        train(**usual, batch_size=8, max_memory_gb=room)
-    assert not (tmp_path / "run").exists()
 
 
 def test_the_loop_never_clears_the_cache_or_wires_memory(train, monkeypatch):

@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 
 from mlx_stable import InputError
-from tests.helpers import assert_close, events, make_job, picture, read_jsonl, succeed, text_rows, write_jsonl
+from tests.helpers import (
+    assert_close,
+    events,
+    make_trainer,
+    picture,
+    read_jsonl,
+    succeed,
+    text_rows,
+    write_jsonl,
+)
 
 
 def test_a_fraction_is_seeded_and_keeps_linked_images_together(smol):
@@ -16,9 +25,8 @@ def test_a_fraction_is_seeded_and_keeps_linked_images_together(smol):
     ]
 
     def held_out(seed):
-        surveys = make_job(
-            model_path=smol.path, dataset=rows, validation_fraction=0.3, seed=seed
-        ).bench.data.surveys
+        data = make_trainer(model_path=smol.path, dataset=rows, validation_fraction=0.3, seed=seed).data
+        surveys = {role: split.stats for role, split in data.splits.items()}
         assert sorted(np.concatenate([found.rows["index"] for found in surveys.values()])) == list(range(20))
         assert not np.isin(surveys["validation"].images["content"], surveys["train"].images["content"]).any()
         return surveys["validation"].rows["index"].tolist()

@@ -8,7 +8,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_stable.models import decoder, encoder, masks
-from mlx_stable.models.base import Config, Row
+from mlx_stable.models.base import Config, EncodedSequence
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import FixedSizeRecipe, ImagePlan
 from mlx_stable.models.merging import MergingModel
@@ -33,7 +33,7 @@ class Gemma3Recipe(FixedSizeRecipe):
 class GemmaDecoder(MergingModel):
     """What every Gemma shares. Its residual stream outgrows float16, which a float32 stream does not mind."""
 
-    def embed(self, rows: list[Row], token_ids: np.ndarray) -> Inputs:
+    def embed(self, rows: list[EncodedSequence], token_ids: np.ndarray) -> Inputs:
         return {"embeddings": super().embed(rows, token_ids)["embeddings"] * self.text["hidden_size"] ** 0.5}
 
     def needs_array_masks(self, tokens: int) -> bool:
@@ -79,6 +79,6 @@ class Gemma3(GemmaDecoder):
         pooled = encoder.squares(hidden.reshape(*self.patch_grid(plan), -1), self.pooling).mean(axis=(1, 2))
         return projector.mm_soft_emb_norm(pooled) @ projector.mm_input_projection_weight
 
-    def attach_images(self, rows: list[Row], token_ids: np.ndarray, inputs: Inputs) -> None:
+    def attach_images(self, rows: list[EncodedSequence], token_ids: np.ndarray, inputs: Inputs) -> None:
         super().attach_images(rows, token_ids, inputs)
         inputs["two_way"] = masks.number_runs(token_ids == self.image_token_id)

@@ -10,7 +10,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_stable.models import decoder, encoder, masks, ops, rotary
-from mlx_stable.models.base import Config, Features, Row
+from mlx_stable.models.base import Config, EncodedSequence, Implemented
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.families.gemma3 import GemmaDecoder
 from mlx_stable.models.images import ImagePlan, ImageRecipe, Size
@@ -61,7 +61,7 @@ class Gemma4(GemmaDecoder):
     older_names: ClassVar[dict[str, str]] = {}
 
     @classmethod
-    def features(cls, config: Config) -> Features:
+    def implemented(cls, config: Config) -> Implemented:
         text = config["text_config"]
         return {
             "enable_moe_block": (text["enable_moe_block"], [False]),
@@ -93,7 +93,7 @@ class Gemma4(GemmaDecoder):
     def head_width(self, index: int) -> int:
         return self.decoder.layers[index].self_attn.head_dim
 
-    def embed(self, rows: list[Row], token_ids: np.ndarray) -> Inputs:
+    def embed(self, rows: list[EncodedSequence], token_ids: np.ndarray) -> Inputs:
         inputs = super().embed(rows, token_ids)
         if self.text["hidden_size_per_layer_input"]:
             inputs["per_layer"] = self.decoder.embed_tokens_per_layer(
@@ -101,7 +101,7 @@ class Gemma4(GemmaDecoder):
             )
         return inputs
 
-    def attach_images(self, rows: list[Row], token_ids: np.ndarray, inputs: Inputs) -> None:
+    def attach_images(self, rows: list[EncodedSequence], token_ids: np.ndarray, inputs: Inputs) -> None:
         super().attach_images(rows, token_ids, inputs)
         if self.text["use_bidirectional_attention"]:
             inputs["two_way"] = masks.number_runs(token_ids == self.image_token_id)

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_stable.models import encoder
-from mlx_stable.models.base import Row
+from mlx_stable.models.base import EncodedSequence
 from mlx_stable.models.images import ImagePlan, ImageRecipe, Size, shrink_to_fit
 from mlx_stable.models.merging import MergingModel
 
@@ -93,7 +93,9 @@ class Idefics3(MergingModel):
             connector, connector, encoder.outer_norm(tower.post_layernorm, self.vision, hidden)
         )
 
-    def read_processor_output(self, rows: list[Row], arrays: dict[str, np.ndarray], real: np.ndarray) -> None:
+    def read_processor_output(
+        self, rows: list[EncodedSequence], arrays: dict[str, np.ndarray], real: np.ndarray
+    ) -> None:
         if "pixel_values" not in arrays:
             return
         pixels, patch = arrays["pixel_values"], self.vision["patch_size"]

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mlx_stable.errors import InputError
 from mlx_stable.models import encoder
-from mlx_stable.models.base import Config, Features, Model
+from mlx_stable.models.base import Config, Implemented, Model
 from mlx_stable.models.families.pixtral import PROJECTOR_LAYERS, Pixtral
 from mlx_stable.models.images import CLIP_COLOURS, ImagePlan, ImageRecipe, Size
 from mlx_stable.models.merging import MergingModel
@@ -50,7 +50,7 @@ class Llava(MergingModel):
         return Pixtral if (config.get("vision_config") or {}).get("model_type") == "pixtral" else cls
 
     @classmethod
-    def features(cls, config: Config) -> Features:
+    def implemented(cls, config: Config) -> Implemented:
         depth = config["vision_config"]["num_hidden_layers"]
         return {
             "vision_feature_layer": (config["vision_feature_layer"], list(range(-depth - 1, depth + 1))),

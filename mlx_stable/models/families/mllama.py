@@ -8,7 +8,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_stable.models import decoder, encoder, ops
-from mlx_stable.models.base import Config, Model, Row, TowerWork
+from mlx_stable.models.base import Config, EncodedSequence, Model, TowerWork
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe, Size
 from mlx_stable.models.layout import select
@@ -119,7 +119,7 @@ class Mllama(Model):
         normed = layer.post_attention_layernorm(hidden)
         return hidden + gates[1] * encoder.mlp(self.precision, layer.mlp, self.vision["hidden_act"], normed)
 
-    def attach_images(self, rows: list[Row], token_ids: np.ndarray, inputs: Inputs) -> None:
+    def attach_images(self, rows: list[EncodedSequence], token_ids: np.ndarray, inputs: Inputs) -> None:
         images, slots = max(len(row.features) for row in rows), self.tower.max_num_tiles
         visible = np.zeros((*inputs["sources"].shape, images, slots), bool)
         for seen, row in zip(visible, rows, strict=True):
@@ -137,7 +137,7 @@ class Mllama(Model):
         inputs["visible_tiles"] = mx.array(visible.reshape(*sighted.shape, -1))
         inputs["branch_gates"] = mx.array(np.stack([has_image, sighted], axis=-1))
 
-    def _visible_tiles(self, row: Row) -> np.ndarray:
+    def _visible_tiles(self, row: EncodedSequence) -> np.ndarray:
         """A run of adjacent image tokens is seen from each of them until the next run starts."""
         starts = np.flatnonzero(row.token_ids == self.config["image_token_index"])
         visible = np.zeros((len(row.token_ids), len(row.plans), self.tower.max_num_tiles), bool)
@@ -176,7 +176,9 @@ class Mllama(Model):
         )
         return hidden + sighted * mx.tanh(layer.cross_attn_mlp_gate) * fed
 
-    def read_processor_output(self, rows: list[Row], arrays: dict[str, np.ndarray], real: np.ndarray) -> None:
+    def read_processor_output(
+        self, rows: list[EncodedSequence], arrays: dict[str, np.ndarray], real: np.ndarray
+    ) -> None:
         if "pixel_values" not in arrays:
             return
         pixels = arrays["pixel_values"].transpose(0, 1, 2, 4, 5, 3)

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_stable.models import encoder, masks
-from mlx_stable.models.base import Config, Features, Row
+from mlx_stable.models.base import Config, EncodedSequence, Implemented
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.families.gemma3 import GemmaDecoder
 from mlx_stable.models.images import FixedSizeRecipe, ImagePlan
@@ -33,14 +33,14 @@ class PaliGemma(GemmaDecoder):
     )
 
     @classmethod
-    def features(cls, config: Config) -> Features:
+    def implemented(cls, config: Config) -> Implemented:
         text = config["text_config"]
         return {
             "text_config.model_type": (text["model_type"], ["gemma", "gemma2"]),
             "use_bidirectional_attention": (text.get("use_bidirectional_attention"), [None, True]),
         }
 
-    def embed(self, rows: list[Row], token_ids: np.ndarray) -> Inputs:
+    def embed(self, rows: list[EncodedSequence], token_ids: np.ndarray) -> Inputs:
         is_prompt = np.arange(token_ids.shape[1]) < np.array([[row.prompt_length] for row in rows])
         return super().embed(rows, token_ids) | {"two_way": masks.number_runs(is_prompt)}
 
@@ -55,7 +55,9 @@ class PaliGemma(GemmaDecoder):
         hidden = encoder.siglip(self.precision, self.module.vision_tower.vision_model, self.vision, tiles)
         return self.precision.run(projector, projector.linear, hidden[0])
 
-    def read_processor_output(self, rows: list[Row], arrays: dict[str, np.ndarray], real: np.ndarray) -> None:
+    def read_processor_output(
+        self, rows: list[EncodedSequence], arrays: dict[str, np.ndarray], real: np.ndarray
+    ) -> None:
         super().read_processor_output(rows, arrays, real)
         is_prompt = real & (arrays.get("token_type_ids", np.ones_like(real)) == 0)
         for row, length in zip(rows, is_prompt.sum(axis=1), strict=True):

@@ -8,7 +8,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_stable.models import decoder, encoder, ops, rotary
-from mlx_stable.models.base import Config, Features
+from mlx_stable.models.base import Config, Implemented
 from mlx_stable.models.decoder import Attention, Context
 from mlx_stable.models.images import CLIP_COLOURS, ImagePlan, ImageRecipe, Size
 from mlx_stable.models.merging import MergingModel
@@ -43,7 +43,7 @@ class Pixtral(MergingModel):
     transformers_type = "llava"
 
     @classmethod
-    def features(cls, config: Config) -> Features:
+    def implemented(cls, config: Config) -> Implemented:
         return {
             "vision_feature_layer": (config["vision_feature_layer"], [-1]),
             "vision_feature_select_strategy": (

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlx_stable.errors import BadRow
 from mlx_stable.models import encoder, masks, rotary
-from mlx_stable.models.base import Config, Features, Row, pad_rows
+from mlx_stable.models.base import Config, EncodedSequence, Implemented, pad_rows
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import CLIP_COLOURS, ImagePlan, ImageRecipe, Size
 from mlx_stable.models.merging import MergingModel
@@ -62,7 +62,7 @@ class Qwen2VL(MergingModel):
     default_sections: ClassVar[list[int]] = [16, 24, 24]
 
     @classmethod
-    def features(cls, config: Config) -> Features:
+    def implemented(cls, config: Config) -> Implemented:
         return {
             "rope_type": (config["text_config"]["rope_parameters"]["rope_type"], ["default"]),
             "spatial_merge_size": (config["vision_config"]["spatial_merge_size"], [2]),
@@ -85,7 +85,7 @@ class Qwen2VL(MergingModel):
         """Which of time, row and column drives each frequency."""
         return np.repeat([0, 1, 2], sections)
 
-    def embed(self, rows: list[Row], token_ids: np.ndarray) -> Inputs:
+    def embed(self, rows: list[EncodedSequence], token_ids: np.ndarray) -> Inputs:
         rope = self.text["rope_parameters"]
         width = int(self.head_width(0) * rope.get("partial_rotary_factor", 1))
         rates = rotary.frequencies(width, rope["rope_theta"])

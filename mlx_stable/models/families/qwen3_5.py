@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_stable.models import decoder, ops
-from mlx_stable.models.base import Config, Features
+from mlx_stable.models.base import Config, Implemented
 from mlx_stable.models.decoder import Context
 from mlx_stable.models.families.qwen3_vl import Qwen3VL
 from mlx_stable.models.layout import select
@@ -18,9 +18,9 @@ class Qwen35(Qwen3VL):
     default_sections: ClassVar[list[int]] = [11, 11, 10]
 
     @classmethod
-    def features(cls, config: Config) -> Features:
+    def implemented(cls, config: Config) -> Implemented:
         fraction = config["text_config"]["rope_parameters"].get("partial_rotary_factor", 1)
-        return super().features(config) | {"partial_rotary_factor": (fraction, [fraction])}
+        return super().implemented(config) | {"partial_rotary_factor": (fraction, [fraction])}
 
     @classmethod
     def adapt_config(cls, config: Config) -> None:

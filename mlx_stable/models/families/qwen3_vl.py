@@ -7,7 +7,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_stable.models import encoder
-from mlx_stable.models.base import Row
+from mlx_stable.models.base import EncodedSequence
 from mlx_stable.models.decoder import Context, Inputs
 from mlx_stable.models.families.qwen2_vl import Qwen2VL
 from mlx_stable.models.images import ImagePlan
@@ -44,7 +44,7 @@ class Qwen3VL(Qwen2VL):
             [encoder.mlp(self.precision, part, "gelu", x, _MLP) for part, x in merged], axis=-1
         )
 
-    def attach_images(self, rows: list[Row], token_ids: np.ndarray, inputs: Inputs) -> None:
+    def attach_images(self, rows: list[EncodedSequence], token_ids: np.ndarray, inputs: Inputs) -> None:
         joined = self.joined_features(rows)
         first, *deep = mx.split(joined, joined.shape[-1] // self.text["hidden_size"], axis=-1)
         for index, features in enumerate(deep):

@@ -10,6 +10,11 @@ from mlx_stable.models.base import Config, Model
 class TextModel(Model):
     decoder_path = "model"
     head_path = "lm_head"
+    takes_images = False
+
+    def export_config(self, saved: Config) -> Config:
+        # mlx-lm reads these models' own configs, once the RoPE keys are spelled out.
+        return saved | {key: self.text[key] for key in ("rope_theta", "rope_scaling", "tie_word_embeddings")}
 
     @classmethod
     def build(cls, config: Config) -> nn.Module:

@@ -1,0 +1,93 @@
+"""The public functions. Each imports what it needs when it is called, so that `--help` starts at once."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from mlx_stable import config
+from mlx_stable.errors import InputError
+from mlx_stable.options import EvalOptions, StrPath, TrainOptions
+from mlx_stable.results import EvalResult, TrainResult
+
+if TYPE_CHECKING:
+    from mlx_stable.inference.model import LoadedModel
+
+_Keywords = ParamSpec("_Keywords")
+_Result = TypeVar("_Result")
+
+
+def _takes(
+    keywords: Callable[_Keywords, Any],
+) -> Callable[[Callable[..., _Result]], Callable[_Keywords, _Result]]:
+    """Give a function the signature of a dataclass, for type checkers, editors and `help`."""
+
+    def decorate(function: Any) -> Any:
+        returns = inspect.signature(function).return_annotation
+        function.__signature__ = inspect.signature(keywords).replace(return_annotation=returns)
+        return function
+
+    return decorate
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TrainKeywords(TrainOptions):
+    config: StrPath | None = None
+    callbacks: Sequence[Callable[[dict[str, Any]], object]] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _EvalKeywords(EvalOptions):
+    config: StrPath | None = None
+    output_path: StrPath | None = None
+
+
+@_takes(_TrainKeywords)
+def train(*, callbacks: Any = (), **options: Any) -> TrainResult:
+    """Train an adapter. Takes the flags of `mlx-stable lora` as keywords, and returns what `--json` prints.
+
+    `dataset` may also be a `datasets.Dataset` or a list of dicts. Each callback gets every line of
+    metrics.jsonl as it is written.
+    """
+    from mlx_stable.reporting.callbacks import import_trackers, reporting
+    from mlx_stable.training.checkpointing.run import open_run
+    from mlx_stable.training.trainer import Trainer
+
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise InputError("callbacks must be a list of functions.")
+    given = config.gather(options, config.names_in(TrainOptions))
+    import_trackers(given.get("report_to"))  # A missing package should show before the model loads.
+    with open_run(given) as run:
+        trainer = Trainer(run.options, run.group, run.today)
+        trainer.load(run)
+        with reporting(run.folder, run.options, trainer.total_steps, trainer.data) as reporters:
+            return trainer.train(run, [*reporters, *callbacks] if run.group.is_leader else [])
+
+
+@_takes(_EvalKeywords)
+def evaluate(*, output_path: Any = None, **options: Any) -> EvalResult:
+    """Score a model and its adapter. Takes the flags of `mlx-stable eval`, and returns what `--json` prints.
+
+    The predictions and the report go to `output_path`, by default eval/ in the adapter's folder.
+    """
+    from mlx_stable.adapters.inherit import with_adapter
+    from mlx_stable.evaluation.evaluate import score_model
+    from mlx_stable.reporting import evaluation
+
+    # A config file's output_path is the run's folder, so only the keyword counts.
+    settings = config.Options(**with_adapter(config.gather(options, config.names_in(EvalOptions))))
+    adapter = Path(settings.adapter_path or ".").expanduser()
+    given = config.gather({"output_path": output_path}, ["output_path"])
+    folder = Path(given.get("output_path") or (adapter.parent if adapter.is_file() else adapter) / "eval")
+    evaluation.require_free(folder := folder.expanduser())
+    return evaluation.publish(score_model(settings), settings, folder)
+
+
+def load_model(path: StrPath, dtype: str = "auto", adapter_path: StrPath | None = None) -> LoadedModel:
+    """Load a model, and optionally an adapter. `path` may be an adapter's folder, which names its model."""
+    from mlx_stable.inference.model import LoadedModel
+
+    return LoadedModel(path, dtype, adapter_path)

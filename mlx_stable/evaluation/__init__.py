@@ -1,0 +1,1 @@
+"""Scores a model and its adapter."""

@@ -1,0 +1,146 @@
+"""Writes an export beside its destination, reads it back, compares logits, and only then renames it."""
+
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+import safetensors.numpy
+
+from mlx_stable import console, ownership, progress, storage
+from mlx_stable.adapters import files, peft, targets
+from mlx_stable.adapters.files import SavedAdapter
+from mlx_stable.adapters.lora import Adapter
+from mlx_stable.config import Options
+from mlx_stable.errors import InputError
+from mlx_stable.exporting import merge, trial_rows
+from mlx_stable.exporting.card import model_card
+from mlx_stable.exporting.destination import CARD_FILE, require_free, staging
+from mlx_stable.inference import sample_chat
+from mlx_stable.inference.model import InferenceModel
+from mlx_stable.models import names
+from mlx_stable.models.base import EncodedSequence, Model
+from mlx_stable.models.folder import ModelFolder
+from mlx_stable.processing.tokens import TokenizedRow
+
+ROUNDING_ALLOWED = 0.1
+"""Of the adapter's own effect on the logits. A merge that errs by more has not preserved it."""
+_FLOAT32_NOISE = 1e-5
+_POSITIONS_A_ROW = 64
+
+
+def export(options: Options, destination: Path) -> dict[str, Any]:
+    options.require("adapter_path", "model_path", "format")
+    saved, folder = SavedAdapter.open(str(options.adapter_path)), ModelFolder.from_options(options)
+    require_free(destination, options.overwrite, [folder.path, saved.weights_path])
+    folder.family.require(f"--format {options.format}")
+    if options.format == "peft" and options.merged_precision != "auto":
+        raise InputError("--merged-precision does not apply to --format peft. Leave it out.")
+    options = replace(options, dtype="float32")
+    inference = InferenceModel(options, folder, cast=False)
+    model, adapter = inference.model, inference.require_adapter()
+    if trial := trial_rows.choose(options, inference, saved):
+        (rows, judged_on), recipe = trial, inference.tokenizer.recipe
+    else:
+        row, recipe = sample_chat.chat(folder)
+        rows, judged_on = [row], "a sample chat"
+    with adapter.using(adapter.identity_weights):
+        encoded = [sample_chat.encode(model, row, recipe) for row in rows]
+        base = _logits(model, rows, encoded)
+    # One row is enough to prove a tower that the adapter leaves alone.
+    fresh = len(rows) if targets.reaches_images(model, adapter.spec) else 1
+
+    def logits_of(model: Model) -> np.ndarray:
+        return _logits(
+            model, rows, [sample_chat.encode(model, row, recipe) for row in rows[:fresh]] + encoded[fresh:]
+        )
+
+    expected = logits_of(model)
+    effect = float(np.abs(expected - base).mean())
+
+    attempts: dict[str, float] = {}
+    with staging(destination) as staged:
+        for precision in _precisions(options, model, adapter):
+            ownership.remove([staged])
+            staged.mkdir()
+            if options.format == "peft":
+                _write_peft(staged, saved, model, adapter, folder.name)
+                exported = replace(options, adapter_path=staged)
+            else:
+                write = merge.write_for_mlx if options.format == "merged" else merge.write_for_transformers
+                write(staged, folder, model, precision)
+                exported = replace(options, model_path=staged, adapter_path=None, quantize=None)
+            errors = np.abs(logits_of(InferenceModel(exported, cast=False).model) - expected)
+            if not np.isfinite(errors).all():
+                raise InputError(
+                    f"In {precision} the export gives non-finite logits. Pass --merged-precision float32."
+                )
+            attempts[precision] = float(errors.mean()) / max(effect, _FLOAT32_NOISE / ROUNDING_ALLOWED)
+            if attempts[precision] <= ROUNDING_ALLOWED:
+                break
+            console.warn(
+                f"On {judged_on}, merging into {precision} weights errs by {attempts[precision]:.0%} of the "
+                "adapter's effect." + ("" if trial else " For a fairer figure, name its data with --dataset.")
+            )
+        difference = float(errors.max())
+        card = model_card(
+            str(options.format), folder.name, adapter.spec, saved.settings, difference, judged_on
+        )
+        (staged / CARD_FILE).write_text(card, encoding="utf-8")
+    if saved.quantization and options.format == "peft":
+        console.warn(
+            "The adapter was trained on a quantized model. On 16-bit weights its logits will differ a little."
+        )
+    console.say(
+        f"Wrote {destination} in {precision}. Read back, its logits on {judged_on} differ by "
+        f" at most {difference:.2g}."
+    )
+    return {
+        "output_path": str(destination),
+        "max_logit_difference": difference,
+        "judged_on": judged_on,
+        "precision": precision,
+        "rounding_over_effect": attempts,
+    }
+
+
+def _precisions(options: Options, model: Model, adapter: Adapter) -> list[str]:
+    """From the smallest."""
+    can_quantize = options.format == "merged" and merge.is_quantized(adapter)
+    if options.merged_precision == "quantized" and not can_quantize:
+        raise InputError(
+            "--merged-precision quantized needs --format merged, and a quantized model or --quantize."
+        )
+    if options.merged_precision != "auto":
+        return [options.merged_precision]
+    sizes = ["quantized", merge.stored_dtype(model), "float32"]
+    return (
+        ["float32"] if options.format == "peft" else list(dict.fromkeys(sizes if can_quantize else sizes[1:]))
+    )
+
+
+def _logits(model: Model, rows: list[TokenizedRow], encoded: list[EncodedSequence]) -> np.ndarray:
+    """Where the rows' answers are predicted."""
+    positions = [mx.array(np.flatnonzero(row.supervised)[:_POSITIONS_A_ROW] - 1) for row in rows]
+    return np.concatenate(
+        [
+            np.array(model.row_logits([row], at))
+            for row, at in progress.track(list(zip(encoded, positions, strict=True)), "Comparing logits")
+        ]
+    )
+
+
+def _write_peft(target: Path, saved: SavedAdapter, model: Model, adapter: Adapter, base_model: str) -> None:
+    if saved.is_peft:  # Its names and settings may be those of another version of transformers, so they stay.
+        shutil.copyfile(saved.weights_path, target / peft.WEIGHTS_FILE)
+        shutil.copyfile(saved.weights_path.with_name(files.CONFIG_FILE), target / files.CONFIG_FILE)
+        return
+    rename = partial(names.to_transformers, type(model))
+    matrices = {
+        name: m - model.weight_offset(name) for name, m in adapter.matrices(adapter.installed).items()
+    }
+    safetensors.numpy.save_file(peft.to_peft(matrices, rename), target / peft.WEIGHTS_FILE, {"format": "pt"})
+    storage.write_json(target / files.CONFIG_FILE, peft.make_config(adapter.spec, rename, base_model))

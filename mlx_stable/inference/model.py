@@ -1,0 +1,90 @@
+"""A model that is ready to run: its weights, adapter, tokenizer and image settings. It knows no data set."""
+
+import os
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlx_stable import console
+from mlx_stable.adapters import targets
+from mlx_stable.adapters.files import CONFIG_FILE, SavedAdapter
+from mlx_stable.adapters.inherit import with_adapter
+from mlx_stable.adapters.lora import Adapter
+from mlx_stable.config import Options, gather
+from mlx_stable.errors import InputError
+from mlx_stable.models.folder import ModelFolder
+from mlx_stable.models.loading import load_weights
+from mlx_stable.options import StrPath
+from mlx_stable.processing.feature_cache import FeatureCache
+from mlx_stable.processing.features import FeatureSource
+from mlx_stable.processing.stopwatch import Stopwatch
+from mlx_stable.processing.tokens import RowTokenizer
+from mlx_stable.processing.validate import make_tokenizer
+
+
+class InferenceModel:
+    def __init__(
+        self,
+        options: Options,
+        folder: ModelFolder | None = None,
+        today: date | None = None,
+        cast: bool = True,
+    ) -> None:
+        """`today` is the date for chat templates that print one."""
+        self._options, self._today = options, today or date.today()
+        self.folder = folder or ModelFolder.from_options(options)
+        saved = SavedAdapter.open(options.adapter_path) if options.adapter_path else None
+        self.model = load_weights(
+            self.folder, options.dtype, (saved and saved.quantization) or options.quantize, cast
+        )
+        self.adapter: Adapter | None = saved.attach(self.model) if saved else None
+        self.stopwatch = Stopwatch()
+
+    def require_adapter(self) -> Adapter:
+        """The adapter that was loaded, or else a new one."""
+        if self.adapter is None:
+            self.adapter = Adapter(self.model.module, targets.choose(self.model, self._options))
+            self.adapter.install(self.adapter.initial_weights(self._options.seed))
+        return self.adapter
+
+    @cached_property
+    def tokenizer(self) -> RowTokenizer:
+        return make_tokenizer(self._options, self.folder, self._today)
+
+    @cached_property
+    def features(self) -> FeatureSource:
+        options, recipe, cache = self._options, self.folder.image_recipe(self._options), None
+        is_frozen = not (self.adapter and targets.reaches_images(self.model, self.adapter.spec))
+        if recipe and not options.no_feature_cache:
+            if is_frozen:
+                cache = FeatureCache(options.cache_path / "features", options.cache_size_gb * 1e9)
+            else:
+                console.note("The adapter changes how images are encoded, so the feature cache is off.")
+        return FeatureSource(self.model, recipe, cache, self.folder.fingerprint, self.stopwatch, is_frozen)
+
+
+class LoadedModel:
+    """What `mlx_stable.load_model` returns: the public face of an `InferenceModel`."""
+
+    def __init__(self, path: StrPath, dtype: str, adapter_path: StrPath | None) -> None:
+        given, place = {"model_path": path, "adapter_path": adapter_path}, Path(path).expanduser()
+        if adapter_path is None and (place / CONFIG_FILE).exists() and not (place / "config.json").exists():
+            given = {"adapter_path": path}
+        settings = with_adapter(gather(given | {"dtype": dtype}, [*given, "dtype"]))
+        if "model_path" not in settings:
+            raise InputError(
+                f"The adapter {os.fspath(path)} does not name its base model. "
+                "Give both, as load_model(MODEL, adapter_path=ADAPTER)."
+            )
+        self._inference = InferenceModel(Options(**settings))
+
+    def logits(self, **inputs: Any) -> np.ndarray:
+        """Float32 logits of shape (rows, tokens, vocabulary) for what a transformers processor returns.
+
+        Padding may be on either side. Its logits are zero.
+        """
+        arrays = {name: np.asarray(value) for name, value in inputs.items() if value is not None}
+        return self._inference.model.logits(arrays)

@@ -1,1 +1,0 @@
-"""Examples -> batches: tokens, MLX image operations, order, prefetch and the feature cache."""

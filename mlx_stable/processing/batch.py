@@ -1,0 +1,165 @@
+"""Tokenized rows and their features -> the arrays of one forward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+from mlx.nn.utils import checkpoint
+
+from mlx_stable.models.base import EncodedSequence, Model
+from mlx_stable.models.decoder import Inputs
+from mlx_stable.processing.tokens import TokenizedRow
+
+_WORTH_PACKING = 0.9
+"""Packing adds gathers around attention, which cost more than they save if it keeps more of the grid."""
+_WORTH_SPLITTING = 0.15
+_LEADER_STEP = 32
+TARGET_STEP = 32
+
+
+@dataclass(frozen=True)
+class Batch:
+    indices: Sequence[int]
+    rows: list[TokenizedRow]
+    images: dict[str, mx.array]
+    """Features by content hash; or tiles, while what encodes them is being trained."""
+    is_encoded: bool = True
+    mean_supervised: float = 1.0
+    """Supervised tokens a row, over the whole update that the batch belongs to."""
+
+    @property
+    def sequences(self) -> list[TokenizedRow]:
+        return [sequence for row in self.rows for sequence in row.sequences]
+
+    def only(self, number: int) -> "Batch":
+        return replace(self, indices=[self.indices[number]], rows=[self.rows[number]])
+
+    def encode(
+        self, model: Model, lengths: list[int], gradient_checkpointing: bool = False
+    ) -> list[EncodedSequence]:
+        features = self.images
+        if not self.is_encoded:
+            plans = {placed.image.digest: placed.plan for row in self.rows for placed in row.images}
+            encoders = {digest: partial(model.encode_image, plan=plan) for digest, plan in plans.items()}
+            features = {
+                digest: (checkpoint(model.module, encode) if gradient_checkpointing else encode)(
+                    self.images[digest]
+                )
+                for digest, encode in encoders.items()
+            }
+        return [
+            EncodedSequence(
+                row.token_ids[: length if not row.extras else None],
+                [features[placed.image.digest] for placed in row.images if placed.image.digest in features],
+                [placed.plan for placed in row.images],
+                row.answer_starts[0],
+                row.extras,
+            )
+            for row, length in zip(self.sequences, lengths, strict=True)
+        ]
+
+
+def round_up(size: int, least_step: int = 8) -> int:
+    """The next of eight sizes an octave, which bounds the number of shapes at 12.5% padding."""
+    step = max(1 << max(size.bit_length() - 4, 0), least_step)
+    return -(-size // step) * step
+
+
+def collate(
+    model: Model, batch: Batch, bucket: bool = False, gradient_checkpointing: bool = False, pack: bool = True
+) -> Inputs:
+    """The model's inputs, plus `logit_positions`, `targets` and `target_weights` for each supervised token.
+
+    `answers` marks which of those belong to each sequence's answer. With `bucket`, sizes are padded to a
+    bounded set of shapes, for a compiled step.
+    """
+    rows = batch.sequences
+    scored = [np.flatnonzero(row.supervised) for row in rows]
+    # Whatever follows the last supervised token cannot affect the loss.
+    lengths = [
+        max([int(at[-1]) if len(at) else 1, *(image.end for image in row.images)])
+        for row, at in zip(rows, scored, strict=True)
+    ]
+    sequences = batch.encode(model, lengths, gradient_checkpointing)
+    longest = max(len(sequence.token_ids) for sequence in sequences)
+    width = round_up(longest) if bucket else longest
+    sources, packed = np.arange(len(rows) * width, dtype=np.int32).reshape(-1, width), None
+    if pack and model.packs_tokens:
+        shared, cells = _pack(model, rows, scored, lengths, width)
+        # In eighths of the grid, so that each grid adds few shapes.
+        count = len(cells) + -len(cells) % (sources.size // 8 if bucket else 1)
+        if count <= _WORTH_PACKING * sources.size:
+            sources, packed = shared, _pad(cells, count)
+    inputs = model.prepare(sequences, sources, packed)
+    if packed is not None and (leaders := _leaders(cells, sources.shape, bucket)) is not None:
+        inputs["leaders"] = mx.array(leaders)
+    targets = np.concatenate([row.token_ids[at] for row, at in zip(rows, scored, strict=True)])
+    logit_positions = np.concatenate([line[at - 1] for line, at in zip(sources, scored, strict=True)])
+    owners = np.concatenate(
+        [
+            (at >= row.answer_starts[0]) * number
+            for number, (row, at) in enumerate(zip(rows, scored, strict=True), 1)
+        ]
+    )
+    size = max(round_up(len(targets), TARGET_STEP) if bucket else len(targets), 1)
+    inputs["logit_positions"] = mx.array(_pad(logit_positions, size))
+    inputs["targets"] = mx.array(_pad(targets, size))
+    inputs["target_weights"] = mx.array(_pad(np.ones(len(targets), np.float32), size))
+    inputs["answers"] = mx.array(_pad(owners, size) == np.arange(1, len(rows) + 1)[:, None])
+    if len(rows) > len(batch.rows):
+        is_chosen = np.repeat(np.arange(len(rows)) % 2 == 0, [len(at) for at in scored])
+        inputs["chosen"] = mx.array(_pad(is_chosen, size))
+    return inputs
+
+
+def _pad(values: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(values, (0, size - len(values)))
+
+
+def _pack(
+    model: Model, rows: list[TokenizedRow], scored: list[np.ndarray], lengths: list[int], width: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """`TokenLayout`'s sources and cells. A row reuses the longest prefix that an earlier row has computed."""
+    identities = [_identities(model, row)[:length] for row, length in zip(rows, lengths, strict=True)]
+    sources = np.full((len(rows), width), -1, np.int32)
+    cells: list[int] = []
+    for index, length in enumerate(lengths):
+        # A row computes its own logit_positions, so no two targets add into one gradient.
+        prefix = identities[index][: scored[index][0] - 1 if len(scored[index]) else 0]
+        shared, other = max(
+            ((_common_length(prefix, identities[i]), i) for i in range(index)), default=(0, 0)
+        )
+        sources[index, :shared] = sources[other, :shared]
+        sources[index, shared:length] = np.arange(len(cells), len(cells) + length - shared)
+        cells += range(index * width + shared, index * width + length)
+    return sources, np.array(cells, np.int32)
+
+
+def _leaders(cells: np.ndarray, shape: tuple[int, int], bucket: bool) -> np.ndarray | None:
+    """`TokenLayout`'s leaders, for the length that saves the most attention scores, if that is worthwhile."""
+    rows, width = shape
+    borrowed = cells[np.searchsorted(cells, np.arange(rows) * width)] % width
+    lengths = borrowed // _LEADER_STEP * _LEADER_STEP if bucket else borrowed
+    saved, length = max((int((borrowed >= length).sum() * length**2), length) for length in lengths)
+    if saved < _WORTH_SPLITTING * rows * width**2:
+        return None
+    return np.repeat(np.flatnonzero(borrowed < length)[:, None], length, axis=1).astype(np.int32)
+
+
+def _identities(model: Model, row: TokenizedRow) -> np.ndarray:
+    """Token ids, altered where an image or a later token matters, so equal prefixes have equal states."""
+    identities = row.token_ids.astype(np.int64)
+    for number, placed in enumerate(row.images):
+        start = 0 if model.images_reach_earlier_tokens else placed.start
+        identities[start : start + 1] ^= hash((number, placed.start, placed.image.digest))
+    if model.two_way_prompt:
+        identities[0] ^= hash(identities[: row.answer_starts[0]].tobytes())
+    return identities
+
+
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length

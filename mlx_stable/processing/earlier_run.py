@@ -1,0 +1,67 @@
+"""What can be learned of the run that made an adapter: its options, and the rows that it used."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from mlx_stable import config, ownership, storage
+from mlx_stable.adapters.files import SavedAdapter
+from mlx_stable.config import Options
+from mlx_stable.data.history import DataHistory
+from mlx_stable.errors import InputError
+from mlx_stable.options import StrPath
+
+ValidateAgain = Callable[[Options, date], tuple[dict[str, str], DataHistory]]
+"""Gives the fingerprints and the record that a run with these options would have."""
+
+
+def read_run(adapter: SavedAdapter) -> dict[str, Any] | None:
+    """The run.json of the adapter's run, for an adapter that is still in its folder or checkpoints."""
+    folder = adapter.weights_path.parent.resolve()
+    path = (folder.parent.parent if folder.parent.name == "checkpoints" else folder) / "run.json"
+    if "format_version" not in adapter.config or not ownership.is_ours(path):
+        return None
+    return storage.read_json_object(path)
+
+
+def run_options(run: dict[str, Any]) -> Options:
+    return Options(
+        **config.gather({k: v for k, v in run["options"].items() if k in config.FIELDS}, config.FIELDS)
+    )
+
+
+def adapter_history(options: Options, validate_again: ValidateAgain) -> DataHistory:
+    """The record of the adapter that `options` name.
+
+    Release 0.1.0 kept none. Its split is made again, from the run's own data set or the present one, and
+    counts only if it has the hashes in run.json.
+    """
+    if options.adapter_path is None:
+        return DataHistory()
+    adapter = SavedAdapter.open(options.adapter_path)
+    if recorded := DataHistory.from_json(adapter.config.get("data_history")):
+        return recorded
+    if run := read_run(adapter):
+        moved = {"dataset": options.dataset, "image_root": options.image_root}
+        for change in ({}, moved, moved | {"adapter_path": None}):
+            with suppress(InputError, KeyError, ValueError):
+                then = replace(run_options(run), all_rows=True, cache_dir=options.cache_dir, **change)
+                if not _is_at_hand(then, options) or _is_same_folder(then.adapter_path, options.adapter_path):
+                    continue
+                fingerprints, history = validate_again(then, date.fromisoformat(run["date"]))
+                if fingerprints.items() <= run["fingerprints"].items():
+                    lost_its_start = bool(run["options"]["adapter_path"]) and not then.adapter_path
+                    return replace(history, is_complete=history.is_complete and not lost_its_start)
+    return DataHistory(is_complete=False)
+
+
+def _is_at_hand(then: Options, now: Options) -> bool:
+    """A path that has gone must not be taken for a Hub id."""
+    return then.dataset is now.dataset or (then.dataset is not None and Path(then.dataset).exists())
+
+
+def _is_same_folder(first: StrPath | None, second: StrPath) -> bool:
+    return first is not None and Path(first).resolve() == Path(second).expanduser().resolve()

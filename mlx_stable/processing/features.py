@@ -1,0 +1,103 @@
+"""An image's way to its features: from the cache, or by decoding, MLX preprocessing and the vision tower."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_stable import storage
+from mlx_stable.data import images
+from mlx_stable.models.base import Model
+from mlx_stable.models.images import ImageRecipe
+from mlx_stable.processing import pixels
+from mlx_stable.processing.feature_cache import FeatureCache, StoredFeatures
+from mlx_stable.processing.stopwatch import Stopwatch
+from mlx_stable.processing.tokens import PlacedImage
+
+FEATURES_VERSION = 1
+"""Part of every cache key. Raise it when preprocessing or a tower's forward changes its result."""
+
+
+@dataclass(frozen=True)
+class FetchedImage:
+    key: str
+    content: StoredFeatures | np.ndarray
+    """Cached features, or else decoded pixels."""
+
+
+class FeatureSource:
+    def __init__(
+        self,
+        model: Model,
+        recipe: ImageRecipe | None,
+        cache: FeatureCache | None,
+        weights_id: str,
+        stopwatch: Stopwatch,
+        encodes: bool = True,
+    ) -> None:
+        """Unless it `encodes`, it stops at the tiles, for an adapter that reaches the tower or projector."""
+        self.model, self.recipe, self.encodes = model, recipe, encodes
+        self.cache = cache if encodes else None
+        self.encoded = self.hits = 0
+        self.stopwatch = stopwatch
+        self._quantized = [str(pair) for pair in model.quantized_at_load.items() if model.is_visual(pair[0])]
+        self._settings = storage.digest_values(
+            (FEATURES_VERSION, images.DECODER_VERSION, weights_id, model.precision.dtype_name),
+            recipe and (int(recipe.resample), recipe.rescale, recipe.mean, recipe.std),
+        )
+
+    def fetch(self, placed: PlacedImage) -> FetchedImage:
+        """The part that a worker does."""
+        key, source = self._key(placed), placed.image.source
+        with self.stopwatch("read"):
+            if self.cache and (stored := self.cache.read(key)):
+                return FetchedImage(key, stored)
+            content = placed.image.read()
+        with self.stopwatch("decode"):
+            return FetchedImage(key, images.decode(content, source.label))
+
+    def features(self, placed: PlacedImage, fetched: FetchedImage | None) -> mx.array:
+        """The part on the device. Each image is encoded alone, so its features never depend on its batch."""
+        # The key changes if a block of the tower has been promoted since the fetch.
+        if fetched is None or fetched.key != self._key(placed):
+            fetched = self.fetch(placed)
+        content = fetched.content
+        with self.stopwatch("cache_read"):
+            if isinstance(content, np.ndarray) and self.cache:  # An earlier batch may have stored it by now.
+                content = self.cache.read(fetched.key) or content
+            if isinstance(content, StoredFeatures):
+                self.hits += 1
+                return content.to_device()
+        assert self.recipe is not None
+        with self.stopwatch("preprocess"):
+            tiles = pixels.preprocess(content, placed.plan, self.recipe)
+            mx.eval(tiles)
+        if not self.encodes:
+            return tiles
+        with self.stopwatch("vision_tower"):
+            features = self.model.encode_image(tiles, placed.plan)
+            # The tower's last product was in the compute dtype, so narrowing nearly always loses nothing.
+            narrow = features.astype(self.model.precision.compute_dtype)
+            is_exact, is_finite = mx.array_equal(narrow, features), mx.isfinite(features).all()
+            mx.eval(is_exact, is_finite)
+            features = narrow if is_exact else features
+        self.encoded += 1
+        if self.cache and is_finite:
+            with self.stopwatch("cache_write"):
+                self.cache.write(fetched.key, StoredFeatures.of(features))
+        return features
+
+    @contextmanager
+    def bypassing_cache(self) -> Iterator[None]:
+        """For checks that must see the tower run, or that run it in another precision."""
+        cache, self.cache = self.cache, None
+        try:
+            yield
+        finally:
+            self.cache = cache
+
+    def _key(self, placed: PlacedImage) -> str:
+        altered = sorted(filter(self.model.is_visual, self.model.precision.promoted)) + self._quantized
+        return storage.digest_values(self._settings, altered, placed.image.digest, placed.plan)

@@ -1,0 +1,28 @@
+"""A split whose rows have all been checked, ready to be tokenized one at a time."""
+
+from dataclasses import dataclass
+
+from mlx_stable.data.dataset import Examples
+from mlx_stable.data.image_index import ImageIndex
+from mlx_stable.processing.stats import DatasetStats
+from mlx_stable.processing.tokens import RowTokenizer, TokenizedRow
+
+
+@dataclass(frozen=True)
+class Split:
+    examples: Examples
+    stats: DatasetStats
+    """Says which of the examples are usable, and belong to this split."""
+    images: ImageIndex
+    tokenizer: RowTokenizer | None
+    """None when `check` was given no model."""
+
+    def require_tokenizer(self) -> RowTokenizer:
+        assert self.tokenizer is not None
+        return self.tokenizer
+
+    def tokenize(self, index: int) -> TokenizedRow:
+        example = self.examples[index]
+        images = [self.images.check(source) for source in example.images]
+        self.stats.require_unchanged(index, images)
+        return self.require_tokenizer().tokenize(example, images)

@@ -1,0 +1,156 @@
+"""One pass over every row before training: it finds all problems, and measures what batching needs."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from mlx_stable import console, progress, storage
+from mlx_stable.data.dataset import Examples
+from mlx_stable.data.example import Example
+from mlx_stable.data.history import RowKeys, row_key, short_hash
+from mlx_stable.data.image_index import CheckedImage, ImageIndex
+from mlx_stable.errors import BadRow, Problem
+from mlx_stable.processing.sampler import in_batches
+from mlx_stable.processing.tokens import RowTokenizer, TokenizedRow
+
+_ROW = np.dtype(
+    [
+        ("index", "i4"),
+        ("tokens", "i4"),
+        ("supervised", "i4"),
+        ("images", "i4"),
+        ("tiles", "i4"),
+        ("group", "u8"),
+        ("content", "u8"),
+        ("key", "u8"),
+    ]
+)
+_IMAGE = np.dtype([("index", "i4"), ("height", "i4"), ("width", "i4"), ("content", "u8")])
+_CHUNK = 16
+
+
+@dataclass
+class DatasetStats:
+    total: int
+    rows: np.ndarray
+    """A `_ROW` for each usable row. Rows with the same images have the same `group`."""
+    images: np.ndarray
+    """An `_IMAGE` for each use of an image."""
+    problems: list[Problem]
+    warnings: list[Problem]
+    supervised_ids: set[int]
+
+    @property
+    def fingerprint(self) -> str:
+        return storage.digest(self.rows["content"].tobytes())
+
+    def by_length(self) -> list[int]:
+        return self.rows["index"][np.argsort(self.rows["tokens"], kind="stable")].tolist()
+
+    def spread(self, count: int) -> list[int]:
+        """At most `count` rows, evenly spaced."""
+        return self.rows["index"][
+            np.linspace(0, len(self.rows) - 1, min(count, len(self.rows))).astype(int)
+        ].tolist()
+
+    def mean_supervised(self, indices: list[int]) -> float:
+        return float(self.rows["supervised"][np.searchsorted(self._indices, indices)].mean())
+
+    def require_unchanged(self, index: int, images: list[CheckedImage]) -> None:
+        first = np.searchsorted(self._image_indices, index)
+        for image, content in zip(images, self.images["content"][first:], strict=False):
+            if short_hash(image.digest) != content:
+                raise image.changed()
+
+    @cached_property
+    def _image_indices(self) -> np.ndarray:
+        return self.images["index"].astype(np.int64)
+
+    @cached_property
+    def _indices(self) -> np.ndarray:
+        # Contiguous, or every search would copy the column.
+        return self.rows["index"].astype(np.int64)
+
+    @cached_property
+    def keys(self) -> RowKeys:
+        owners = np.searchsorted(self._indices, self._image_indices)
+        return RowKeys(self.rows["key"], self.images["content"], owners)
+
+    def part(self, chosen: np.ndarray) -> "DatasetStats":
+        """The rows that `chosen` marks. What was found of the others still stands."""
+        return replace(self, rows=self.rows[chosen], images=self.images[chosen[self.keys.owners]])
+
+
+@dataclass
+class _Findings:
+    rows: list[tuple[int, ...]] = field(default_factory=list)
+    images: list[tuple[int, ...]] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    remarks: list[tuple[int, str]] = field(default_factory=list)
+    supervised_ids: set[int] = field(default_factory=set)
+
+
+def collect_stats(
+    examples: Examples, images: ImageIndex, tokenizer: RowTokenizer | None, workers: int
+) -> DatasetStats:
+    """Without a tokenizer, only the rows' form and their images are checked."""
+
+    def inspect(indices: list[int]) -> _Findings:
+        found = _Findings()
+        for index in indices:
+            try:
+                example = examples[index]
+                checked = [images.check(source) for source in example.images]
+                row = tokenizer.tokenize(example, checked) if tokenizer else None
+            except BadRow as error:
+                found.problems.append(examples.problem(index, str(error)))
+                continue
+            found.remarks += [(index, remark) for remark in example.remarks]
+            _measure(found, index, example, checked, row)
+        return found
+
+    result = DatasetStats(len(examples), np.empty(0, _ROW), np.empty(0, _IMAGE), [], [], set())
+    rows, pictures = [result.rows], [result.images]
+    remarks: Counter[str] = Counter()
+    first_rows: dict[str, int] = {}
+    chunks = in_batches(range(len(examples)), _CHUNK)
+    with ThreadPoolExecutor(max(workers, 1)) as pool, progress.phase("Checking rows", len(examples)) as bar:
+        for window in in_batches(range(0, len(examples), _CHUNK), 4 * max(workers, 1)):
+            for found in pool.map(inspect, [next(chunks) for _ in window]):
+                rows.append(np.array(found.rows, _ROW))
+                pictures.append(np.array(found.images, _IMAGE))
+                result.problems += found.problems
+                result.supervised_ids |= found.supervised_ids
+                for index, remark in found.remarks:
+                    remarks[remark] += 1
+                    first_rows.setdefault(remark, index)
+                bar.advance(len(found.rows) + len(found.problems))
+    result.rows, result.images = np.concatenate(rows), np.concatenate(pictures)
+    for remark, count in remarks.items():
+        others = f" The same goes for {console.plural(count - 1, 'more row')}." if count > 1 else ""
+        result.warnings.append(examples.problem(first_rows[remark], remark + others))
+    return result
+
+
+def _measure(
+    found: _Findings, index: int, example: Example, images: list[CheckedImage], row: TokenizedRow | None
+) -> None:
+    digests = [image.digest for image in images]
+    found.images += [(index, *image.size, short_hash(image.digest)) for image in images]
+    group = short_hash(storage.digest_values(digests or index))
+    key = row_key(example, digests)
+    if row is None:
+        found.rows.append((index, 0, 0, len(images), 0, group, 0, key))
+        return
+    tokens = b"".join(part.token_ids.tobytes() + part.supervised.tobytes() for part in row.sequences)
+    content = short_hash(storage.digest(tokens + "".join(digests).encode()))
+    length = max(len(part.token_ids) for part in row.sequences)
+    tiles = sum(placed.plan.tiles for placed in row.images)
+    found.rows.append((index, length, int(row.supervised.sum()), len(row.images), tiles, group, content, key))
+    found.supervised_ids.update(row.token_ids[row.supervised].tolist())
+    if row.cut_tokens:
+        lost = "whole images and the end of the chat" if row.cut_images else "the end of an answer"
+        found.remarks.append((index, f"truncation cuts off {lost}. Raise --max-seq-length to keep it."))

@@ -1,0 +1,239 @@
+"""`Example` -> token ids and the positions to learn. Runs in workers, on NumPy alone."""
+
+import re
+from dataclasses import dataclass, field, replace
+from datetime import date
+
+import numpy as np
+
+from mlx_stable import console
+from mlx_stable.data.example import Example, Turn
+from mlx_stable.data.image_index import CheckedImage
+from mlx_stable.errors import BadRow, InputError
+from mlx_stable.models.folder import ModelFolder
+from mlx_stable.models.images import ImagePlan, ImageRecipe
+from mlx_stable.options import ProcessingOptions
+from mlx_stable.processing.chat_format import ChatFormat, Span
+
+
+@dataclass(frozen=True)
+class Supervision:
+    """What an objective wants of a row, besides its answers."""
+
+    pairs: bool = False
+    """A rejected answer too."""
+    prompts: bool = False
+    """The chosen answer's prompt among the supervised tokens."""
+
+
+@dataclass(frozen=True)
+class PlacedImage:
+    image: CheckedImage
+    plan: ImagePlan
+    start: int
+    end: int
+    """Its tokens, with the markers around them, are `token_ids[start:end]`."""
+
+
+@dataclass(frozen=True)
+class TokenizedRow:
+    token_ids: np.ndarray
+    supervised: np.ndarray
+    """True at each token that the loss asks the model to predict."""
+    images: tuple[PlacedImage, ...]
+    answer_starts: tuple[int, ...]
+    cut_tokens: int = 0
+    cut_images: int = 0
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
+    """What the model's own processor gave, for a model without a family here."""
+    rejected: "TokenizedRow | None" = None
+
+    @property
+    def sequences(self) -> tuple["TokenizedRow", ...]:
+        return (self,) if self.rejected is None else (self, self.rejected)
+
+
+class RowTokenizer:
+    def __init__(
+        self, folder: ModelFolder, options: ProcessingOptions, today: date, learns_prompts: bool = False
+    ) -> None:
+        self.recipe, self.max_length = (
+            folder.image_recipe(options),
+            options.max_seq_length or folder.context_length,
+        )
+        self.takes_images = bool(self.recipe or folder.needs_processor)
+        # A prompt that attends both ways can see the very tokens that it would be asked to predict.
+        self.learns_prompts = learns_prompts and not folder.family.two_way_prompt
+        self._tokenizer = tokenizer = folder.tokenizer
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = tokenizer.added_tokens_decoder
+        self._control_ids = {
+            index for index, token in added.items() if token.special or token.content.startswith("<")
+        }
+        image_tokens = {self.recipe.image_token, self.recipe.slot_token} if self.recipe else set()
+        if missing := [token for token in image_tokens if self._backend.token_to_id(token) is None]:
+            raise InputError(f"The tokenizer in {folder.name} lacks {missing[0]}. Use the base model's.")
+        controls = {token.content for token in added.values() if token.special} | image_tokens
+        self._control_text = re.compile("|".join(map(re.escape, sorted(controls))) or "(?!)")
+        self.stop_ids = folder.stop_token_ids()
+        try:
+            self._format = ChatFormat(tokenizer, today) if tokenizer.chat_template else None
+            if self._format:
+                chat = self._format.render_with_answers([Turn("user", ("?",)), Turn("assistant", ("Yes",))])
+                row = RowTokenizer._encode(self, *chat, [])
+                if not (closing := self._control_ids & {int(row.token_ids[row.supervised][-1])}):
+                    console.warn(
+                        "The model's chat template ends an answer with no token, so the adapter is not "
+                        "taught where to stop. Add {{ eos_token }} to it, after an answer."
+                    )
+                self.stop_ids |= closing
+        except BadRow as error:
+            raise InputError(f"{folder.name} cannot write even a simple chat: {error}") from error
+
+    def tokenize(self, example: Example, images: list[CheckedImage]) -> TokenizedRow:
+        if images and not self.takes_images:
+            raise BadRow(
+                "the row has an image, and this model reads only text. Choose a vision-language model."
+            )
+        row = self._sequence(example.turns, example.prompt_turns, images)
+        if example.rejected is None:
+            return row
+        rejected = self._sequence(example.rejected, example.prompt_turns, images)
+        if np.array_equal(row.token_ids, rejected.token_ids):
+            cause = "after truncation. Raise --max-seq-length" if row.cut_tokens else "as tokens. Change one"
+            raise BadRow(f"the chosen and rejected answers are identical {cause}.")
+        supervised = row.supervised.copy()
+        if self.learns_prompts:
+            supervised[1 : row.answer_starts[0]] = True
+            for placed in row.images:
+                supervised[placed.start : min(placed.end, row.answer_starts[0])] = False
+        return replace(
+            row, supervised=supervised, rejected=rejected, cut_tokens=row.cut_tokens + rejected.cut_tokens
+        )
+
+    def decode(self, token_ids: np.ndarray) -> str:
+        return self._backend.decode(token_ids.tolist(), skip_special_tokens=False)
+
+    def _sequence(
+        self, turns: tuple[Turn, ...], prompt_turns: int, images: list[CheckedImage]
+    ) -> TokenizedRow:
+        for turn in turns:
+            if found := self._control_text.search(turn.text):
+                raise BadRow(
+                    f"the text contains {found[0]}, which this model reads as a control token. Reword it."
+                )
+        if turns[0].role == "text":
+            return self._truncate(self._plain_text(turns[0]))
+        if self._format is None:
+            raise BadRow(
+                "the model has no chat template. Use its Instruct version, or add a chat_template.jinja."
+            )
+        text, answers = self._format.render_with_answers(turns)
+        in_prompt = sum(turn.role == "assistant" for turn in turns[:prompt_turns])
+        return self._truncate(self._encode(text, answers[in_prompt:], images))
+
+    def _plain_text(self, turn: Turn) -> TokenizedRow:
+        ending = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
+        token_ids = np.array(self._backend.encode(turn.text).ids + ending, np.int32)
+        return TokenizedRow(token_ids, np.arange(len(token_ids)) > 0, (), (1,))
+
+    def _needs_bos(self, text: str) -> bool:
+        return not (self._tokenizer.bos_token and self._tokenizer.bos_token in text)
+
+    def _encode(self, text: str, answers: list[Span], images: list[CheckedImage]) -> TokenizedRow:
+        recipe, plans = self.recipe, [self.recipe.plan(image.size) for image in images if self.recipe]
+        placeholders: list[Span] = []
+        if recipe:
+            text, answers, placeholders = _insert_placeholders(recipe, text, answers, plans)
+        encoding = self._backend.encode(text, add_special_tokens=self._needs_bos(text))
+        token_ids = np.array(encoding.ids, np.int32)
+        starts, ends = np.array(encoding.offsets).T
+
+        def tokens_in(span: Span) -> np.ndarray:
+            # Some tokenizers report a token of white space as empty, at the end of that space.
+            inside = np.where(ends > starts, starts < span[1], starts <= span[1]) & (ends > span[0])
+            return np.flatnonzero(inside)
+
+        supervised, firsts = np.zeros(len(token_ids), bool), []
+        for span in answers:
+            inside = tokens_in(span)
+            if not len(inside):
+                raise BadRow("the tokenizer drops the whole answer. Reword it.")
+            supervised[inside[0] : self._end_of_turn(token_ids, inside[-1]) + 1] = True
+            firsts.append(inside[0])
+        repeats = np.ones(len(token_ids), int)
+        covered = [tokens_in(span) for span in placeholders]
+        for inside, plan in zip(covered, plans, strict=True):
+            assert recipe is not None
+            slots = inside[token_ids[inside] == self._backend.token_to_id(recipe.slot_token)]
+            repeats[slots] = recipe.run_length(plan)
+        edges = np.concatenate([[0], np.cumsum(repeats)])
+        placed = tuple(
+            PlacedImage(image, plan, int(edges[inside[0]]), int(edges[inside[-1] + 1]))
+            for image, plan, inside in zip(images, plans, covered, strict=True)
+        )
+        return TokenizedRow(
+            token_ids.repeat(repeats), supervised.repeat(repeats), placed, tuple(edges[firsts].tolist())
+        )
+
+    def _end_of_turn(self, token_ids: np.ndarray, last: int) -> int:
+        """The control token that closes the answer ending at `last`, or `last` if the template has none."""
+        for position in range(last + 1, len(token_ids)):
+            if token_ids[position] in self._control_ids:
+                return position
+            if self.decode(token_ids[position : position + 1]).strip():
+                break
+        return last
+
+    def _truncate(self, row: TokenizedRow) -> TokenizedRow:
+        length = min(self.max_length, len(row.token_ids))
+        # An image goes whole or not at all.
+        length = min([length, *(image.start for image in row.images if image.end > length)])
+        if not row.supervised[1:length].any():
+            if len(row.token_ids) <= self.max_length:
+                raise BadRow("the row has no token to learn. Lengthen it, or remove it.")
+            raise BadRow(
+                f"truncation to {self.max_length} tokens cuts off the whole answer, as the row has "
+                f"{len(row.token_ids)}. Raise --max-seq-length, or pass --no-image-splitting."
+            )
+        images = tuple(image for image in row.images if image.end <= length)
+        cut = (
+            len(row.token_ids) - length
+            if row.supervised[length:].any() or len(images) < len(row.images)
+            else 0
+        )
+        starts = tuple(start for start in row.answer_starts if start < length)
+        return TokenizedRow(
+            row.token_ids[:length],
+            row.supervised[:length],
+            images,
+            starts,
+            cut,
+            len(row.images) - len(images),
+            row.extras,
+        )
+
+
+def _insert_placeholders(
+    recipe: ImageRecipe, text: str, answers: list[Span], plans: list[ImagePlan]
+) -> tuple[str, list[Span], list[Span]]:
+    """The text with each image written out, the answers' new spans, and the images' spans."""
+    token = recipe.image_token
+    text, *rest = text.split(token)
+    if len(rest) != len(plans):
+        raise BadRow(
+            f"the model's chat template wrote {len(rest)} image tokens for {len(plans)} images. "
+            "Use the chat template that came with the model's processor."
+        )
+    placeholders = []
+    for plan, following in zip(plans, rest, strict=True):
+        placeholder = recipe.placeholder(plan)
+        growth = len(placeholder) - len(token)
+        answers = [
+            (start + growth, end + growth) if start > len(text) else (start, end) for start, end in answers
+        ]
+        placeholders.append((len(text), len(text) + len(placeholder)))
+        text += placeholder + following
+    return text, answers, placeholders

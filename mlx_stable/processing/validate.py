@@ -1,0 +1,230 @@
+"""Opens the data that the options name, and checks every row. `check` reports it; training requires it."""
+
+from dataclasses import dataclass, replace
+from datetime import date
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from mlx_stable import console
+from mlx_stable.adapters.inherit import saved_columns
+from mlx_stable.config import Options
+from mlx_stable.data.containers import Container
+from mlx_stable.data.dataset import Examples
+from mlx_stable.data.history import DataHistory
+from mlx_stable.data.image_index import ImageIndex
+from mlx_stable.data.locator import ImageLocator
+from mlx_stable.data.row_format import RowFormat
+from mlx_stable.data.tables import Table
+from mlx_stable.errors import InputError, Problem
+from mlx_stable.models.folder import ModelFolder
+from mlx_stable.processing.earlier_run import adapter_history
+from mlx_stable.processing.holdout import choose_held_out
+from mlx_stable.processing.processor_tokens import ProcessorTokenizer
+from mlx_stable.processing.split import Split
+from mlx_stable.processing.stats import DatasetStats, collect_stats
+from mlx_stable.processing.tokens import RowTokenizer, Supervision
+
+_LISTED_PER_MESSAGE = 5
+_ANSWERS = Supervision()
+
+Purpose = Literal["train", "check", "score", "export"]
+
+
+@dataclass
+class ValidatedData:
+    splits: dict[str, Split]
+    """By role: "train" for the split that the command works on, any "validation", then any other."""
+    history: DataHistory
+    """Of the adapter: as it was given, or as it will be after training on this data."""
+
+    def seen_in_training(self, role: str) -> int | None:
+        """How many of these rows the adapter is trained on. None if that is not known."""
+        count = int(self.history.was_seen(self.splits[role].stats.keys).sum())
+        return count if count or self.history.is_complete else None
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return {role: split.stats.fingerprint for role, split in self.splits.items()}
+
+    @property
+    def problems(self) -> list[Problem]:
+        return list(dict.fromkeys(p for split in self.splits.values() for p in split.stats.problems))
+
+    @property
+    def warnings(self) -> list[Problem]:
+        return [warning for split in self.splits.values() for warning in split.stats.warnings]
+
+    def require_usable(self, skip_bad_rows: bool) -> None:
+        """Print the warnings, and refuse the data if it has problems that may not be skipped."""
+        for warning in self.warnings:
+            console.warn(str(warning))
+        if not self.problems:
+            return
+        count, listing = console.plural(len(self.problems), "row"), list_problems(self.problems)
+        if not all(len(split.stats.rows) for split in self.splits.values()):
+            raise InputError(f"{count} cannot be used, which leaves none:\n{listing}")
+        if not skip_bad_rows:
+            raise InputError(
+                f"{count} cannot be used:\n{listing}\nMend them, or pass --skip-bad-rows to use the rest."
+            )
+        console.warn(f"Leaving out {count}:\n{listing}")
+
+
+def list_problems(problems: list[Problem]) -> str:
+    """A line for each problem. Where many rows have the very same one, the later rows share a line."""
+    alike: dict[tuple[str, str], list[Problem]] = {}
+    for problem in problems:
+        alike.setdefault((problem.file, problem.message), []).append(problem)
+    lines = []
+    for first_few, rest in (
+        (same[:_LISTED_PER_MESSAGE], same[_LISTED_PER_MESSAGE:]) for same in alike.values()
+    ):
+        lines += [f"  {problem}" for problem in first_few]
+        if rest:
+            rows = ", ".join(str(problem.row) for problem in rest[:20]) + (", ..." if len(rest) > 20 else "")
+            lines.append(f"    and the same in {console.plural(len(rest), 'more row')}: {rows}")
+    return "\n".join(lines)
+
+
+def validate(
+    options: Options,
+    folder: ModelFolder | None,
+    today: date,
+    purpose: Purpose = "train",
+    supervision: Supervision = _ANSWERS,
+) -> ValidatedData:
+    """To "check" takes in every split, and to "score" just one, whose rows may lack answers."""
+    examples = open_examples(options, purpose, supervision.pairs)
+    tokenizer = make_tokenizer(options, folder, today, supervision.prompts) if folder else None
+    images = ImageIndex(options.cache_path)
+    stats = {role: collect_stats(rows, images, tokenizer, options.workers) for role, rows in examples.items()}
+
+    def validate_again(then: Options, day: date) -> tuple[dict[str, str], DataHistory]:
+        as_released = Supervision(pairs=then.objective != "sft", prompts=then.objective == "orpo")
+        data = validate(then, folder, day, "train", as_released)
+        return data.fingerprints, data.history
+
+    history = adapter_history(options, validate_again)
+    if purpose != "score":
+        if (held := _rows_to_hold_out(options, stats["train"], history)).any():
+            held_out = replace(stats["train"].part(held), problems=[], warnings=[])
+            stats["train"] = stats["train"].part(~held)
+            if options.validation_fraction or "validation" not in stats:
+                stats["validation"], examples["validation"] = held_out, examples["train"]
+        history = history.after(
+            stats["train"].keys, stats["validation"].keys if "validation" in stats else None
+        )
+    elif not (options.all_rows or options.split):
+        stats["train"] = _rows_to_score(stats["train"], history)
+    for role in list(stats)[1:]:
+        _warn_of_overlap(examples[role], stats[role], history)
+    return ValidatedData(
+        {role: Split(examples[role], stats[role], images, tokenizer) for role in stats}, history
+    )
+
+
+def _rows_to_score(found: DatasetStats, history: DataHistory) -> DatasetStats:
+    held = history.was_held_out(found.keys)
+    trained = history.was_seen(found.keys) & ~held
+    if not (held.any() and trained.any()):
+        return found
+    new = int((~held & ~trained).sum())
+    console.note(
+        f"Scoring the {console.plural(int(held.sum()), 'row')} that training held out, and not the "
+        f"{int(trained.sum()):,} that it learned from{f' or the {new:,} added since' if new else ''}. "
+        "--all-rows scores them all."
+    )
+    return found.part(held)
+
+
+def _rows_to_hold_out(options: Options, found: DatasetStats, history: DataHistory) -> np.ndarray:
+    history = DataHistory() if options.all_rows else history
+    earlier = history.must_stay_out(found.keys)
+    if earlier.any() and earlier.all():
+        console.warn("The starting adapter held all of these rows out. After this run they cannot score it.")
+        history, earlier = DataHistory(), ~earlier
+    elif earlier.any():
+        console.note(
+            f"The starting adapter held out {console.plural(int(earlier.sum()), 'row')} of this data, "
+            "and so does this run. --all-rows lets it train on them."
+        )
+    elif not history.is_complete:
+        console.note("It is unknown which rows the starting adapter was trained on, or which it held out.")
+    if not (options.validation_fraction and len(found.rows)):
+        return earlier
+    if (held := choose_held_out(found.keys, options.validation_fraction, options.seed, history)) is None:
+        raise InputError("--validation-fraction needs at least two rows that share no image. Add rows.")
+    return held
+
+
+def open_examples(options: Options, purpose: Purpose, pairs: bool = False) -> dict[str, Examples]:
+    cache_dir = options.cache_path
+    if options.image_root is not None and not Path(options.image_root).expanduser().is_dir():
+        raise InputError(f"--image-root {options.image_root} is not a folder. Check the path.")
+    locator = ImageLocator(
+        Path(options.image_root).expanduser() if options.image_root else None,
+        cache_dir / "downloads" if options.fetch_image_urls else None,
+    )
+    row_format = RowFormat(
+        locator,
+        options.prompt,
+        options.answer_column,
+        options.image_column,
+        saved_columns(options.adapter_path),
+        wants_pairs=pairs,
+        only_checking=purpose in ("check", "export"),
+        answers_are_optional=purpose == "score",
+    )
+    return {role: Examples(table, row_format) for role, table in _tables(options, purpose).items()}
+
+
+def make_tokenizer(
+    options: Options, folder: ModelFolder, today: date, learns_prompts: bool = False
+) -> RowTokenizer:
+    return (ProcessorTokenizer if folder.needs_processor else RowTokenizer)(
+        folder, options, today, learns_prompts
+    )
+
+
+def _tables(options: Options, purpose: Purpose) -> dict[str, Table]:
+    container = Container(options.dataset)
+    preferred = ["validation", "test"] if purpose == "score" else []
+    tables = {
+        "train": container.select(options.split, next(filter(container.find_split, preferred), "train"))
+    }
+    if options.validation_dataset is not None:
+        tables["validation"] = Container(options.validation_dataset).select(
+            options.validation_split, "validation"
+        )
+    elif options.validation_split is not None:
+        tables["validation"] = container.select(options.validation_split, "train")
+    elif (
+        purpose != "score"
+        and not options.validation_fraction
+        and (own := container.find_split("validation"))
+        and own not in (options.split or "")
+        and len(container.splits) > 1
+    ):
+        tables["validation"] = container.select(own, own)
+    if purpose == "check" and options.split is None:
+        for name in container.splits:
+            if (table := container.select(name, name)) not in tables.values():
+                tables.setdefault(name, table)
+    for role, table in tables.items():
+        if not len(table):
+            raise InputError(
+                f"The {role} data from {container.name} has no rows. Check the file, and any slice of it."
+            )
+    return tables
+
+
+def _warn_of_overlap(examples: Examples, held_out: DatasetStats, history: DataHistory) -> None:
+    if len(seen := held_out.rows[history.was_seen(held_out.keys)]):
+        message = (
+            f"the same {'image' if seen[0]['images'] else 'row'} is in the training data "
+            f"({console.plural(len(seen), 'such row')}), which flatters validation scores. "
+            "Remove it from one."
+        )
+        held_out.warnings.append(examples.problem(seen[0]["index"], message))

@@ -1,0 +1,1 @@
+"""report.html, and the trackers that follow a run."""

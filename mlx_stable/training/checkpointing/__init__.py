@@ -1,0 +1,1 @@
+"""A run's state, and the folder that keeps it."""

@@ -1,0 +1,181 @@
+"""run.json: what a run was made from, and whether a resume is the same run."""
+
+import platform
+from datetime import date
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlx_stable import __version__, config, console, storage
+from mlx_stable.adapters.inherit import SAVED_SETTINGS, saved_columns
+from mlx_stable.config import Options
+from mlx_stable.errors import InputError
+from mlx_stable.inference.model import InferenceModel
+from mlx_stable.models.base import Model
+from mlx_stable.models.precision import device_name
+from mlx_stable.processing.split import Split
+from mlx_stable.processing.validate import ValidatedData
+from mlx_stable.training.checkpointing.run_folder import RUN_FILE, RunFolder
+from mlx_stable.training.distributed import ProcessGroup
+
+FORMAT_VERSION = 1
+_PATHS = ("model_path", "adapter_path", "dataset", "validation_dataset", "image_root", "cache_dir")
+_SAMPLE_ROWS = 4
+_LENGTH = ("steps", "epochs")
+_FOR_THIS_CALL_ONLY = ("resume", "overwrite", "output_path", "detect_anomaly")
+
+
+def describe(
+    settings: Options,
+    today: date,
+    model: InferenceModel,
+    data: ValidatedData,
+    resolved: dict[str, Any],
+    ranks: int,
+) -> dict[str, Any]:
+    """`resolved` is what each "auto" chose."""
+    options, start = settings.to_json(), np.array(model.require_adapter().installed)
+    for name in _PATHS:  # So that a resume works from any directory.
+        if options.get(name) and Path(options[name]).expanduser().exists():
+            options[name] = str(Path(options[name]).expanduser().absolute())
+    libraries = {name: version(name) for name in ("mlx", "mlx-lm", "mlx-vlm", "transformers", "datasets")}
+    return {
+        "format_version": FORMAT_VERSION,
+        "date": today.isoformat(),
+        "base_model": options["model_path"],
+        "options": options,
+        "resolved": {"dtype": model.model.precision.dtype_name} | resolved,
+        "fingerprints": {
+            "model": model.folder.fingerprint,
+            "adapter": options["adapter_path"] and storage.digest(start.tobytes()),
+        }
+        | data.fingerprints,
+        "rows": {role: len(split.stats.rows) for role, split in data.splits.items()},
+        "sample_rows": _sample_rows(data.splits["train"]),
+        "versions": {"mlx_stable": __version__, "python": platform.python_version(), **libraries},
+        "device": device_name(),
+        "ranks": ranks,
+    }
+
+
+def _sample_rows(split: Split) -> list[list[Any]]:
+    """The text of a few rows, with None for an image, so that an export can be judged without the data."""
+    return [
+        [
+            [turn.role, [p if isinstance(p, str) else None for p in turn.parts if p]]
+            for turn in split.examples[index].turns
+        ]
+        for index in split.stats.spread(_SAMPLE_ROWS)
+    ]
+
+
+def provenance(manifest: dict[str, Any], model: Model, data: ValidatedData) -> dict[str, Any]:
+    """What an adapter's config says of its origin, so that inference can prepare images the same way."""
+    settings = {name: manifest["options"][name] for name in SAVED_SETTINGS}
+    settings |= {
+        name: value
+        for name, value in saved_columns(manifest["options"]["adapter_path"]).items()
+        if not settings[name]
+    }
+    return {
+        "base_model": manifest["base_model"],
+        "preprocessing": settings,
+        "base_quantization": model.quantized_at_load,
+        "data_history": data.history.to_json(),
+    }
+
+
+def read(folder: RunFolder) -> dict[str, Any]:
+    path = folder.path / RUN_FILE
+    manifest = storage.read_json_object(path)
+    storage.require_known_format(path, manifest, FORMAT_VERSION)
+    if missing := {"date", "base_model", "options", "resolved", "fingerprints", "rows"} - manifest.keys():
+        raise InputError(f"{path} lacks {', '.join(sorted(missing))}. Start again with --overwrite.")
+    return manifest
+
+
+def options_for_resume(saved: dict[str, Any], given: dict[str, Any]) -> Options:
+    """The saved options, with the free ones and the length that were given now. No other may change."""
+    defaults = Options().to_json()
+    # Release 0.1.0 paid no heed to what a starting adapter had held out.
+    before, resolved = defaults | {"all_rows": True} | saved["options"], saved["resolved"]
+    changes = [
+        f"{config.flag(name)} was {_show(before[name])} and is now {_show(value)}"
+        for name, value in given.items()
+        if not config.FIELDS[name].metadata["free_on_resume"]
+        and name not in _LENGTH
+        and value not in (before[name], resolved.get(name))
+    ]
+    if changes:
+        raise InputError(
+            f"Cannot resume: {'; '.join(changes)}. Undo that, or start a new run in another folder."
+        )
+    kept = {
+        name: value for name, value in before.items() if name in defaults and name not in _FOR_THIS_CALL_ONLY
+    }
+    # What "auto" chose then still holds, even if this machine would choose otherwise.
+    return Options(
+        **kept
+        | resolved
+        | ({name: given.get(name) for name in _LENGTH} if given.keys() & set(_LENGTH) else {})
+        | {name: value for name, value in given.items() if config.FIELDS[name].metadata["free_on_resume"]}
+    )
+
+
+def require_resumable(saved: dict[str, Any], current: dict[str, Any], updates_per_epoch: int) -> int | None:
+    """Returns the updates that the saved run was to make, if it is now to make more."""
+    if change := changed_input(saved, current):
+        raise InputError(f"Cannot resume: {change}. Restore it, or start a new run in another folder.")
+    before, now = (
+        Options(**{name: run["options"].get(name) for name in _LENGTH}).total_updates(updates_per_epoch)
+        for run in (saved, current)
+    )
+    if now < before:
+        raise InputError(
+            f"Cannot resume: {'--steps' if current['options']['steps'] else '--epochs'} would cut the run "
+            f"from {before:,} updates to {now:,}. A run can only be made longer. Ctrl-C stops one early."
+        )
+    return before if now > before else None
+
+
+def require_same_on_all_ranks(own: dict[str, Any], group: ProcessGroup) -> None:
+    leader, *others = group.gather(own)
+    for rank, other in enumerate(others, 1):
+        flags = [
+            config.flag(name)
+            for name, value in leader["options"].items()
+            if not config.FIELDS[name].metadata["free_on_resume"] and other["options"].get(name) != value
+        ]
+        if leader["resolved"]["dtype"] != other["resolved"]["dtype"]:
+            flags.append("--dtype")
+        if change := changed_input(leader, other) or (flags and f"{flags[0]} changed"):
+            raise InputError(f"From rank 0 to rank {rank}, {change}. Give every machine the same.")
+
+
+def changed_input(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
+    for role in {**saved["fingerprints"], **current["fingerprints"]}:
+        if saved["fingerprints"].get(role) == current["fingerprints"].get(role):
+            continue
+        before, now = saved["rows"].get(role, 0), current["rows"].get(role, 0)
+        if role == "model":
+            change = f"the weights or config of the model {current['base_model']} (--model-path) changed"
+        elif role == "adapter":
+            change = "the starting adapter (--adapter-path) changed"
+        else:
+            how = (
+                "its text, its images or their order"
+                if before == now
+                else f"from {before:,} to {console.plural(now, 'row')}"
+            )
+            source = "--dataset" if role == "train" else "--validation-dataset"
+            change = f"the {role} data ({source}) changed: {how}"
+        return change
+    return None
+
+
+def _show(value: Any) -> str:
+    return (
+        "not set" if value is None or value is False else "set" if value is True else console.excerpt(value)
+    )

@@ -1,0 +1,137 @@
+"""A run on disk: claims its folder, settles the options of a resume, and saves the work."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_stable import ownership, storage
+from mlx_stable.adapters.files import save_adapter
+from mlx_stable.adapters.inherit import with_adapter
+from mlx_stable.adapters.lora import Adapter
+from mlx_stable.config import Options
+from mlx_stable.errors import InputError
+from mlx_stable.training import host
+from mlx_stable.training.checkpointing import manifest, run_folder
+from mlx_stable.training.checkpointing.checkpoints import Checkpoints
+from mlx_stable.training.checkpointing.run_folder import RunFolder
+from mlx_stable.training.checkpointing.state import Progress, State
+from mlx_stable.training.distributed import ProcessGroup
+
+
+@contextmanager
+def open_run(given: dict[str, Any]) -> Iterator["Run"]:
+    given = with_adapter(given)
+    options = Options(**given)
+    path, group = Path(options.output_path).expanduser(), ProcessGroup(options.peer_timeout)
+    if options.adapter_path and Path(options.adapter_path).expanduser().resolve().is_relative_to(
+        path.resolve()
+    ):
+        raise InputError(
+            "--adapter-path is in --output-path, where this run would replace it. "
+            "Choose another --output-path, or leave out --adapter-path and pass --resume."
+        )
+    with ExitStack() as stack:
+        stack.enter_context(host.staying_awake())
+        folder = stack.enter_context(run_folder.claim(path)) if group.is_leader else None
+        saved, today = group.gather([folder and _saved_manifest(folder, options), date.today().isoformat()])[
+            0
+        ]
+        if saved is not None:
+            options, today = manifest.options_for_resume(saved, given), saved["date"]
+        yield Run(options, group, date.fromisoformat(today), folder, saved)
+
+
+def _saved_manifest(folder: RunFolder, options: Options) -> dict[str, Any] | None:
+    if not folder.holds_a_run or options.overwrite:
+        return None
+    if options.resume:
+        return manifest.read(folder)
+    raise InputError(
+        f"{folder.path} already holds a run. Pass --resume to continue it, --overwrite to replace it, "
+        "or another --output-path."
+    )
+
+
+class Run:
+    """Only rank 0 has a `folder`. It tells the others what they need."""
+
+    def __init__(
+        self,
+        options: Options,
+        group: ProcessGroup,
+        today: date,
+        folder: RunFolder | None,
+        saved: dict[str, Any] | None,
+    ) -> None:
+        self.options, self.group, self.today, self.folder, self.saved = options, group, today, folder, saved
+        self.path = Path(options.output_path).expanduser()
+        self.extended_from: int | None = None
+        """The updates that the run was to make, if it has been made longer at the point where it resumes."""
+        self._saved_at = time.monotonic()
+
+    def start(
+        self,
+        current: dict[str, Any],
+        provenance: dict[str, Any],
+        adapter: Adapter,
+        state: State,
+        updates_per_epoch: int,
+    ) -> State:
+        """The state to go on from: the latest checkpoint's, or else `state`. `current` is its run.json."""
+        manifest.require_same_on_all_ranks(current, self.group)
+        earlier_total = self.saved and manifest.require_resumable(self.saved, current, updates_per_epoch)
+        path = self.path / run_folder.CHECKPOINTS
+        self._checkpoints = Checkpoints(path, adapter, provenance, self.options.keep_checkpoints)
+        if self.folder:
+            with self.folder.writing():
+                if self.saved is None:  # Only now, with every input accepted, does an older run make way.
+                    self.folder.clear()
+                    self._write_manifest(current)
+                state, log_bytes = self._checkpoints.load_latest() or (state, 0)
+                self.folder.cut_log(log_bytes)
+        progress = Progress(**self.group.gather(asdict(state.progress))[0])
+        state = State.of(self.group.from_leader(state.vectors()), progress)
+        mx.eval(state.vectors())
+        extension = (self.saved or {}).get("extension")
+        if earlier_total:
+            extension = {"position": progress.position, "earlier_total": earlier_total}
+            self._write_manifest(current | {"extension": extension})
+        if extension and extension["position"] == progress.position > 0:
+            self.extended_from = extension["earlier_total"]
+        self._saved_at = time.monotonic()
+        return state
+
+    def is_overdue(self, next_update_seconds: float) -> bool:
+        """Whether one more update would take the unsaved work past --save-minutes."""
+        return time.monotonic() - self._saved_at + next_update_seconds >= 60 * self.options.save_minutes
+
+    def save(self, state: State) -> None:
+        if self.folder:
+            with self.folder.writing():
+                self._checkpoints.save(state, self.folder.sync_log())
+            self.save_adapter(state.adapter_weights()[0])
+        self._saved_at = time.monotonic()
+
+    def save_after_failure(self, state: State) -> str:
+        """Returns what to tell the user. The failure itself matters more than a second one here."""
+        if self.folder and state.progress.position:
+            with suppress(InputError):
+                self.save(state)
+                return f"Saved step {state.progress.step}; --resume continues from it."
+        return ""
+
+    def save_adapter(self, weights: mx.array) -> None:
+        if self.folder:
+            with self.folder.writing():
+                save_adapter(self.path, self._checkpoints.adapter, weights, self._checkpoints.provenance)
+
+    def _write_manifest(self, content: dict[str, Any]) -> None:
+        if self.folder:
+            with self.folder.writing():
+                ownership.write(self.path / run_folder.RUN_FILE, storage.json_bytes(content))

@@ -1,0 +1,1 @@
+"""Keeps a run finite and sound."""

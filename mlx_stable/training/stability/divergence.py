@@ -1,0 +1,125 @@
+"""Tells a run that has diverged from one that has met hard rows.
+
+A high loss alone cannot say which it is. So the same rows are scored under the weights that the run began
+with, and only the difference counts.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
+
+import mlx.core as mx
+
+from mlx_stable import console
+from mlx_stable.adapters.lora import Adapter
+from mlx_stable.errors import UnstableTrainingError
+from mlx_stable.processing.batch import Batch
+from mlx_stable.processing.sampler import Sampler
+from mlx_stable.training.checkpointing.state import Progress, State
+from mlx_stable.training.scorer import Scorer
+
+FAILURES_ALLOWED = 3
+EXPLOSIONS_ALLOWED = 5
+SETBACKS_ALLOWED = 25
+"""A loss that is far worse, but still better than guessing, may be a spike that passes."""
+_SKIPPABLE_FRACTION = 0.05
+_UPDATE_RATIO, _SAMPLE_RATIO = 1.5, 1.2
+"""A sample of many rows is steadier than one update, so less is enough."""
+_MARGIN = 0.5
+"""Keeps noise around a loss that is near zero from counting."""
+_SAMPLE_ROWS = 32
+
+
+def _is_far_worse(loss: float, before: float, ratio: float) -> bool:
+    return not loss <= max(ratio * before, before + _MARGIN)
+
+
+@dataclass
+class DivergenceWatch:
+    scorer: Scorer
+    adapter: Adapter
+    start_weights: mx.array
+    sampler: Sampler
+    learning_rate: float
+
+    def has_exploded(self, progress: Progress, rows: list[int], loss: float) -> bool:
+        usual = progress.usual_loss or progress.first_loss
+        if usual is None or not _is_far_worse(loss, usual, _UPDATE_RATIO):
+            return False
+        before = self._loss(
+            self.start_weights, [row for row in rows if row not in progress.faulty_rows] or rows
+        )
+        if not (has_exploded := _is_far_worse(loss, before, _UPDATE_RATIO)) and math.isfinite(before):
+            progress.usual_loss = (usual + before) / 2  # Hard rows are common here, so look less often.
+        return has_exploded
+
+    def require_stable(self, progress: Progress, last_fault: str, finished: bool) -> None:
+        is_guessing = (progress.loss or 0) > math.log(self.scorer.objective.model.vocabulary_size)
+        if progress.failures_in_a_row >= FAILURES_ALLOWED or (finished and progress.step == 0):
+            count = console.plural(progress.failures_in_a_row, "update")
+            cause = f"{count} in a row could not be made: {last_fault}"
+            if progress.step:
+                raise self._diverged(cause, "check that module's weights and the rows")
+            raise UnstableTrainingError(
+                f"Training diverged: {cause}. Check that module's weights, and download the model again "
+                "if they are damaged."
+            )
+        if progress.explosions_in_a_row >= (EXPLOSIONS_ALLOWED if is_guessing else SETBACKS_ALLOWED):
+            raise self._diverged(f"the loss exploded from {progress.first_loss:.3g} to {progress.loss:.3g}")
+        if len(progress.faulty_rows) > max(FAILURES_ALLOWED, _SKIPPABLE_FRACTION * len(self.sampler.rows)):
+            count = console.plural(len(progress.faulty_rows), "row")
+            cause = f"{count} have gone non-finite, too many to skip. Most recently, {last_fault}"
+            raise self._diverged(cause, "check that module's weights")
+
+    def require_sound_ending(self, state: State, last_batch: Batch | None) -> None:
+        """No update has scored the final weights. A look at one batch spares a healthy run the sample."""
+        progress = state.progress
+        looks = self.scorer.group.gather(last_batch and self._looks_sound(state, last_batch))
+        if False in looks or True not in looks or progress.explosions_in_a_row:
+            before, after = self._starting_loss, self._loss(state.weights, self._sample)
+            if _is_far_worse(after, before, _SAMPLE_RATIO):
+                progress.explosions_in_a_row += 1
+                raise self._diverged(
+                    f"on the same rows, the loss went from {before:.3g} at the start to {after:.3g}"
+                )
+        progress.explosions_in_a_row = 0
+
+    def last_good(self, state: State) -> tuple[mx.array, int]:
+        """The weights to keep from a run that has diverged, with their step."""
+        for weights, step in (state.adapter_weights(), (state.trusted_weights, state.progress.trusted_step)):
+            if step and not _is_far_worse(
+                self._loss(weights, self._sample), self._starting_loss, _SAMPLE_RATIO
+            ):
+                return weights, step
+        return self.start_weights, 0
+
+    def _diverged(self, cause: str, other_fix: str = "raise --warmup") -> UnstableTrainingError:
+        lower = f"Lower --learning-rate (try {self.learning_rate / 10:g})"
+        return UnstableTrainingError(f"Training diverged: {cause}. {lower}, or {other_fix}.")
+
+    def _looks_sound(self, state: State, batch: Batch) -> bool:
+        def batch_loss(weights: mx.array) -> float:
+            with self.adapter.using(weights):
+                totals = self.scorer.objective.evaluate(batch)
+                return float(totals["loss"] / totals["count"])
+
+        if _is_far_worse(loss := batch_loss(state.weights), state.progress.lowest_loss or 0, _UPDATE_RATIO):
+            return False
+        return loss <= _MARGIN or not _is_far_worse(loss, batch_loss(self.start_weights), _SAMPLE_RATIO)
+
+    def _loss(self, weights: mx.array, rows: list[int]) -> float:
+        with self.adapter.using(weights):
+            loss = self.scorer(rows, "Comparing with the start")["loss"]
+        return math.inf if loss is None else loss
+
+    @cached_property
+    def _starting_loss(self) -> float:
+        return self._loss(self.start_weights, self._sample)
+
+    @cached_property
+    def _sample(self) -> list[int]:
+        """The rows of the first updates, whose images are in the cache."""
+        return list(
+            islice(chain.from_iterable(self.sampler.updates()), min(_SAMPLE_ROWS, len(self.sampler.rows)))
+        )

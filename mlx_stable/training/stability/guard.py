@@ -1,0 +1,140 @@
+"""Recovers an update that went non-finite: by a lower loss scale, by float32, or by leaving out a row."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_stable.data.dataset import Examples
+from mlx_stable.models.base import Model
+from mlx_stable.training.callbacks import Log
+from mlx_stable.training.checkpointing.state import State
+from mlx_stable.training.stability.trace import Fault, Trace, tracing
+from mlx_stable.training.step import Outcome, Step
+from mlx_stable.training.update import Update
+
+
+@dataclass
+class Guard:
+    model: Model
+    step: Step
+    examples: Examples
+    log: Log
+    last_fault: str = ""
+
+    def recover(self, state: State, update: Update, failed: Outcome) -> Outcome | None:
+        """The update, made finite. None if it has to be skipped."""
+        if failed.metrics["tokens"] == 0:
+            self.last_fault = "the batch has no supervised token"
+            self.log.warn(
+                "step_skipped", f"Skipped an update: {self.last_fault}.", rows=self._numbers(update)
+            )
+            return None
+        if (repaired := self._repair(state, update, failed)).applied:
+            return repaired
+        if (retried := self.step(state, update)).applied:
+            message = "The fault did not come back, which points to the hardware. The update was made."
+            self.log.warn("retried", message)
+            return retried
+        if (without_faulty_rows := self._leave_out_faulty_rows(state, update)) is None:
+            self.log.warn(
+                "step_skipped", "Skipped an update that could not be made finite.", rows=self._numbers(update)
+            )
+        return without_faulty_rows
+
+    @contextmanager
+    def detecting_anomalies(self, enabled: bool) -> Iterator[dict[str, Any]]:
+        """Trace a step. The dict is filled with its largest activation once the step is over."""
+        findings: dict[str, Any] = {}
+        with tracing(self.model) if enabled else nullcontext(Trace()) as trace:
+            yield findings
+            fault, peaks = trace.first_fault(), trace.block_peaks()
+        if fault:
+            findings["fault"] = fault
+        elif peaks:
+            block = max(peaks, key=peaks.__getitem__)
+            findings.update(largest_activation=peaks[block], largest_activation_module=block)
+
+    def report_anomalies(self, findings: dict[str, Any], outcome: Outcome) -> None:
+        # An infinity can vanish, as in a softmax, and leave a finite and wrong loss.
+        if (fault := findings.pop("fault", None)) and outcome.applied:
+            message = f"{fault}, though the loss and gradient are finite."
+            self.log.warn("anomaly", message, module=fault.module, phase=fault.phase)
+        outcome.metrics.update(findings)
+
+    def _leave_out_faulty_rows(self, state: State, update: Update) -> Outcome | None:
+        rows = faulty = update.rows
+        if len(rows) > 1:
+            faulty = [row for row in rows if not self.step(state, update.only([row])).applied]
+            if len(faulty) in (0, len(rows)):  # When every row fails, the weights are the likelier cause.
+                return None
+            # A row may only have needed a repair that the truly faulty ones made look useless.
+            faulty = [row for row in faulty if not self._repair(state, update.only([row])).applied]
+        state.progress.faulty_rows = sorted({*state.progress.faulty_rows, *faulty})
+        for row in faulty:
+            problem = self.examples.problem(row, "skipped, as it goes non-finite on its own.")
+            self.log.warn("row_skipped", str(problem), file=problem.file, row=problem.row)
+        rest = [row for row in rows if row not in faulty]
+        return repaired if rest and (repaired := self._repair(state, update.only(rest))).applied else None
+
+    def _repair(self, state: State, update: Update, outcome: Outcome | None = None) -> Outcome:
+        """Lower the loss scale, then move blocks to float32, until the update is finite, or undo both."""
+        progress, precision = state.progress, self.model.precision
+        scale, promoted = progress.loss_scale, precision.promoted
+        outcome = outcome or self.step(state, update)
+        try:
+            while not outcome.applied:
+                if math.isfinite(outcome.metrics["loss"]) and progress.loss_scale > 1:
+                    progress.loss_scale /= 2
+                elif (block := self._locate(state, update).block) and precision.dtype_of(block) != mx.float32:
+                    progress.loss_scale, precision.promoted = scale, precision.promoted | {block}
+                else:
+                    return outcome
+                outcome = self.step(state, update)
+        finally:
+            if not outcome.applied:
+                progress.loss_scale, precision.promoted = scale, promoted
+        for block in sorted(precision.promoted - promoted):
+            self.log.warn("promoted", f"{block} overflowed, so it runs in float32 from now on.", module=block)
+        if (lowered := progress.loss_scale) != scale:
+            progress.steps_at_this_scale = 0
+            message = f"The gradient overflowed, so the loss scale drops from {scale:g} to {lowered:g}."
+            self.log.note("loss_scale", message, loss_scale=lowered)
+        return outcome
+
+    def _locate(self, state: State, update: Update) -> Fault:
+        """Every rank replays its own part, and all go by the first that finds something."""
+        own = self._replay(state, update)
+        found = next(filter(None, self.step.group.gather(own and astuple(own))), None)
+        fault = Fault(*found) if found else Fault("the optimizer's update", "backward", None, None)
+        numbers, file = self._numbers(update), self.examples.problem(update.rows[0], "").file
+        rows = f"{'rows' if len(numbers) > 1 else 'row'} {', '.join(map(str, numbers))}"
+        self.last_fault = f"{fault}, on {rows} of {file}"
+        details = {"module": fault.module, "phase": fault.phase, "input_peak": fault.input_peak}
+        self.log.warn("non_finite", f"{self.last_fault}.", **details, rows=numbers)
+        return fault
+
+    def _replay(self, state: State, update: Update) -> Fault | None:
+        backward = self.step.backward
+        batches = self.step.batches(state, update)
+        while True:
+            with tracing(self.model) as trace:  # The vision tower runs as the next batch is made.
+                if (pair := next(batches, None)) is None:
+                    return None
+                totals = backward(state.weights, pair[0], state.progress.loss_scale, pair[1])
+                mx.eval(totals, trace.peaks)
+            if fault := trace.first_fault():
+                return fault
+            if not mx.isfinite(totals["loss"]):
+                return Fault("the loss", "forward", None, None)
+            # Nothing asks for the gradient of the first layer's input, so only its weights show a fault.
+            for name, matrix in backward.adapter.matrices(totals["gradient"]).items():
+                if not np.isfinite(matrix).all():
+                    return trace.fault_in(name.rpartition(".")[0])
+
+    def _numbers(self, update: Update) -> list[int | None]:
+        return [self.examples.problem(row, "").row for row in sorted(update.rows)]

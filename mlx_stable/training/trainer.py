@@ -1,0 +1,285 @@
+"""A training run, from top to bottom: set up, `train`, `train_step`."""
+
+import time
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import asdict, replace
+from datetime import date
+
+import mlx.core as mx
+
+from mlx_stable import blas, console, progress
+from mlx_stable.config import Options
+from mlx_stable.errors import InputError, Interrupted, UnstableTrainingError
+from mlx_stable.inference.model import InferenceModel
+from mlx_stable.models.folder import ModelFolder
+from mlx_stable.processing.loader import Loader
+from mlx_stable.processing.sampler import Sampler
+from mlx_stable.processing.stopwatch import DATA_STAGES
+from mlx_stable.processing.validate import validate
+from mlx_stable.results import TrainResult
+from mlx_stable.training import host
+from mlx_stable.training.callbacks import Callback, Log
+from mlx_stable.training.checkpointing import manifest
+from mlx_stable.training.checkpointing.run import Run
+from mlx_stable.training.checkpointing.state import State
+from mlx_stable.training.distributed import ProcessGroup
+from mlx_stable.training.memory import plan as planning
+from mlx_stable.training.objectives import objective_class
+from mlx_stable.training.optimizer import Optimizer
+from mlx_stable.training.scorer import Scorer
+from mlx_stable.training.stability import loss_scale, preflight
+from mlx_stable.training.stability.divergence import DivergenceWatch
+from mlx_stable.training.stability.guard import Guard
+from mlx_stable.training.step import Step
+from mlx_stable.training.update import Update
+from mlx_stable.training.validation import Validator
+
+_PLAIN_LINES = 50
+"""Progress lines for a whole run, when the output is a file and not a terminal."""
+
+
+class Trainer:
+    def __init__(self, options: Options, group: ProcessGroup, today: date) -> None:
+        """Builds each component once. All the data is checked before any weight is read."""
+        self.options, self.group, self.log = options, group, Log()
+        options.require("model_path", "dataset")
+        objective, folder = objective_class(options), ModelFolder.from_options(options)
+        self.data = validate(options, folder, today, "train", objective.supervision)
+        self.data.require_usable(options.skip_bad_rows)
+        stats, held_out = self.data.splits["train"].stats, self.data.splits.get("validation")
+        if not held_out and (
+            options.early_stopping or options.validate_every or options.samples not in (0, Options.samples)
+        ):
+            raise InputError(
+                "--early-stopping, --validate-every and --samples need validation data. "
+                "Give --validation-dataset or --validation-fraction."
+            )
+        if advice := blas.advice():
+            console.warn(advice)
+
+        planning.require_room_for_weights(options, folder)
+        self.inference = InferenceModel(options, folder, today)
+        self.model, self.adapter = self.inference.model, self.inference.require_adapter()
+        self.objective = objective(options, self.model, self.adapter)
+        self.loader = Loader(self.data.splits["train"], self.inference.features, options.workers)
+        preflight.verify_forward(self.objective, self.adapter, self.loader)
+
+        self.plan = planning.make_plan(options, self.objective, self.adapter, self.data, group)
+        groups = stats.rows["group"] if options.group_by_image else None
+        rows_per_update = self.plan.batch_size * options.gradient_accumulation_steps
+        self.sampler = Sampler(
+            stats.rows["index"], stats.rows["tokens"], rows_per_update, options.seed, groups
+        )
+        self.total_steps = options.total_updates(self.sampler.updates_per_epoch)
+        self.optimizer = Optimizer.from_options(options, self.total_steps, self.adapter)
+        backward = self.plan.backward(
+            options.compile, self.objective, self.adapter, stats, self.sampler, self.total_steps
+        )
+        rows_at_once, stopwatch = self.plan.rows_at_once, self.inference.stopwatch
+        self.step = Step(backward, rows_at_once, self.optimizer, group, stopwatch, options.seed)
+        self.state = State.start(self.adapter.installed, loss_scale.initial(self.model.precision.dtype_name))
+
+        scorer = Scorer(self.objective, self.loader, group, rows_at_once)
+        self.guard = Guard(self.model, self.step, self.loader.split.examples, self.log)
+        self.divergence = DivergenceWatch(
+            scorer, self.adapter, self.state.weights, self.sampler, options.learning_rate
+        )
+        self.validator = None
+        if held_out:
+            scorer = replace(scorer, loader=replace(self.loader, split=held_out))
+            seen = self.data.seen_in_training("validation")
+            self.validator = Validator(options, scorer, self.sampler.updates_per_epoch, seen, self.log)
+
+    def load(self, run: Run) -> None:
+        """Start the run's folder, or take up its latest checkpoint."""
+        resolved = self.plan.to_json() | {"compile": "on" if self.step.backward.compiled else "off"}
+        current = manifest.describe(
+            run.options, run.today, self.inference, self.data, resolved, self.group.size
+        )
+        provenance = manifest.provenance(current, self.model, self.data)
+        self.state = run.start(current, provenance, self.adapter, self.state, self.sampler.updates_per_epoch)
+        self.adapter.install(self.state.weights)
+        self.model.precision.promoted = frozenset(self.state.progress.promoted)
+
+    def train(self, run: Run, callbacks: Sequence[Callback]) -> TrainResult:
+        started, state = time.perf_counter(), self.state
+        self.log.callbacks, self.log.step = callbacks, state.progress.step
+        self.group.before_giving_up = lambda: run.save_after_failure(state)
+        with host.managing_device(self.plan):
+            self._begin(run)
+            try:
+                with host.deferring_signals() as stop:
+                    self._loop(run, stop)
+            except UnstableTrainingError as error:
+                raise UnstableTrainingError(f"{error} {self._keep_last_good(run, str(error))}") from None
+            except Interrupted:
+                raise
+            except InputError as error:
+                error.args = (f"{error} {run.save_after_failure(state)}".strip(),)
+                raise
+            except BaseException:
+                console.note(run.save_after_failure(state))
+                raise
+        return self._conclude(run, time.perf_counter() - started)
+
+    def _loop(self, run: Run, stop: host.StopRequest) -> None:
+        state, last_batch = self.state, None
+        every = max(self.total_steps // _PLAIN_LINES, 1)
+        with (
+            closing(self.updates()) as updates,
+            progress.phase("step", self.total_steps, state.progress.step) as bar,
+        ):
+            while True:
+                if state.progress.step and self.validator and self._will_validate:
+                    self.validator.validate(state)
+                    self._checkpoint(run, stop)
+                if self._is_finished:
+                    break
+                started, last_batch, update = time.monotonic(), None, next(updates)
+                if status := self.train_step(update):
+                    bar.advance(status=status)
+                    if state.progress.step in (1, self.total_steps) or state.progress.step % every == 0:
+                        bar.print_line()
+                last_batch = update.last_batch
+                self.divergence.require_stable(state.progress, self.guard.last_fault, self._is_finished)
+                self._checkpoint(run, stop, time.monotonic() - started)
+        self.divergence.require_sound_ending(state, last_batch)
+        run.save(state)
+
+    def train_step(self, update: Update) -> str | None:
+        """Make one update and log it. Returns its figures, or None if it had to be skipped."""
+        state, stopwatch = self.state, self.step.stopwatch
+        stopwatch.take()
+        started, rate = stopwatch.clock(), self.optimizer.learning_rate(state.progress.step)
+        with self.guard.detecting_anomalies(self.options.detect_anomaly) as findings:
+            totals = self.step.forward_backward(state, update)
+        attempt = self.step.optimizer_step(state, totals)
+        self.guard.report_anomalies(findings, attempt)
+        outcome = attempt if attempt.applied else self.guard.recover(state, update, attempt)
+        state.progress.promoted = sorted(self.model.precision.promoted)
+        if outcome is None:
+            state.skip()
+            return None
+
+        loss, scale = outcome.metrics["loss"], state.progress.loss_scale
+        state.accept(
+            outcome.optimizer_state, loss, self.divergence.has_exploded(state.progress, update.rows, loss)
+        )
+        loss_scale.count_good_step(state.progress, self.model.precision.dtype_name)
+        self.adapter.install(state.weights)
+        stages = stopwatch.take()
+        return self.log.update(
+            {
+                "step": state.progress.step,
+                "epoch": state.progress.position / self.sampler.updates_per_epoch,
+                **outcome.metrics,
+                "loss_scale": scale,
+                "learning_rate": rate,
+                "step_seconds": stopwatch.clock() - started,
+                "data_wait_seconds": stages["wait"],
+                "data_seconds": sum(stages[name] for name in DATA_STAGES),
+                "image_seconds": stages["preprocess"] + stages["vision_tower"],
+                "communication_seconds": stages["communication"],
+                "peak_memory_bytes": mx.get_peak_memory(),
+            }
+        )
+
+    def updates(self) -> Generator[Update, None, None]:
+        """Endless, from where the state stands."""
+        return self.objective.updates(
+            self.loader, self.sampler.updates(self.state.progress.position), self.own_batches
+        )
+
+    def own_batches(self, rows: list[int]) -> list[list[int]]:
+        return self.group.own_batches(rows, self.plan.batch_size)
+
+    @property
+    def _has_stalled(self) -> bool:
+        patience = self.options.early_stopping
+        return patience is not None and self.state.progress.validations_without_gain >= patience
+
+    @property
+    def _is_finished(self) -> bool:
+        # --steps counts updates made, while --epochs counts data used.
+        done = self.state.progress.step if self.options.steps else self.state.progress.position
+        return done >= self.total_steps or self._has_stalled
+
+    @property
+    def _will_validate(self) -> bool:
+        return self.validator is not None and self.validator.is_due(self.state.progress, self._is_finished)
+
+    def _begin(self, run: Run) -> None:
+        counters = self.state.progress
+        if counters.position:
+            console.note(f"Resuming after step {counters.step}.")
+        elif self.options.resume:
+            console.note("There is no checkpoint yet, so the run starts from the beginning.")
+        if run.extended_from:
+            counters.validations_without_gain = 0
+            self.log.note("extended", self.optimizer.describe_extension(run.extended_from, counters.step))
+        size = f"{self.state.weights.size:,} weights on {console.plural(len(self.sampler.rows), 'row')}"
+        length, dtype = console.plural(self.total_steps, "update"), self.model.precision.dtype_name
+        console.note(f"Training {size}: {length}, {dtype} on {self.group.devices}.")
+        console.note(self.plan.describe())
+        host.advise_of_the_watchdog()
+        if counters.position == 0:
+            for event, found in (("bad_row", self.data.problems), ("data_warning", self.data.warnings)):
+                for problem in found:
+                    self.log.record(event, **asdict(problem))
+            self.check_first_batch()
+            if self.validator:
+                self.validator.validate(self.state)
+
+    def check_first_batch(self) -> None:
+        preflight.warn_of_untrained_tokens(self.model, self.loader.split, self.log)
+        rows = next(self.sampler.updates())[: self.plan.rows_at_once * self.group.size]
+        preflight.promote_inexact_blocks(self.objective, self.loader, self.group, rows, self.log)
+
+    def _checkpoint(self, run: Run, stop: host.StopRequest, update_seconds: float = 0.0) -> None:
+        """Save if it is time to, and stop if a signal asked for that."""
+        counters = self.state.progress
+        if self._is_finished and not self._will_validate:
+            return
+        if number := max(self.group.gather(stop.number or 0)):
+            run.save(self.state)
+            self.log.record("interrupted")
+            raise Interrupted(number, f"Saved step {counters.step}; --resume continues from it.")
+        is_due = counters.step % self.options.save_every == 0 and not self._will_validate
+        if (is_due or run.is_overdue(update_seconds)) and counters.is_sound:
+            run.save(self.state)
+
+    def _keep_last_good(self, run: Run, message: str) -> str:
+        self.log.record("diverged", message=message)
+        weights, step = self.divergence.last_good(self.state)
+        if self.state.progress.step == 0 or run.folder is None:
+            return "No adapter was written here."
+        run.save_adapter(weights)
+        if step == 0:
+            return f"No update was any good, so {run.path} holds the adapter as it began."
+        return f"The last good adapter, from step {step}, is in {run.path}."
+
+    def _conclude(self, run: Run, seconds: float) -> TrainResult:
+        counters, step = self.state.progress, self.state.adapter_weights()[1]
+        if self._has_stalled:
+            self.log.warn("stopped_early", f"Stopped early: validation has not improved since step {step}.")
+        if counters.best_loss is not None and counters.best_loss >= (counters.baseline_loss or float("inf")):
+            message = "The adapter is no better on the validation data than the model that it started from."
+            self.log.warn("no_gain", f"{message} Try a lower --learning-rate, or more data.")
+        self.log.record("finished", adapter_step=step)
+        console.note(f"Saved the adapter of step {step} to {run.path}.")
+        return TrainResult(
+            steps=counters.step,
+            loss=counters.loss,
+            baseline_validation_loss=counters.baseline_loss,
+            validation_loss=counters.best_loss,
+            seen_in_training=self.validator.seen_in_training if self.validator else None,
+            adapter_step=step,
+            stopped_early=self._has_stalled,
+            seconds=seconds,
+            images_encoded=self.loader.features.encoded,
+            cache_hits=self.loader.features.hits,
+            skipped_rows=len(self.data.problems) + len(counters.faulty_rows),
+            float32_modules=counters.promoted,
+            output_path=str(run.path),
+        )
