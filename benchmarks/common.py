@@ -20,8 +20,8 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlx_stable.models.folder import ModelFolder
-from mlx_stable.models.loading import read_tensors
 from mlx_stable.models.precision import DTYPES, device_name, resolve_dtype
+from mlx_stable.models.tensor_files import TensorFiles
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TRASH_PROMPT = "Which bin does this go in: cardboard, glass, metal, paper, plastic or trash?"
@@ -51,8 +51,8 @@ def _copy_settings(target: Path) -> ModelFolder:
 def real_model(work: Path) -> Path:
     """SmolVLM in this machine's dtype, without image splitting, so that no trainer needs a flag for it."""
     if not (target := work / "model").exists():
-        tensors = read_tensors(_copy_settings(target))
-        cast = {name: tensor.astype(DTYPES[DTYPE]) for name, tensor in tensors.items()}
+        tensors = TensorFiles(_copy_settings(target).weight_files)
+        cast = {name: tensors.take(name).astype(DTYPES[DTYPE]) for name in tensors.files}
         mx.save_safetensors(str(target / "model.safetensors"), cast, {"format": "pt"})
     return target
 

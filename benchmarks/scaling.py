@@ -16,7 +16,6 @@ from PIL import Image
 
 from benchmarks.common import chat, write_rows
 from mlx_stable.config import Options
-from mlx_stable.training import host
 from mlx_stable.training.distributed import ProcessGroup
 from mlx_stable.training.trainer import Trainer
 
@@ -77,7 +76,7 @@ def long_run(work: Path, model: Path) -> Lines:
     rows = [chat(None, "so " * int(length), "yes " * int(length % 7 + 1)) for length in lengths]
     options = Options(model_path=str(model), dataset=rows, steps=500, compile="on", cache_dir=str(work))
     trainer, resident, traces, made = Trainer(options, ProcessGroup(), date.today()), [], set(), 0
-    with host.managing_device(trainer.plan):
+    with trainer.memory.in_force():
         for step, update in enumerate(islice(trainer.updates(), 500), 1):
             before = set(trainer.step.backward.traces)
             trainer.train_step(update)
@@ -95,7 +94,7 @@ def long_run(work: Path, model: Path) -> Lines:
     ]
     yield [
         "their peak MLX memory",
-        f"{peak / 1e6:.0f} MB, planned {trainer.plan.estimated_bytes / 1e6:.0f} MB",
+        f"{peak / 1e6:.0f} MB, planned {trainer.memory.planned_bytes / 1e6:.0f} MB",
     ]
 
 

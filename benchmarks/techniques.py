@@ -25,14 +25,13 @@ from transformers import Idefics3ImageProcessorPil
 
 from mlx_stable.config import Options
 from mlx_stable.data import images
-from mlx_stable.diagnostics import device, timing
+from mlx_stable.diagnostics import device, flops, timing
 from mlx_stable.models import ops
 from mlx_stable.models.base import Model
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.processing import pixels
 from mlx_stable.training.distributed import ProcessGroup
 from mlx_stable.training.memory import backward
-from mlx_stable.training.memory.cost import StepCost
 from mlx_stable.training.trainer import Trainer
 
 APART, TOGETHER = [0, 4, 8, 12], [0, 1, 2, 3]
@@ -85,6 +84,7 @@ def patched(action: Callable[[], Any], *changes: tuple[Any, str, Any]) -> Callab
 
 
 def stepping(trainer: Trainer, rows: list[int]) -> Callable[[], Any]:
+    trainer.memory.load_decoder()
     update = timing.ResidentUpdate(rows, [trainer.loader.fetch(rows)], trainer.loader)
     return partial(trainer.step, trainer.state, update)
 
@@ -95,7 +95,7 @@ def ladder(trainer: Trainer) -> Iterator[list[str]]:
     picture = images.decode(content, "")
     processor = Idefics3ImageProcessorPil.from_pretrained(trainer.inference.folder.path)
     tiles, step = pixels.preprocess(picture, placed.plan, recipe), stepping(trainer, APART)
-    plain_exp, padded = (ops, "_slow_exp", lambda _: False), (trainer.step.backward, "pack", False)
+    plain_exp, padded = (ops, "has_slow_exp", lambda _: False), (trainer.step.backward, "pack", False)
     naive = [padded, (Model, "hidden_states", whole_logits), (backward, "target_log_probs", pick_targets)]
 
     def tower() -> None:
@@ -145,8 +145,9 @@ def side_measurements(trainer: Trainer) -> Iterator[list[str]]:
     }
     seconds = race({"usual": stepping(trainer, APART)} | others, 5)
     usual = seconds.pop("usual")
-    cost = StepCost.of_worst_rows(trainer.objective, trainer.adapter, trainer.data)
-    products = timing.batch_flops(cost, batch) / device.matmul_peak(trainer.model.precision.compute_dtype)
+    products = flops.step_flops(trainer.model, trainer.adapter, batch) / device.matmul_peak(
+        trainer.model.precision.compute_dtype
+    )
     yield ["the step over its matrix products at peak speed", f"{usual / products:.2f}x"]
     for name, value in seconds.items():
         yield [name, f"{value / usual:.2f}x the step's time"]

@@ -23,5 +23,7 @@ __all__ = [
 ]
 
 blas.preload()
+# On an M5, MLX would otherwise round float32 products to TF32, which has only half precision's digits.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
 # Silences transformers' advice to install torch, which this package does not use.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

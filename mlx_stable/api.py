@@ -61,9 +61,9 @@ def train(*, callbacks: Any = (), **options: Any) -> TrainResult:
     given = config.gather(options, config.names_in(TrainOptions))
     import_trackers(given.get("report_to"))  # A missing package should show before the model loads.
     with open_run(given) as run:
-        trainer = Trainer(run.options, run.group, run.today)
+        trainer = Trainer(run.options, run.group, run.today, run.recorded_plan)
         trainer.load(run)
-        with reporting(run.folder, run.options, trainer.total_steps, trainer.data) as reporters:
+        with reporting(run.folder, trainer.options, trainer.total_steps, trainer.data) as reporters:
             return trainer.train(run, [*reporters, *callbacks] if run.group.is_leader else [])
 
 

@@ -56,6 +56,7 @@ class DataOptions:
 class ProcessingOptions:
     max_seq_length: int | None = _option(None, "truncate rows to this many tokens", least=2)
     max_image_size: int | None = _option(None, "limit an image's longer side before tiling", least=1)
+    max_image_tokens: int | None = _option(None, "shrink an image that would take more tokens", least=1)
     no_image_splitting: bool = _option(False, "use one tile an image: much faster, less detail")
 
 
@@ -103,6 +104,9 @@ class MemoryOptions:
     batch_size: int | Literal["auto"] = _option(4, "rows in a batch, or auto for the most that fit", least=1)
     max_memory_gb: float | None = _option(
         None, "the memory to plan for; what is safe here if unset", free=True, above=0
+    )
+    wired_memory: bool = _option(
+        False, "lock the memory against paging on a Mac: faster, but risky", free=True
     )
 
 

@@ -45,8 +45,10 @@ def _run(given: dict[str, Any]) -> command.Result:
             f"The probe only times updates and writes nothing, so these do not apply: {', '.join(idle)}."
         )
     trainer = Trainer(options, ProcessGroup(options.peer_timeout), date.today())
-    with host.staying_awake(), host.managing_device(trainer.plan):
+    with host.staying_awake(), trainer.memory.in_force():
+        console.note(trainer.memory.plan.describe(trainer.group.size))
         trainer.check_first_batch()
+        trainer.memory.load_decoder()
         result = verdict.judge(trainer, timing.measure(trainer, same_batch))
     verdict.show(result)
     return command.Result(result)

@@ -18,6 +18,9 @@ class TrainResult(TypedDict):
     cache_hits: int
     skipped_rows: int
     float32_modules: list[str]
+    planned_memory_bytes: int
+    peak_memory_bytes: int
+    """MLX's own arrays, from the time that the plan was made."""
     output_path: str
 
 

@@ -71,9 +71,11 @@ def mixed_rows(with_images=True):
 
 
 def make_trainer(**options):
-    return Trainer(
+    trainer = Trainer(
         config.Options(**with_adapter(config.gather(options, config.FIELDS))), ProcessGroup(60), TODAY
     )
+    trainer.memory.load_decoder()
+    return trainer
 
 
 def update_of(trainer, rows):

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ from mlx.utils import tree_flatten
 
 from mlx_stable import ownership, storage
 from mlx_stable.adapters import peft
-from mlx_stable.adapters.lora import LINEARS, Adapter, LoraSpec, dense_weight
+from mlx_stable.adapters.lora import LINEARS, Adapter, LoraSpec
 from mlx_stable.errors import InputError, UnstableTrainingError
 from mlx_stable.models import names
 from mlx_stable.models.base import Model
+from mlx_stable.models.cpu_products import dense_weight
 from mlx_stable.options import StrPath
 
 FORMAT_VERSION = 1
@@ -107,7 +109,10 @@ class SavedAdapter:
             model.untie_head()
         modules = dict(model.module.named_modules())
         for name in [name for name in tensors if name.endswith(peft.BASE_COPY)]:
-            self._require_base_copy(name, tensors.pop(name), modules.get(name.removesuffix(peft.BASE_COPY)))
+            head = modules.get(name.removesuffix(peft.BASE_COPY))
+            model.weights.run(
+                [head] if head else [], partial(self._require_base_copy, name, tensors.pop(name), head)
+            )
         parameters = dict(tree_flatten(model.module.parameters()))
         targets = {name.rpartition(".")[0] for name in tensors if name.endswith((".lora_a", ".lora_b"))}
         if "format_version" in self.config:  # Our own config lists what must be there.
@@ -121,7 +126,9 @@ class SavedAdapter:
             )
         if not targets:
             raise InputError(f"{self.weights_path} has no LoRA matrices. Choose a LoRA or DoRA adapter.")
-        adapter = Adapter(model.module, replace(self.spec, targets=tuple(sorted(targets)), whole=whole))
+        adapter = Adapter(
+            model.module, replace(self.spec, targets=tuple(sorted(targets)), whole=whole), model.weights
+        )
         adapter.install(_joined(self.weights_path, tensors, adapter))
         return adapter
 

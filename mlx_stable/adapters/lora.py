@@ -4,11 +4,17 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
+
+from mlx_stable.models import ops
+from mlx_stable.models.cpu_products import add_product, dense_weight, matrix_shape
+from mlx_stable.models.weights import Weights
 
 LINEARS = (nn.Linear, nn.QuantizedLinear)
 
@@ -28,23 +34,6 @@ class LoraSpec:
     @property
     def scale(self) -> float:
         return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
-
-
-def matrix_shape(linear: nn.Module) -> tuple[int, int]:
-    """Inputs and outputs of a linear layer, quantized or not."""
-    outputs, inputs = linear.weight.shape
-    return (inputs * 32 // linear.bits if isinstance(linear, nn.QuantizedLinear) else inputs), outputs
-
-
-def dense_weight(module: nn.Module) -> mx.array:
-    """The float32 matrix of a layer, quantized or not."""
-    if "scales" not in module:
-        return module.weight.astype(mx.float32)
-    scales, biases = module.scales, module.get("biases")
-    if biases is not None:
-        scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
-    weight = mx.dequantize(module.weight, scales, biases, module.group_size, module.bits, module.mode)
-    return weight.astype(mx.float32)
 
 
 class LoraLinear(nn.Module):
@@ -67,24 +56,45 @@ class LoraLinear(nn.Module):
         return self.linear.weight
 
     def __call__(self, x: mx.array) -> mx.array:
-        wide = x.astype(mx.float32)
-        # An explicit key gives the same mask on a recomputation, a retry and a resumed run.
-        if self._dropout_key is not None:
-            kept = mx.random.bernoulli(1 - self.dropout, x.shape, key=self._dropout_key)
-            wide = wide * kept / (1 - self.dropout)
-        low, linear = self.scale * (wide @ self.lora_a), self.linear
-        if type(linear) is nn.Linear and "m" not in self and x.dtype == linear.weight.dtype != mx.float32:
+        x, low, b, *rest = self._project_down(x, *(self[name] for name in self.matrices))
+        linear = self.linear
+        if "scales" not in linear and not rest and x.dtype == linear.weight.dtype != mx.float32:
             # Added inside the product. An already rounded one would swallow a young adapter's small update.
-            update = low @ self.lora_b + linear.get("bias", 0)
-            return mx.addmm(update.astype(x.dtype), x, linear.weight.T)
+            return add_product(linear, x, (low @ b + linear.get("bias", 0)).astype(x.dtype))
         base = linear(x)
-        return self.rescale(mx.addmm(base.astype(mx.float32), low, self.lora_b)).astype(base.dtype)
+        return self.rescale(mx.addmm(base.astype(mx.float32), low, b), *rest).astype(base.dtype)
 
-    def rescale(self, adapted: mx.array) -> mx.array:
+    def _project_down(self, x: mx.array, *matrices: mx.array) -> list[mx.array]:
+        """`x`, then its product with A, then the other matrices. The backward pass keeps only `x` itself."""
+        key = self._dropout_key
+
+        def project(x: mx.array, a: mx.array) -> mx.array:
+            wide = x.astype(mx.float32)
+            if (
+                key is not None
+            ):  # An explicit key gives the same mask on a recomputation, a retry and a resume.
+                wide = wide * mx.random.bernoulli(1 - self.dropout, x.shape, key=key) / (1 - self.dropout)
+            return self.scale * (wide @ a)
+
+        @ops.with_own_gradient
+        def passing(x: mx.array, a: mx.array, *others: mx.array) -> tuple[mx.array, ...]:
+            return x, project(x, a), *others
+
+        @passing.vjp
+        def gradient(primals: Any, cotangents: Any, _: Any) -> tuple[Any, ...]:
+            through_base, of_low, *others = cotangents
+            again: Any = mx.depends(list(primals[:2]), [of_low])
+            _, (through_a, of_a) = mx.vjp(project, again, [of_low])
+            # MLX would leave the matrices' gradients for last, and keep every layer's cotangents until then.
+            return mx.depends(through_base + through_a, [of_a, *others]), of_a, *others
+
+        return passing(x, *matrices)
+
+    def rescale(self, adapted: mx.array, *_: mx.array) -> mx.array:
         return adapted
 
-    def merged_weight(self) -> mx.array:
-        return dense_weight(self.linear) + self.scale * (self.lora_a @ self.lora_b).T
+    def merged_weight(self, rows: slice, after: Any = ()) -> mx.array:
+        return dense_weight(self.linear, rows, after) + self.scale * (self.lora_b.T[rows] @ self.lora_a.T)
 
 
 class DoraLinear(LoraLinear):
@@ -96,21 +106,21 @@ class DoraLinear(LoraLinear):
         super().__init__(linear, spec)
         self._squared_lengths = mx.square(dense_weight(linear)).sum(axis=1)
         self.m = mx.sqrt(self._squared_lengths)
-        mx.eval(self.m)
+        mx.eval(self.m, self._squared_lengths)
 
-    def rescale(self, adapted: mx.array) -> mx.array:
+    def rescale(self, adapted: mx.array, *lengths: mx.array) -> mx.array:
         bias = self.linear.get("bias", 0)
-        return (adapted - bias) * self._gains() + bias
+        return (adapted - bias) * self._gains(*lengths) + bias
 
-    def merged_weight(self) -> mx.array:
-        return super().merged_weight() * self._gains()[:, None]
+    def merged_weight(self, rows: slice, after: Any = ()) -> mx.array:
+        return super().merged_weight(rows, after) * self._gains(self.m)[rows, None]
 
-    def _gains(self) -> mx.array:
+    def _gains(self, lengths: mx.array) -> mx.array:
         # Expanding the square gives the lengths from rank-sized products, without a merged matrix.
         a, b = mx.stop_gradient(self.lora_a), self.scale * mx.stop_gradient(self.lora_b)
         through_base = self.linear(a.T) - self.linear.get("bias", 0)
         squared = self._squared_lengths + (b * (2 * through_base + a.T @ a @ b)).sum(axis=0)
-        return self.m * mx.rsqrt(mx.maximum(squared, 1e-24))
+        return lengths * mx.rsqrt(mx.maximum(squared, 1e-24))
 
 
 class Adapter:
@@ -120,10 +130,15 @@ class Adapter:
     kernels and not a few for each of hundreds of matrices.
     """
 
-    def __init__(self, model: nn.Module, spec: LoraSpec) -> None:
+    def __init__(self, model: nn.Module, spec: LoraSpec, weights: Weights) -> None:
         self.spec = spec
         modules, kind = dict(model.named_modules()), DoraLinear if spec.dora else LoraLinear
-        self.layers = {name: kind(modules[name], spec) for name in spec.targets}
+        self.layers = {
+            name: weights.run([modules[name]] if spec.dora else [], partial(kind, modules[name], spec))
+            for name in spec.targets
+        }
+        for name in spec.whole:
+            weights.pin(modules[name.rpartition(".")[0]])
         model.update_modules(tree_unflatten(list(self.layers.items())))
         names = [*(f"{name}.{matrix}" for name in self.layers for matrix in kind.matrices), *spec.whole]
         owners, parameters = modules | self.layers, dict(tree_flatten(model.parameters()))
@@ -183,9 +198,13 @@ class Adapter:
         finally:
             self.install(previous)
 
+    def assign(self, matrices: dict[str, mx.array]) -> None:
+        for name, matrix in matrices.items():
+            owner, key = self._places[name]
+            owner[key] = matrix
+
     def bind(self, matrices: dict[str, mx.array], dropout_key: mx.array | None) -> None:
-        for name, (owner, key) in self._places.items():
-            owner[key] = matrices[name]
+        self.assign(matrices)
         keys = None
         if dropout_key is not None and self.spec.dropout > 0:
             keys = mx.random.split(dropout_key, len(self.layers))

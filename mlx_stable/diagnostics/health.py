@@ -57,7 +57,7 @@ def _blas() -> dict[str, Any]:
 
 def _headroom(options: Options) -> list[dict[str, Any]]:
     """The largest value that each layer's blocks would hold in half precision, measured in float32."""
-    inference = InferenceModel(replace(options, dtype="float32"), cast=False)
+    inference = InferenceModel(replace(options, dtype="float32"), cast=False, resident=False)
     model = inference.model
     with tracing(model) as trace, progress.phase("Measuring the headroom"):
         mx.eval(

@@ -10,9 +10,9 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_stable import progress
-from mlx_stable.adapters.lora import dense_weight
-from mlx_stable.models import ops
+from mlx_stable.models import attention, cpu_products
 from mlx_stable.models.decoder import Attention
+from mlx_stable.models.masks import Mask
 from mlx_stable.models.precision import DTYPES
 from mlx_stable.training.objectives.log_probs import chunked_log_probs
 
@@ -80,12 +80,14 @@ def _log_softmax(x: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
-def _attention(name: str, x: np.ndarray, mask: ops.Mask, visible: np.ndarray, rows: int = _TOKENS) -> Case:
+def _attention(name: str, x: np.ndarray, mask: Mask, visible: np.ndarray, rows: int = _TOKENS) -> Case:
     def reference(x: np.ndarray) -> np.ndarray:
         scores = np.where(visible, x[0] @ x[1].swapaxes(-1, -2) / np.sqrt(_WIDTH), -np.inf)
         return (np.exp(_log_softmax(scores)) @ x[2]).swapaxes(1, 2).reshape(1, _TOKENS, -1)[:, :rows]
 
-    return Case(f"attention ({name})", x, lambda x: ops.attend(x[0], x[1], x[2], mask)[:, :rows], reference)
+    return Case(
+        f"attention ({name})", x, lambda x: attention.attend(x[0], x[1], x[2], mask)[:, :rows], reference
+    )
 
 
 def _cases(dtype: mx.Dtype) -> Iterator[Case]:
@@ -133,5 +135,6 @@ def _cases(dtype: mx.Dtype) -> Iterator[Case]:
 
 
 def _product(name: str, x: np.ndarray, layer: nn.Module) -> Case:
-    matrix = _wide(dense_weight(layer))
+    matrix = _wide(cpu_products.dense_weight(layer))
+    cpu_products.route(layer)
     return Case(name, x, layer, lambda x: x @ matrix.T)

@@ -9,17 +9,15 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice, repeat
 from pathlib import Path
 
-import mlx.core as mx
 import numpy as np
 
 from mlx_stable import progress
-from mlx_stable.diagnostics import device
-from mlx_stable.processing.batch import Batch, collate
+from mlx_stable.diagnostics import device, flops
+from mlx_stable.processing.batch import Batch
 from mlx_stable.processing.feature_cache import FeatureCache, StoredFeatures
 from mlx_stable.processing.features import FeatureSource
 from mlx_stable.processing.sampler import Sampler
 from mlx_stable.processing.stopwatch import DATA_STAGES
-from mlx_stable.training.memory.cost import StepCost
 from mlx_stable.training.trainer import Trainer
 from mlx_stable.training.update import Update
 
@@ -95,10 +93,10 @@ def measure(trainer: Trainer, same_batch: bool) -> Timings:
             if cache:
                 cache.warm = True
                 cached = stream()
-    model, cost = trainer.model, StepCost.of_worst_rows(trainer.objective, trainer.adapter, trainer.data)
+    model = trainer.model
     towers = [model.tower_work(placed.plan) for b in resident.kept for row in b.rows for placed in row.images]
-    image_flops = np.mean([cost.tower_flops(tower) for tower in towers if tower] or [0])
-    step_flops = sum(batch_flops(cost, batch) for batch in resident.kept)
+    image_flops = np.mean([flops.tower_flops(model, tower) for tower in towers if tower] or [0])
+    step_flops = sum(flops.step_flops(model, trainer.adapter, batch) for batch in resident.kept)
     return Timings(replayed, first_epoch, cached, step_flops, float(image_flops), gpu_samples)
 
 
@@ -142,11 +140,3 @@ def _time(
             phase.stages[name] += seconds / (repeats * steps)
     phase.images_encoded = (features.encoded - encoded) / (repeats * steps)
     return phase
-
-
-def batch_flops(cost: StepCost, batch: Batch) -> float:
-    inputs = collate(cost.model, batch)
-    rows, length = inputs["sources"].shape
-    computed = inputs["cells"].size if "cells" in inputs else rows * length
-    images = sum(len(row.images) for row in batch.sequences)
-    return cost.step_flops(computed, (rows, length), int(mx.sum(inputs["target_weights"])), images)

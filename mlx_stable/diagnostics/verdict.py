@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
 from mlx_stable import blas, console
@@ -41,7 +40,7 @@ def judge(trainer: Trainer, timings: Timings) -> dict[str, Any]:
     flops = timings.step_flops + timings.image_flops * float(
         mixed(cold.images_encoded, cached.images_encoded)
     )
-    peak_memory = mx.get_peak_memory()
+    peak_memory = trainer.memory.peak_so_far()
     phases = {"first_epoch": cold} | ({"cached_epochs": timings.cached} if timings.cached else {})
     return {
         "verdict": "data" if is_data_bound else "compute",
@@ -59,7 +58,7 @@ def judge(trainer: Trainer, timings: Timings) -> dict[str, Any]:
         "peak_flops": device.matmul_peak(trainer.model.precision.compute_dtype),
         "system_gpu_share": float(np.mean(timings.gpu_samples)) if timings.gpu_samples else None,
         "peak_memory_bytes": peak_memory,
-        "planned_memory_bytes": trainer.plan.estimated_bytes,
+        "planned_memory_bytes": trainer.memory.planned_bytes,
         "steps": trainer.total_steps,
         "projected_seconds": float(seconds.mean()) * trainer.total_steps,
         "advice": _advice(trainer, slowest),
@@ -126,8 +125,12 @@ def _advice(trainer: Trainer, slowest: str) -> str:
             "Pass --group-by-image, so that rows which share an image compute it once.",
         ),
         (
-            trainer.plan.gradient_checkpointing,
-            "Lower --batch-size until it fits without --gradient-checkpointing.",
+            options.gradient_checkpointing,
+            "Leave out --gradient-checkpointing, so that the plan may do without.",
+        ),
+        (
+            trainer.memory.plan.relative_time > 1.2,
+            "Memory is short: close other programs, or shorten the rows.",
         ),
         (
             not options.lora_layers,

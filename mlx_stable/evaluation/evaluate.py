@@ -16,7 +16,9 @@ from mlx_stable.processing.validate import ValidatedData, validate
 from mlx_stable.training import host
 from mlx_stable.training.callbacks import Log
 from mlx_stable.training.distributed import ProcessGroup
-from mlx_stable.training.memory.plan import require_room_for_weights
+from mlx_stable.training.memory.budget import require_room_for_weights
+from mlx_stable.training.memory.manager import MemoryManager
+from mlx_stable.training.memory.planner import Planner
 from mlx_stable.training.objectives import objective_class
 from mlx_stable.training.scorer import Scorer
 from mlx_stable.training.stability.preflight import promote_inexact_blocks
@@ -41,7 +43,7 @@ def score_model(options: Options) -> Evaluation:
     data = validate(options, folder, date.today(), "score", kind.supervision)
     data.require_usable(options.skip_bad_rows)
     require_room_for_weights(options, folder)
-    inference, split = InferenceModel(options, folder), data.splits["train"]
+    inference, split = InferenceModel(options, folder, resident=False), data.splits["train"]
     model, adapter, loader = (
         inference.model,
         inference.adapter,
@@ -50,11 +52,16 @@ def score_model(options: Options) -> Evaluation:
     sides = {"base": adapter.identity_weights, "adapter": adapter.installed} if adapter else {"base": None}
     objective = kind(options, model, adapter)
     objective.reference_weights = sides["base"]
-    scorer, rows = Scorer(objective, loader, group, options.batch_size), split.stats.by_length()
+    planner = Planner.measure(options, objective, None, loader, data, group)
+    memory = MemoryManager(planner, planner.choose(), Log())
+    if memory.plan.relative_time > 1:
+        console.note(memory.plan.describe())
+    scorer, rows = Scorer(objective, loader, group, memory), split.stats.by_length()
     answered = [index for index in rows if split.examples[index].has_answer]
     result = Evaluation(data, len(answered), {}, {})
-    with host.staying_awake(), host.limiting_buffers():
-        promote_inexact_blocks(objective, loader, group, rows[:1], Log())
+    with host.staying_awake(), memory.in_force():
+        promote_inexact_blocks(objective, loader, group, rows[:1], memory.log)
+        memory.encode_first([(loader, rows)])
         for side, weights in sides.items():
             if adapter and weights is not None:
                 adapter.install(weights)

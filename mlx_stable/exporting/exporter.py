@@ -40,7 +40,7 @@ def export(options: Options, destination: Path) -> dict[str, Any]:
     if options.format == "peft" and options.merged_precision != "auto":
         raise InputError("--merged-precision does not apply to --format peft. Leave it out.")
     options = replace(options, dtype="float32")
-    inference = InferenceModel(options, folder, cast=False)
+    inference = InferenceModel(options, folder, cast=False, resident=False)
     model, adapter = inference.model, inference.require_adapter()
     if trial := trial_rows.choose(options, inference, saved):
         (rows, judged_on), recipe = trial, inference.tokenizer.recipe
@@ -73,7 +73,7 @@ def export(options: Options, destination: Path) -> dict[str, Any]:
                 write = merge.write_for_mlx if options.format == "merged" else merge.write_for_transformers
                 write(staged, folder, model, precision)
                 exported = replace(options, model_path=staged, adapter_path=None, quantize=None)
-            errors = np.abs(logits_of(InferenceModel(exported, cast=False).model) - expected)
+            errors = np.abs(logits_of(InferenceModel(exported, cast=False, resident=False).model) - expected)
             if not np.isfinite(errors).all():
                 raise InputError(
                     f"In {precision} the export gives non-finite logits. Pass --merged-precision float32."

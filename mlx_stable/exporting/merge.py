@@ -1,24 +1,24 @@
-"""Writes a model with its adapter merged in, one shard at a time."""
+"""Writes a model with its adapter merged in, a module at a time."""
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
 
-from mlx_stable import progress, storage
-from mlx_stable.adapters.lora import Adapter, LoraLinear, dense_weight
+from mlx_stable import storage
+from mlx_stable.adapters.lora import Adapter, LoraLinear
+from mlx_stable.exporting.shards import Source, write_shards
 from mlx_stable.models import names
 from mlx_stable.models.base import Config, Model
+from mlx_stable.models.cpu_products import dense_weight, row_blocks
 from mlx_stable.models.folder import ModelFolder
-from mlx_stable.models.loading import read_tensors
-from mlx_stable.models.precision import DTYPES
+from mlx_stable.models.precision import DTYPES, is_matrix
+from mlx_stable.models.tensor_files import TensorFiles
+from mlx_stable.models.weights import Arrays
 
-Tensors = Iterator[tuple[str, mx.array]]
-
-_SHARD_BYTES = 4 * 10**9
 _COMPANIONS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -38,20 +38,19 @@ def write_for_mlx(target: Path, folder: ModelFolder, model: Model, precision: st
     dtype_name = stored_dtype(model) if precision == "quantized" else precision
     quantization: Config = {}
 
-    def tensors() -> Tensors:
-        for name, module in _modules(model):
-            base = module.linear if isinstance(module, LoraLinear) else module
-            own = _own_arrays(base)
-            if "scales" in base and (base is module or precision == "quantized"):
-                quantization[name] = {"group_size": base.group_size, "bits": base.bits, "mode": base.mode}
-            if base is not module:
-                own = {key: own[key] for key in own.keys() & {"bias"}} | {"weight": module.merged_weight()}
-                if name in quantization:
-                    packed = mx.quantize(own["weight"].astype(DTYPES[dtype_name]), **quantization[name])
-                    own |= dict(zip(("weight", "scales", "biases"), packed, strict=False))
-            yield from ((_join(name, key), _cast(key, value, dtype_name)) for key, value in own.items())
+    def tensors(name: str, module: nn.Module) -> Arrays:
+        base = _base(module)
+        own = _own_arrays(base)
+        if "scales" in base and (base is module or precision == "quantized"):
+            quantization[name] = {"group_size": base.group_size, "bits": base.bits, "mode": base.mode}
+        if base is not module:
+            own = {key: own[key] for key in own.keys() & {"bias"}} | {"weight": _dense(module, dtype_name)}
+            if name in quantization:
+                packed = mx.quantize(own["weight"], **quantization[name])
+                own |= zip(("weight", "scales", "biases"), packed, strict=False)
+        return {_join(name, key): _cast(key, value, dtype_name) for key, value in own.items()}
 
-    _write_shards(target, tensors(), "mlx")
+    _write(target, model, tensors, "mlx")
     config = _unquantized(
         model.export_config(storage.read_json_object(folder.path / "config.json")), dtype_name
     )
@@ -65,26 +64,26 @@ def write_for_mlx(target: Path, folder: ModelFolder, model: Model, precision: st
 def write_for_transformers(target: Path, folder: ModelFolder, model: Model, dtype_name: str) -> None:
     """Under the checkpoint's own names if transformers saved it, since converters know those best."""
     family = folder.family
-    original = {names.to_mlx(family, name): name for name in read_tensors(folder)}
+    original = {names.to_mlx(family, name): name for name in TensorFiles(folder.weight_files).files}
     is_converted = all(ours == theirs for ours, theirs in original.items())
 
-    def tensors() -> Tensors:
-        for name, module in _modules(model):
-            if name == model.head_path and model.text["tie_word_embeddings"]:
-                continue
-            base = module.linear if isinstance(module, LoraLinear) else module
-            own = {key: value for key, value in _own_arrays(base).items() if key not in ("scales", "biases")}
-            if base is not module or "scales" in base:
-                own["weight"] = dense_weight(base) if base is module else module.merged_weight()
-            if isinstance(module, _CONVOLUTIONS):
-                own["weight"] = mx.contiguous(mx.moveaxis(own["weight"], -1, 1))
-            for key, value in own.items():
-                ours = _join(name, key)
-                value = value - offset if (offset := family.weight_offset(ours)) else value
-                theirs = names.to_transformers(family, ours) if is_converted else original.get(ours)
-                yield theirs or names.to_transformers(family, ours), _cast(key, value, dtype_name)
+    def tensors(name: str, module: nn.Module) -> Arrays:
+        if name == model.head_path and model.text["tie_word_embeddings"]:
+            return {}
+        base, result = _base(module), {}
+        own = {key: value for key, value in _own_arrays(base).items() if key not in ("scales", "biases")}
+        if base is not module or "scales" in base:
+            own["weight"] = _dense(module, dtype_name)
+        if isinstance(module, _CONVOLUTIONS):
+            own["weight"] = mx.moveaxis(own["weight"], -1, 1)
+        for key, value in own.items():
+            ours = _join(name, key)
+            value = value - offset if (offset := family.weight_offset(ours)) else value
+            theirs = names.to_transformers(family, ours) if is_converted else original.get(ours)
+            result[theirs or names.to_transformers(family, ours)] = _cast(key, value, dtype_name)
+        return result
 
-    _write_shards(target, tensors(), "pt")
+    _write(target, model, tensors, "pt")
     config = _unquantized(storage.read_json_object(folder.path / "config.json"), dtype_name)
     config["model_type"] = family.transformers_type or config["model_type"]
     for part in (config, config.get("text_config") or {}):
@@ -92,16 +91,33 @@ def write_for_transformers(target: Path, folder: ModelFolder, model: Model, dtyp
     _finish(target, folder, config)
 
 
-def _modules(model: Model) -> Iterator[tuple[str, nn.Module]]:
+def _write(target: Path, model: Model, tensors: Callable[[str, nn.Module], Arrays], kind: str) -> None:
     """An adapted layer stands for the one that it wraps."""
-    named = model.module.named_modules()
+    named = sorted(model.module.named_modules(), key=lambda pair: pair[0])
     wrapped = {id(module.linear) for _, module in named if isinstance(module, LoraLinear)}
-    own = sorted((pair for pair in named if id(pair[1]) not in wrapped), key=lambda pair: pair[0])
-    return progress.track(own, "Merging")
+    sources: list[Source] = [
+        ([_base(module)] if is_matrix(_base(module)) else [], partial(tensors, name, module))
+        for name, module in named
+        if id(module) not in wrapped
+    ]
+    write_shards(target, sources, model.weights, kind)
+
+
+def _base(module: nn.Module) -> nn.Module:
+    return module.linear if isinstance(module, LoraLinear) else module
+
+
+def _dense(module: nn.Module, dtype_name: str) -> mx.array:
+    """The whole matrix with any adapter merged in. Only a block of it is ever in float32."""
+    block = module.merged_weight if isinstance(module, LoraLinear) else partial(dense_weight, module)
+    pieces: list[mx.array] = []
+    for rows in row_blocks(_base(module)):
+        pieces.append(block(rows, pieces[-1:]).astype(DTYPES[dtype_name]))
+    return mx.concatenate(pieces)
 
 
 def _own_arrays(module: nn.Module) -> dict[str, mx.array]:
-    return {key: value for key, value in tree_flatten(module.parameters()) if "." not in key}
+    return {key: value for key, value in module.items() if isinstance(value, mx.array) and key[0] != "_"}
 
 
 def _join(module: str, key: str) -> str:
@@ -117,40 +133,6 @@ def _cast(key: str, value: mx.array, dtype_name: str) -> mx.array:
 def _unquantized(config: Config, dtype_name: str) -> Config:
     kept = {key: value for key, value in config.items() if key not in ("quantization", "quantization_config")}
     return kept | {"dtype": dtype_name} | ({"torch_dtype": dtype_name} if "torch_dtype" in kept else {})
-
-
-def _write_shards(target: Path, tensors: Iterable[tuple[str, mx.array]], kind: str) -> None:
-    shards: list[list[str]] = []
-    pending: dict[str, mx.array] = {}
-    total = 0
-
-    def flush() -> None:
-        try:
-            mx.save_safetensors(str(target / f"{len(shards)}.safetensors"), pending, {"format": kind})
-        except RuntimeError as error:
-            raise OSError(str(error)) from error
-        shards.append(list(pending))
-        pending.clear()
-
-    for name, tensor in tensors:
-        if pending and sum(held.nbytes for held in pending.values()) + tensor.nbytes > _SHARD_BYTES:
-            flush()
-        mx.eval(tensor)
-        pending[name], total = tensor, total + tensor.nbytes
-    flush()
-    index: dict[str, str] = {}
-    for number, members in enumerate(shards):
-        name = (
-            f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
-            if len(shards) > 1
-            else "model.safetensors"
-        )
-        (target / f"{number}.safetensors").rename(target / name)
-        index |= dict.fromkeys(members, name)
-    if len(shards) > 1:
-        storage.write_json(
-            target / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": index}
-        )
 
 
 def _finish(target: Path, folder: ModelFolder, config: Config) -> None:

@@ -1,6 +1,7 @@
 """A model that is ready to run: its weights, adapter, tokenizer and image settings. It knows no data set."""
 
 import os
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -32,13 +33,14 @@ class InferenceModel:
         folder: ModelFolder | None = None,
         today: date | None = None,
         cast: bool = True,
+        resident: bool = True,
     ) -> None:
         """`today` is the date for chat templates that print one."""
         self._options, self._today = options, today or date.today()
         self.folder = folder or ModelFolder.from_options(options)
         saved = SavedAdapter.open(options.adapter_path) if options.adapter_path else None
         self.model = load_weights(
-            self.folder, options.dtype, (saved and saved.quantization) or options.quantize, cast
+            self.folder, options.dtype, (saved and saved.quantization) or options.quantize, cast, resident
         )
         self.adapter: Adapter | None = saved.attach(self.model) if saved else None
         self.stopwatch = Stopwatch()
@@ -46,9 +48,18 @@ class InferenceModel:
     def require_adapter(self) -> Adapter:
         """The adapter that was loaded, or else a new one."""
         if self.adapter is None:
-            self.adapter = Adapter(self.model.module, targets.choose(self.model, self._options))
+            self.adapter = Adapter(
+                self.model.module, targets.choose(self.model, self._options), self.model.weights
+            )
             self.adapter.install(self.adapter.initial_weights(self._options.seed))
         return self.adapter
+
+    def limit_images(self, tokens: int) -> Options:
+        """Returns the options as they are from now on."""
+        self._options = replace(self._options, max_image_tokens=tokens)
+        self.features.recipe = self.folder.image_recipe(self._options)
+        vars(self).pop("tokenizer", None)
+        return self._options
 
     @cached_property
     def tokenizer(self) -> RowTokenizer:

@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,11 +13,12 @@ import numpy as np
 from mlx.nn.utils import checkpoint
 
 from mlx_stable.errors import InputError
-from mlx_stable.models import decoder, masks, ops, rotary
+from mlx_stable.models import cpu_products, decoder, masks, ops, rotary
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe
 from mlx_stable.models.layout import TokenLayout, select
-from mlx_stable.models.precision import Precision
+from mlx_stable.models.precision import Precision, is_matrix
+from mlx_stable.models.weights import Weights
 
 Config = dict[str, Any]
 Implemented = dict[str, tuple[Any, Any]]
@@ -83,6 +84,7 @@ class Model:
         self.precision = Precision(module, dtype_name)
         self.vocabulary_size: int = self.text["vocab_size"]
         self.quantized_at_load: dict[str, Config] = {}
+        self.weights = Weights()
         self.batches_rows = True
         """Cleared if `verify_forward` finds the model wrong on a padded batch."""
         self._ropes: dict[str, nn.Module] = {}
@@ -155,7 +157,27 @@ class Model:
     @property
     def head(self) -> nn.Module | None:
         """The output layer that `project` runs. None if that is the embedding itself."""
-        return self.find(self.head_path)
+        return None if self.text.get("tie_word_embeddings") else self.find(self.head_path)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        """The decoder's layers, if we can run them one at a time."""
+        return self.decoder.layers
+
+    @cached_property
+    def input_modules(self) -> list[nn.Module]:
+        """What runs before the first layer: the embedding, and anything like it."""
+        own = (part for part in self.decoder.values() if isinstance(part, nn.Module) and is_matrix(part))
+        return [part for part in own if part is not self.find(self.head_path)]
+
+    @property
+    def output_modules(self) -> list[nn.Module]:
+        return [self.head or self.embedding]
+
+    @cached_property
+    def visual_modules(self) -> list[nn.Module]:
+        paths = [path for path in self.projector_paths if not path.startswith(f"{self.tower_path}.")]
+        return [self.find(path) for path in (self.tower_path, *paths)] if self.recipe else []
 
     def export_config(self, saved: Config) -> Config:
         """The config.json under which mlx-vlm or mlx-lm loads this tree. `saved` is the checkpoint's own."""
@@ -168,17 +190,29 @@ class Model:
 
     def untie_head(self) -> None:
         """Give the head weights of its own, as PEFT does when an adapter changes it or the embedding."""
-        if self.text.get("tie_word_embeddings") and self.head is None:
+        if self.text.get("tie_word_embeddings") and self.find(self.head_path) is None:
             table, (parent, _, name) = self.embedding, self.head_path.rpartition(".")
             head = nn.Linear(self.text["hidden_size"], len(table.weight), bias=False)
             if "scales" in table:
                 head = head.to_quantized(table.group_size, table.bits, table.mode)
-            head.update(table.parameters())
+            head.update(self.weights.run([table], table.parameters))
+            cpu_products.route(head)
             (self.find(parent) if parent else self.module)[name] = head.freeze()
         self.config["tie_word_embeddings"] = self.text["tie_word_embeddings"] = False
 
     def is_visual(self, name: str) -> bool:
         return f"{name}.".startswith(tuple(f"{path}." for path in (self.tower_path, *self.projector_paths)))
+
+    def image_features(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
+        """`encode_image`, with each block's weights read for it if the tower is not resident."""
+        with self.precision.wrapping(lambda module, block, x: self.weights.run([module], partial(block, x))):
+            return self.weights.run(self.position_tables, partial(self.encode_image, tiles, plan))
+
+    @cached_property
+    def position_tables(self) -> list[nn.Module]:
+        """The only matrices of a tower that lie outside its blocks."""
+        parts = (part for module in self.visual_modules for part in module.modules())
+        return [part for part in parts if isinstance(part, nn.Embedding | nn.QuantizedEmbedding)]
 
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
         """Implemented for the decoder, from normalised tiles of shape (tiles, height, width, 3)."""
@@ -212,7 +246,9 @@ class Model:
     def prepare(self, rows: list[EncodedSequence], sources: np.ndarray, cells: np.ndarray | None) -> Inputs:
         """The decoder's inputs, laid out as `TokenLayout` describes."""
         token_ids = pad_rows([row.token_ids for row in rows], sources.shape[1])
-        inputs = self.embed(rows, token_ids) | {"sources": mx.array(sources)}
+        inputs = self.weights.run(self.input_modules, partial(self.embed, rows, token_ids)) | {
+            "sources": mx.array(sources)
+        }
         if cells is not None:
             inputs["cells"] = mx.array(cells)
         if any(row.features for row in rows):
@@ -227,9 +263,6 @@ class Model:
 
     def window(self, index: int) -> int | None:
         return self.text["sliding_window"] if self.text["layer_types"][index] == "sliding_attention" else None
-
-    def needs_array_masks(self, tokens: int) -> bool:
-        return any((self.window(index) or tokens) < tokens for index in range(len(self.text["layer_types"])))
 
     def attention(self, index: int, context: Context) -> Attention:
         kind, parameters = self.text["layer_types"][index], self.text["rope_parameters"]
@@ -258,31 +291,46 @@ class Model:
 
         With `gradient_checkpointing`, the backward pass runs each layer again, and keeps only its input.
         """
-        layout = layout or TokenLayout(inputs["sources"], inputs.get("cells"), inputs.get("leaders"))
-        hidden, layers = layout.collect(inputs["embeddings"]), self.decoder.layers
-        shared = Context(self.precision, layout, inputs, {}, None)
-        states = self.initial_states(hidden, shared)
-
-        def run(index: int, hidden: mx.array, states: Inputs) -> tuple[mx.array, Inputs]:
-            context = replace(shared, states=dict(states), only=only if index == len(layers) - 1 else None)
-            hidden = self.layer(index, layers[index], hidden, context)
-            return hidden, {name: value for name, value in context.states.items() if name not in states}
-
+        hidden, context = self.enter_layers(inputs, layout)
+        states, layers = context.states, self.layers
         for index, layer in enumerate(layers):
-            function = (
-                checkpoint(layer, partial(run, index)) if gradient_checkpointing else partial(run, index)
+            run = partial(self.run_layer, index, context, only)
+            run = checkpoint(layer, run) if gradient_checkpointing else run
+            hidden, added = self.weights.run(
+                [layer], partial(run, hidden, states), layers[index + 1 : index + 2]
             )
-            hidden, added = function(hidden, states)
             states = states | added
         return self.decoder.norm(hidden)
 
+    def enter_layers(self, inputs: Inputs, layout: TokenLayout | None = None) -> tuple[mx.array, Context]:
+        """The residual stream and the context that the first layer gets."""
+        layout = layout or TokenLayout(inputs["sources"], inputs.get("cells"), inputs.get("leaders"))
+        hidden, context = (
+            layout.collect(inputs["embeddings"]),
+            Context(self.precision, layout, inputs, {}, None),
+        )
+        projections = [
+            module for module in self.input_modules if isinstance(module, nn.Linear | nn.QuantizedLinear)
+        ]
+        return hidden, replace(
+            context, states=self.weights.run(projections, partial(self.initial_states, hidden, context))
+        )
+
+    def run_layer(
+        self, index: int, context: Context, only: mx.array | None, hidden: mx.array, states: Inputs
+    ) -> tuple[mx.array, Inputs]:
+        """The layer's output, and the states that it adds for later layers. `only` applies to the last."""
+        context = replace(context, states=dict(states), only=only if index == len(self.layers) - 1 else None)
+        hidden = self.layer(index, self.layers[index], hidden, context)
+        return hidden, {name: value for name, value in context.states.items() if name not in states}
+
     def project(self, hidden: mx.array) -> mx.array:
         """Float32 logits."""
-        if (head := self.head) is None:
-            logits = self.precision.run(self.embedding, self.embedding.as_linear, hidden)
-        else:
-            logits = self.precision.run(head, head, hidden)
-        return ops.soft_cap(logits, self.text.get("final_logit_softcapping"))
+        module = self.find(self.head_path) or self.embedding
+        run = partial(self.precision.run, module, self.head or self.embedding.as_linear, hidden)
+        return ops.soft_cap(
+            self.weights.run(self.output_modules, run), self.text.get("final_logit_softcapping")
+        )
 
     def logits(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
         """Logits for a transformers processor's output."""

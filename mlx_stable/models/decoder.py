@@ -6,8 +6,9 @@ from functools import partial
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_stable.models import ops
+from mlx_stable.models import attention, ops
 from mlx_stable.models.layout import TokenLayout, select
+from mlx_stable.models.masks import Mask
 from mlx_stable.models.precision import Block, Precision
 
 Inputs = dict[str, mx.array]
@@ -33,7 +34,7 @@ class Attention:
 
     head_width: int
     rotate: Block | None
-    mask: ops.Mask
+    mask: Mask
     scale: float | None = None
     cap: float | None = None
 
@@ -45,7 +46,7 @@ class Attention:
 
     def mix(self, queries: mx.array, keys: mx.array, values: mx.array, context: Context) -> mx.array:
         """The attended values, as a token list."""
-        attend = partial(ops.attend, scale=self.scale, cap=self.cap)
+        attend = partial(attention.attend, scale=self.scale, cap=self.cap)
         grid = context.layout.attend(attend, queries, keys, values, self.mask)
         return context.layout.collect(grid, context.only)
 
@@ -62,7 +63,9 @@ class Attention:
 
 
 def gated_mlp(precision: Precision, mlp: nn.Module, activation: Block, x: mx.array) -> mx.array:
-    return precision.run(mlp, lambda x: mlp.down_proj(activation(mlp.gate_proj(x)) * mlp.up_proj(x)), x)
+    return precision.run(
+        mlp, lambda x: mlp.down_proj(ops.activate(activation, mlp.gate_proj(x), mlp.up_proj(x))), x
+    )
 
 
 def finish_layer(

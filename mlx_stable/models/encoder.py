@@ -6,7 +6,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_stable.models import ops
+from mlx_stable.models.attention import attend
 from mlx_stable.models.decoder import Attention
+from mlx_stable.models.masks import Mask
 from mlx_stable.models.precision import Precision
 
 
@@ -20,7 +22,7 @@ def attention(precision: Precision, module: nn.Module, style: Attention, x: mx.a
         else:
             queries, keys, values = module.q_proj(x), module.k_proj(x), module.v_proj(x)
         values = ops.split_heads(values, style.head_width)
-        return output(ops.attend(style.heads(queries), style.heads(keys), values, style.mask))
+        return output(attend(style.heads(queries), style.heads(keys), values, style.mask))
 
     return precision.run(module, block, x)
 
@@ -33,7 +35,7 @@ def mlp(
     names: tuple[str, str] = ("fc1", "fc2"),
 ) -> mx.array:
     first, second = (module[name] for name in names)
-    return precision.run(module, lambda x: second(ops.ACTIVATIONS[activation](first(x))), x)
+    return precision.run(module, lambda x: second(ops.activate(ops.ACTIVATIONS[activation], first(x))), x)
 
 
 def embed_patches(precision: Precision, convolution: nn.Module, tiles: mx.array) -> mx.array:
@@ -45,7 +47,7 @@ def clip_layers(
     layers: list[nn.Module],
     vision: dict[str, Any],
     hidden: mx.array,
-    mask: ops.Mask = None,
+    mask: Mask = None,
 ) -> mx.array:
     """The layers of a CLIP or SigLIP tower."""
     style = Attention(vision["hidden_size"] // vision["num_attention_heads"], None, mask)

@@ -48,7 +48,13 @@ def blaming_mlx_vlm(action: str) -> Iterator[None]:
 
 class FallbackModel(Model):
     packs_tokens = False
-    unsupported = ("--gradient-checkpointing", "--compile on", "--format peft", "--format transformers")
+    unsupported = (
+        "--gradient-checkpointing",
+        "--compile on",
+        "--max-image-tokens",
+        "--format peft",
+        "--format transformers",
+    )
 
     @classmethod
     def load_whole(cls, path: Path, config: Config, trust_remote_code: bool) -> nn.Module:
@@ -98,6 +104,14 @@ class FallbackModel(Model):
     def head(self) -> None:
         """The model's own forward pass runs it."""
 
+    @property
+    def layers(self) -> list[nn.Module]:
+        return []
+
+    @property
+    def input_modules(self) -> list[nn.Module]:
+        return []
+
     def untie_head(self) -> None:
         """The model's own forward pass decides what is tied."""
 
@@ -118,9 +132,6 @@ class FallbackModel(Model):
 
     def is_visual(self, name: str) -> bool:
         return not name.startswith(self._language_path)
-
-    def needs_array_masks(self, tokens: int) -> bool:
-        return True
 
     def read_processor_output(
         self, rows: list[EncodedSequence], arrays: dict[str, np.ndarray], real: np.ndarray

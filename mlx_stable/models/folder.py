@@ -127,9 +127,7 @@ class ModelFolder:
                 "Copy preprocessor_config.json from the base model."
             )
         try:
-            recipe = self.family.recipe(
-                settings, self.config, not options.no_image_splitting, options.max_image_size
-            )
+            recipe = self.family.recipe(settings, self.config, options)
             recipe.run_length(recipe.plan((100, 100)))
         except InputError:
             raise

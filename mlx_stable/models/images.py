@@ -1,12 +1,15 @@
 """How a family wants its images: a description that the pipeline carries out without knowing the family."""
 
+import copy
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from PIL.Image import Resampling
 
 from mlx_stable.errors import InputError
+from mlx_stable.options import ProcessingOptions
 
 CLIP_COLOURS = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
@@ -50,16 +53,20 @@ class ImageRecipe(ABC):
     unimplemented: ClassVar[tuple[str, ...]] = ()
     """Settings that must be off."""
 
-    def __init__(
-        self, settings: dict[str, Any], model: dict[str, Any], splitting: bool, max_size: int | None
-    ) -> None:
+    def __init__(self, settings: dict[str, Any], model: dict[str, Any], options: ProcessingOptions) -> None:
         """`settings` are the processor's, and `model` is the config."""
         shared = {"image_mean": 0.5, "image_std": 0.5, "rescale_factor": 1 / 255}
         settings = shared | self.defaults | {k: v for k, v in settings.items() if v is not None}
         self.settings: dict[str, Any] = settings
         if enabled := [name for name in self.unimplemented if settings.get(name)]:
             raise InputError(f"The model's processor sets {enabled[0]}, which is not implemented.")
-        self.model, self.splitting, self.max_size = model, splitting, max_size
+        self.model, self.splitting, self.max_size = (
+            model,
+            not options.no_image_splitting,
+            options.max_image_size,
+        )
+        self.max_tokens = options.max_image_tokens
+        self._limited: dict[Size, ImagePlan] = {}
         self.resample = Resampling(settings["resample"])
         if self.resample not in (Resampling.BILINEAR, Resampling.BICUBIC, Resampling.LANCZOS):
             raise InputError(
@@ -71,7 +78,39 @@ class ImageRecipe(ABC):
         self.std: Any = settings["image_std"] if normalize else 1.0
 
     @abstractmethod
-    def plan(self, size: Size) -> ImagePlan: ...
+    def unlimited_plan(self, size: Size) -> ImagePlan:
+        """What the processor does. If it has a token limit of its own, `max_tokens` lowers that here."""
+
+    def plan(self, size: Size) -> ImagePlan:
+        """Under `max_tokens`, that of the largest `max_size` which keeps to it."""
+        plan = self.unlimited_plan(size)
+        if self.max_tokens is None or self.tokens(plan) <= self.max_tokens:
+            return plan
+
+        def shrunk(longest: int) -> ImagePlan:
+            smaller = copy.copy(self)
+            smaller.max_size = longest
+            return smaller.unlimited_plan(size)
+
+        if size not in self._limited:
+            sides = range(1, max(*size, *plan.resizes[-1]) + 1)
+            plan = shrunk(max(bisect_right(sides, self.max_tokens, key=lambda n: self.tokens(shrunk(n))), 1))
+            if self.tokens(plan) > self.max_tokens:
+                raise InputError(
+                    f"This model takes at least {self.tokens(plan):,} tokens for an image. "
+                    "Raise --max-image-tokens, or leave it out."
+                )
+            self._limited[size] = plan
+        return self._limited[size]
+
+    def can_keep_to(self, tokens: int) -> bool:
+        smallest = copy.copy(self)
+        smallest.max_size, smallest.max_tokens = 1, tokens
+        return self.tokens(smallest.unlimited_plan((1, 1))) <= tokens
+
+    def tokens(self, plan: ImagePlan) -> int:
+        """Those that the image's features take, without the markers around them."""
+        return self.placeholder(plan).count(self.slot_token) * self.run_length(plan)
 
     @property
     def slot_token(self) -> str:
@@ -93,7 +132,7 @@ class ImageRecipe(ABC):
 class FixedSizeRecipe(ImageRecipe):
     """Every image is squeezed to one size."""
 
-    def plan(self, size: Size) -> ImagePlan:
+    def unlimited_plan(self, size: Size) -> ImagePlan:
         target = self.settings["size"]
         return ImagePlan.whole(self.capped(size), (target["height"], target["width"]))
 

@@ -13,8 +13,9 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_stable.models import ops
+from mlx_stable.models.masks import Mask
 
-Attend = Callable[[mx.array, mx.array, mx.array, ops.Mask], mx.array]
+Attend = Callable[[mx.array, mx.array, mx.array, Mask], mx.array]
 
 
 @dataclass
@@ -39,7 +40,7 @@ class TokenLayout:
         return flat[select(self.cells, only)]
 
     def attend(
-        self, attend: Attend, queries: mx.array, keys: mx.array, values: mx.array, mask: ops.Mask
+        self, attend: Attend, queries: mx.array, keys: mx.array, values: mx.array, mask: Mask
     ) -> mx.array:
         """A grid that is right wherever `collect` will read it."""
         if self.leaders is None or not isinstance(mask, str):
@@ -83,12 +84,9 @@ class GrowingLayout(TokenLayout):
         return select(grid[0, -self._fresh :], only)
 
     def attend(
-        self, attend: Attend, queries: mx.array, keys: mx.array, values: mx.array, mask: ops.Mask
+        self, attend: Attend, queries: mx.array, keys: mx.array, values: mx.array, mask: Mask
     ) -> mx.array:
-        fresh = slice(-self._fresh, None)
-        return attend(
-            queries[:, :, fresh], keys, values, mask[..., fresh, :] if isinstance(mask, mx.array) else mask
-        )
+        return attend(queries[:, :, -self._fresh :], keys, values, mask)
 
     def once(self, compute: Callable[[], mx.array]) -> mx.array:
         self.remembered.append(compute() if self._is_first_pass else self.remembered.popleft())

@@ -1,60 +1,95 @@
 """Builds the MLX module tree from a folder, whichever library saved it."""
 
 import copy
-from typing import Any
+from collections.abc import Callable, Container
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_stable import progress
 from mlx_stable.errors import InputError
-from mlx_stable.models import names
+from mlx_stable.models import cpu_products, names
 from mlx_stable.models.base import Config, Model
 from mlx_stable.models.folder import ModelFolder
-from mlx_stable.models.precision import DTYPES, cast_weights, resolve_dtype
+from mlx_stable.models.precision import is_matrix, resolve_dtype
+from mlx_stable.models.tensor_files import TensorFiles
+from mlx_stable.models.weights import Arrays, Leaf, Weights
 
 GROUP_SIZES = (64, 32)
 
+Source = Callable[[], tuple[mx.array, mx.array]]
+"""Gives a fresh lazy tensor as its file has it, and as the tree wants it."""
+
 
 def load_weights(
-    folder: ModelFolder, dtype: str, quantize: int | dict[str, Config] | None = None, cast: bool = True
+    folder: ModelFolder,
+    dtype: str,
+    quantize: int | dict[str, Config] | None = None,
+    cast: bool = True,
+    resident: bool = True,
 ) -> Model:
     """`quantize` is a number of bits for the decoder, or settings for each module.
 
     Without `cast`, matrices keep their stored dtype and are widened as they are used: slower, but no larger.
+    Unless they are `resident`, they stay on disk until `model.weights` is told which to keep.
     """
-    dtype_name = resolve_dtype(dtype)
-    model = open_lazily(folder, dtype_name)
+    model, sources = _open_lazily(folder, resolve_dtype(dtype))
     if quantize:
         model.quantized_at_load = (
             _decoder_quantization(model, quantize) if isinstance(quantize, int) else quantize
         )
         nn.quantize(model.module, class_predicate=lambda path, _: model.quantized_at_load.get(path, False))
-    used = [module for name, module in model.module.named_modules() if not name.startswith(model.idle_paths)]
-    cast_weights(progress.track(used, "Loading the model"), DTYPES[dtype_name] if cast else None)
-    if (head := model.head) and model.text["tie_word_embeddings"]:
-        head.update(model.embedding.parameters())  # Casting made two copies.
+    leaves = []
+    for name, module in model.module.named_modules():
+        if not (own := {key: value for key, value in module.items() if isinstance(value, mx.array)}):
+            continue
+        prefix = f"{name}." if name else ""
+        readers = {key: sources[prefix + key] for key in own if prefix + key in sources}
+        read = (
+            partial(_read, readers, model.quantized_at_load.get(name))
+            if readers
+            else partial(_read_once, own)
+        )
+        dtype_kept = mx.float32 if not is_matrix(module) else model.precision.compute_dtype if cast else None
+        is_idle = name.startswith(model.idle_paths) or (name == model.head_path and model.head is None)
+        is_pinned = not (is_idle or (readers and is_matrix(module)))
+        leaves.append(Leaf(module, read, dtype_kept, is_pinned or (resident and not is_idle), is_pinned))
+        leaves[-1].release()
+    model.weights = Weights(leaves)
     model.module.freeze()
+    cpu_products.route(model.module)
+    model.weights.load_resident([model.module])
     # Each layer's unused random start lengthens a lazy chain of keys. After many loads in one process,
     # differentiating through any later draw would overflow MLX's stack.
     mx.eval(mx.random.state)
     return model
 
 
-def open_lazily(folder: ModelFolder, dtype_name: str = "float32") -> Model:
-    """The tree with its weights as they are stored. Nothing is read until it is used."""
-    family, config = folder.family, copy.deepcopy(folder.config)
-    folder.weight_files  # noqa: B018 - downloads them
+def _read(sources: dict[str, Source], quantization: Config | None) -> tuple[list[mx.array], Arrays]:
+    pairs = {key: source() for key, source in sources.items()}
+    arrays = {key: converted for key, (_, converted) in pairs.items()}
+    if quantization:
+        arrays |= zip(
+            ("weight", "scales", "biases"), mx.quantize(arrays["weight"], **quantization), strict=False
+        )
+    return [stored for stored, _ in pairs.values()], arrays
+
+
+def _read_once(arrays: Arrays) -> tuple[list[mx.array], Arrays]:
+    """For arrays that mlx-vlm opened. They are handed over, so that no copy stays here."""
+    return [], {key: arrays.pop(key) for key in list(arrays)}
+
+
+def _open_lazily(folder: ModelFolder, dtype_name: str) -> tuple[Model, dict[str, Source]]:
+    """The tree, and where each of its arrays comes from. Nothing is read yet."""
+    family, config, paths = folder.family, copy.deepcopy(folder.config), folder.weight_files
     if (whole := family.load_whole(folder.path, config, folder.trust_remote_code)) is not None:
-        return family(whole, config, dtype_name)
-    weights, text = {}, config["text_config"]
-    for name, weight in read_tensors(folder).items():
-        renamed = names.to_mlx(family, name)
-        offset = family.weight_offset(renamed) if renamed != name else 0
-        weights[renamed] = weight.astype(mx.float32) + offset if offset else weight
+        return family(whole, config, dtype_name), {}
+    files, text = TensorFiles(paths), config["text_config"]
+    stored = {names.to_mlx(family, name): name for name in files.files}
     may_tie = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
-    tied = bool(may_tie) and f"{family.head_path}.weight" not in weights
+    tied = bool(may_tie) and f"{family.head_path}.weight" not in stored
     config["tie_word_embeddings"] = text["tie_word_embeddings"] = tied
     try:
         module = family.build(copy.deepcopy(config))
@@ -63,26 +98,36 @@ def open_lazily(folder: ModelFolder, dtype_name: str = "float32") -> Model:
     model = family(module, config, dtype_name)
     embedding, head = f"{family.decoder_path}.embed_tokens.", f"{family.head_path}."
     if model.find(family.head_path) is None:  # The tree is always tied, so a saved head is a copy.
-        weights = {
-            name: weight for name, weight in weights.items() if not (may_tie and name.startswith(head))
-        }
+        stored = {name: saved for name, saved in stored.items() if not (may_tie and name.startswith(head))}
     elif tied:
-        weights |= {
-            name.replace(embedding, head): w for name, w in weights.items() if name.startswith(embedding)
+        stored |= {
+            name.replace(embedding, head): saved
+            for name, saved in stored.items()
+            if name.startswith(embedding)
         }
-    _install(module, weights, folder)
-    return model
 
+    def source(name: str, shape: tuple[int, ...]) -> tuple[mx.array, mx.array]:
+        tensor, offset = files.take(stored[name]), family.weight_offset(name) if stored[name] != name else 0
+        return tensor, names.channels_last(tensor.astype(mx.float32) + offset if offset else tensor, shape)
 
-def read_tensors(folder: ModelFolder) -> dict[str, mx.array]:
-    tensors: dict[str, mx.array] = {}
-    for file in folder.weight_files:
-        try:
-            shard: Any = mx.load(str(file))
-        except (RuntimeError, ValueError) as error:
-            raise InputError(f"Cannot read {file} ({error}). Download it again.") from error
-        tensors |= shard
-    return tensors
+    shapes = _shapes(module, stored, folder)
+    sources: dict[str, Source] = {
+        name: partial(source, name, shapes[name]) for name in stored if name in shapes
+    }
+    faults = [f"{name} is missing" for name in shapes if name not in stored]
+    for name in stored:
+        if name in sources and (shape := sources[name]()[1].shape) != shapes[name]:
+            faults.append(f"{name} is {shape}, not {shapes[name]}")
+        elif name not in sources and not family.may_be_dropped(name):
+            faults.append(f"{name} has no place in the model")
+    if faults:
+        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise InputError(
+            f"The weights in {folder.name} do not match its config.json: {'; '.join(faults[:3])}{more}. "
+            "Download or convert the model again."
+        )
+    module.eval()
+    return model, sources
 
 
 def _decoder_quantization(model: Model, bits: int) -> dict[str, Config]:
@@ -100,7 +145,8 @@ def _decoder_quantization(model: Model, bits: int) -> dict[str, Config]:
     return settings
 
 
-def _install(module: nn.Module, weights: dict[str, mx.array], folder: ModelFolder) -> None:
+def _shapes(module: nn.Module, weights: Container[str], folder: ModelFolder) -> dict[str, tuple[int, ...]]:
+    """Of the tree's arrays, once it is quantized as the checkpoint is."""
     if quantization := folder.config.get("quantization"):
         own = {names.to_mlx(folder.family, path): value for path, value in quantization.items()}
         nn.quantize(
@@ -110,20 +156,4 @@ def _install(module: nn.Module, weights: dict[str, mx.array], folder: ModelFolde
             mode=quantization.get("mode", "affine"),
             class_predicate=lambda path, _: f"{path}.scales" in weights and own.get(path, True),
         )
-    expected = dict(tree_flatten(module.parameters()))
-    faults, placed = [f"{name} is missing" for name in expected if name not in weights], []
-    for name, weight in weights.items():
-        if name in expected:
-            placed.append((name, weight := names.channels_last(weight, expected[name].shape)))
-            if weight.shape != expected[name].shape:
-                faults.append(f"{name} is {weight.shape}, not {expected[name].shape}")
-        elif not folder.family.may_be_dropped(name):
-            faults.append(f"{name} has no place in the model")
-    if faults:
-        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise InputError(
-            f"The weights in {folder.name} do not match its config.json: {'; '.join(faults[:3])}{more}. "
-            "Download or convert the model again."
-        )
-    module.load_weights(placed)
-    module.eval()
+    return {name: value.shape for name, value in tree_flatten(module.parameters())}

@@ -1,25 +1,44 @@
-"""Attention masks. An array mask costs Metal its memory-saving backward pass, so each is a last resort."""
+"""Attention masks. Each is made a block of queries at a time, as a whole one is the length squared."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_stable.models.ops import Mask
+
+@dataclass(frozen=True)
+class LazyMask:
+    queries: int
+    rows: Callable[[slice], mx.array]
+    """The boolean mask of those queries over all the keys."""
 
 
-def causal(length: int, window: int | None = None, two_way: mx.array | None = None) -> Mask:
+Mask = LazyMask | mx.array | str | None
+"""Boolean, "causal", or None for attention in both directions. Only the last two get Metal's fused kernel."""
+
+
+def causal(
+    length: int, window: int | None = None, two_way: mx.array | None = None, past_window: bool = False
+) -> Mask:
     """`two_way` numbers the runs of tokens that also see ahead within their run, and is 0 elsewhere.
 
-    Padding is on the right, where causality already hides it from every real token.
+    With `past_window`, a run sees all of itself even where the window is shorter. Padding is on the right,
+    where causality already hides it from every real token.
     """
     if two_way is None and (window is None or window >= length):
         return "causal"
-    distance = mx.arange(length)[:, None] - mx.arange(length)
-    visible = distance >= 0 if two_way is None else (distance >= 0) | same_run(two_way)
-    return visible if window is None else visible & (distance < window)
 
+    def rows(queries: slice) -> mx.array:
+        distance = mx.arange(length)[queries, None] - mx.arange(length)
+        visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
+        if two_way is None:
+            return visible
+        own = two_way[:, None, queries, None]
+        same_run = (own == two_way[:, None, None, :]) & (own > 0)
+        return visible | (same_run if window is None or past_window else same_run & (distance < window))
 
-def same_run(two_way: mx.array) -> mx.array:
-    return ((two_way[:, :, None] == two_way[:, None, :]) & (two_way[:, :, None] > 0))[:, None]
+    return LazyMask(length, rows)
 
 
 def number_runs(marked: np.ndarray) -> mx.array:

@@ -7,8 +7,9 @@ takes to run it in float32.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -19,6 +20,7 @@ DTYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
 FLOAT16_MAX = 65504.0
 
 Block = Callable[[mx.array], mx.array]
+Around = Callable[[nn.Module, Block, mx.array], mx.array]
 
 _MULTIPLIERS = (nn.Linear, nn.QuantizedLinear, nn.Conv2d, nn.Conv3d, nn.Embedding, nn.QuantizedEmbedding)
 
@@ -46,25 +48,9 @@ def resolve_dtype(name: str) -> str:
     return name
 
 
-def cast_weights(modules: Iterable[nn.Module], dtype: mx.Dtype | None) -> None:
-    """Store matrices in `dtype` and norms and gates in float32, one module at a time to bound memory.
-
-    Without a `dtype`, matrices stay as they are stored.
-    """
-    for module in modules:
-        arrays = {name: value for name, value in module.items() if isinstance(value, mx.array)}
-        floats = {name: value for name, value in arrays.items() if mx.issubdtype(value.dtype, mx.floating)}
-        target = dtype if isinstance(module, _MULTIPLIERS) or "scales" in module else mx.float32
-        if target is not None:
-            target = target if all(_fits(value, target) for value in floats.values()) else mx.float32
-            module.update({name: value.astype(target) for name, value in floats.items()})
-        mx.eval([module[name] for name in arrays])
-
-
-def _fits(weight: mx.array, dtype: mx.Dtype) -> bool:
-    if dtype != mx.float16 or weight.dtype == dtype:
-        return True
-    return bool(mx.abs(weight).max().astype(mx.float32) <= FLOAT16_MAX)
+def is_matrix(module: nn.Module) -> bool:
+    """Matrices are stored in the compute dtype. Norms and gates are float32."""
+    return isinstance(module, _MULTIPLIERS) or "scales" in module
 
 
 class Precision:
@@ -75,6 +61,8 @@ class Precision:
         self.promoted: frozenset[str] = frozenset()
         self.observer: Callable[[str, Block, mx.array], mx.array] | None = None
         """When set, it runs every block in place of `apply`."""
+        self.around: Around | None = None
+        """When set, it is handed each block with its module, to load its weights or to measure it."""
         self._model = model
         self._named: dict[int, tuple[str, nn.Module]] = {}
 
@@ -98,7 +86,17 @@ class Precision:
         """`block(x)`, float32 in and out. `module` holds the block's weights and gives it its name."""
         if id(module) not in self._named:  # Adapters join the tree after it is loaded.
             self._named = {id(pair[1]): pair for pair in self._model.named_modules()}
-        return (self.observer or self.apply)(self._named[id(module)][0], block, x)
+        call = partial(self.observer or self.apply, self._named[id(module)][0], block)
+        return call(x) if self.around is None else self.around(module, call, x)
+
+    @contextmanager
+    def wrapping(self, around: Around) -> Iterator[None]:
+        """Unless the blocks are wrapped already."""
+        outer, self.around = self.around, self.around or around
+        try:
+            yield
+        finally:
+            self.around = outer
 
     def apply(self, name: str, block: Block, x: mx.array) -> mx.array:
         return block(x.astype(self.dtype_of(name))).astype(mx.float32)

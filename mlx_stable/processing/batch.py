@@ -42,7 +42,7 @@ class Batch:
         features = self.images
         if not self.is_encoded:
             plans = {placed.image.digest: placed.plan for row in self.rows for placed in row.images}
-            encoders = {digest: partial(model.encode_image, plan=plan) for digest, plan in plans.items()}
+            encoders = {digest: partial(model.image_features, plan=plan) for digest, plan in plans.items()}
             features = {
                 digest: (checkpoint(model.module, encode) if gradient_checkpointing else encode)(
                     self.images[digest]

@@ -47,7 +47,7 @@ class FeatureCache:
 
     def __init__(self, folder: Path, capacity_bytes: float) -> None:
         self._folder, self._capacity = folder, capacity_bytes
-        self._accepting = True
+        self.is_accepting = True
         self._evictable: list[tuple[int, int, Path]] = []
         with suppress(OSError):  # `write` reports a folder that cannot be used.
             for path in folder.iterdir():
@@ -82,7 +82,7 @@ class FeatureCache:
         )
 
     def write(self, key: str, features: StoredFeatures) -> None:
-        if not self._accepting:
+        if not self.is_accepting:
             return
         header = json.dumps({"key": key, "shape": features.bits.shape, "dtype": features.dtype})
         body = header.encode() + b"\n" + features.bits.tobytes()
@@ -114,7 +114,7 @@ class FeatureCache:
         return self._size + size <= self._capacity
 
     def _stop(self, cause: str, fix: str) -> None:
-        self._accepting = False
+        self.is_accepting = False
         console.warn(
             f"The feature cache in {self._folder} {cause}, so further images are encoded on every use. {fix}."
         )

@@ -77,7 +77,7 @@ class FeatureSource:
         if not self.encodes:
             return tiles
         with self.stopwatch("vision_tower"):
-            features = self.model.encode_image(tiles, placed.plan)
+            features = self.model.image_features(tiles, placed.plan)
             # The tower's last product was in the compute dtype, so narrowing nearly always loses nothing.
             narrow = features.astype(self.model.precision.compute_dtype)
             is_exact, is_finite = mx.array_equal(narrow, features), mx.isfinite(features).all()

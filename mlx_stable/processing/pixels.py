@@ -1,5 +1,6 @@
 """Resize, pad, tile and normalise in MLX, on the default device, from uint8."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -11,6 +12,8 @@ from mlx_stable.models.images import ImagePlan, ImageRecipe, Size
 
 _BAND = 32
 """Output lines that share one small weight matrix. A single dense matrix would be almost all zeros."""
+STRIP_BYTES = 2**23
+"""A large photo is widened to float32 only this much at a time."""
 
 
 def _bicubic(x: np.ndarray) -> np.ndarray:
@@ -40,6 +43,14 @@ def preprocess(pixels: np.ndarray, plan: ImagePlan, recipe: ImageRecipe) -> mx.a
     return (tiles.astype(mx.float32) * recipe.rescale - mx.array(recipe.mean)) / mx.array(recipe.std)
 
 
+def working_bytes(size: Size, plan: ImagePlan) -> int:
+    """The most that `preprocess` holds: three 8-bit copies and a strip, or else the tiles in float32."""
+    sizes = [size, *plan.resizes]
+    largest = 3 * max(height for height, _ in sizes) * max(width for _, width in sizes)
+    tiles = 3 * plan.tiles * math.prod(plan.tile)
+    return max(3 * largest + 4 * min(STRIP_BYTES, 4 * largest), largest + 10 * tiles)
+
+
 def resize(image: mx.array, size: Size, resample: Resampling) -> mx.array:
     """Pillow's antialiased resize: one axis, then the other, each rounded to 8 bits."""
     height, width, _ = image.shape
@@ -55,10 +66,16 @@ def _resize_first_axis(image: mx.array, length: int, resample: Resampling) -> mx
     if len(image) == length:
         return image
     lines, weights = _bands(len(image), length, resample)
-    bands = mx.contiguous(image.flatten(1))[mx.array(lines)].astype(mx.float32)
-    # Casting truncates, so adding a half first rounds as Pillow does.
-    mixed = (mx.array(weights) @ bands).flatten(0, 1)[:length] + 0.5
-    return mx.clip(mixed, 0, 255).astype(mx.uint8).reshape(length, *image.shape[1:])
+    source, strips = mx.contiguous(image.flatten(1)), []
+    step = max(STRIP_BYTES // (4 * source.shape[1] * max(lines.shape[1], _BAND)), 1)
+    for start in range(0, len(lines), step):
+        bands = source[mx.array(lines[start : start + step])].astype(mx.float32)
+        # Casting truncates, so adding a half first rounds as Pillow does.
+        mixed = (mx.array(weights[start : start + step]) @ bands).flatten(0, 1) + 0.5
+        strips.append(mx.clip(mixed, 0, 255).astype(mx.uint8))
+        if len(lines) > step:
+            mx.eval(strips[-1])
+    return mx.concatenate(strips)[:length].reshape(length, *image.shape[1:])
 
 
 @lru_cache(maxsize=32)

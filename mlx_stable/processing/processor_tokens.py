@@ -29,6 +29,8 @@ class ProcessorTokenizer(RowTokenizer):
             threading.Lock(),
             folder.processor,
         )
+        if options.max_image_tokens:
+            folder.family.require("--max-image-tokens")
         if options.no_image_splitting:
             resizer = self._processor.image_processor
             if not (switches := [name for name in _SPLITTING_SETTINGS if hasattr(resizer, name)]):

@@ -21,6 +21,7 @@ _ROW = np.dtype(
         ("index", "i4"),
         ("tokens", "i4"),
         ("supervised", "i4"),
+        ("scored", "i4"),
         ("images", "i4"),
         ("tiles", "i4"),
         ("group", "u8"),
@@ -36,7 +37,10 @@ _CHUNK = 16
 class DatasetStats:
     total: int
     rows: np.ndarray
-    """A `_ROW` for each usable row. Rows with the same images have the same `group`."""
+    """A `_ROW` for each usable row. Rows with the same images have the same `group`.
+
+    `scored` is `supervised` plus the tokens of any rejected answer.
+    """
     images: np.ndarray
     """An `_IMAGE` for each use of an image."""
     problems: list[Problem]
@@ -143,13 +147,16 @@ def _measure(
     group = short_hash(storage.digest_values(digests or index))
     key = row_key(example, digests)
     if row is None:
-        found.rows.append((index, 0, 0, len(images), 0, group, 0, key))
+        found.rows.append((index, 0, 0, 0, len(images), 0, group, 0, key))
         return
     tokens = b"".join(part.token_ids.tobytes() + part.supervised.tobytes() for part in row.sequences)
     content = short_hash(storage.digest(tokens + "".join(digests).encode()))
     length = max(len(part.token_ids) for part in row.sequences)
+    supervised = [int(part.supervised.sum()) for part in row.sequences]
     tiles = sum(placed.plan.tiles for placed in row.images)
-    found.rows.append((index, length, int(row.supervised.sum()), len(row.images), tiles, group, content, key))
+    found.rows.append(
+        (index, length, supervised[0], sum(supervised), len(row.images), tiles, group, content, key)
+    )
     found.supervised_ids.update(row.token_ids[row.supervised].tolist())
     if row.cut_tokens:
         lost = "whole images and the end of the chat" if row.cut_images else "the end of an answer"

@@ -196,7 +196,7 @@ class RowTokenizer:
                 raise BadRow("the row has no token to learn. Lengthen it, or remove it.")
             raise BadRow(
                 f"truncation to {self.max_length} tokens cuts off the whole answer, as the row has "
-                f"{len(row.token_ids)}. Raise --max-seq-length, or pass --no-image-splitting."
+                f"{len(row.token_ids)}. Raise --max-seq-length, or pass --max-image-tokens."
             )
         images = tuple(image for image in row.images if image.end <= length)
         cut = (

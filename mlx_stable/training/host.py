@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
 
@@ -16,7 +16,6 @@ import mlx.core as mx
 from mlx_stable import console
 from mlx_stable.errors import InputError, Interrupted, stopping_signals
 from mlx_stable.models.precision import on_cpu
-from mlx_stable.training.memory.plan import Plan
 
 WATCHDOG_ADVICE = (
     'macOS can stop a long GPU job while the display is on ("Impacting Interactivity"). '
@@ -72,16 +71,29 @@ def advise_of_the_watchdog() -> None:
         console.note(WATCHDOG_ADVICE)
 
 
-def managing_device(plan: Plan) -> AbstractContextManager[None]:
-    return limiting_buffers(min((plan.budget_bytes - plan.estimated_bytes) // 2, plan.estimated_bytes))
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return "Insufficient Memory" in str(error) or "malloc]" in str(error)
+
+
+@contextmanager
+def wiring(size: int) -> Iterator[None]:
+    """Keep up to `size` bytes from being paged out. Raising this limit has been tied to kernel panics."""
+    if size and not mx.metal.is_available():
+        console.warn("--wired-memory has no effect here: only macOS wires a GPU's memory.")
+    if not (size and mx.metal.is_available()):
+        yield
+        return
+    previous = mx.set_wired_limit(min(size, int(mx.device_info()["max_recommended_working_set_size"])))
+    try:
+        yield
+    finally:
+        mx.synchronize()
+        mx.set_wired_limit(previous)
 
 
 @contextmanager
 def limiting_buffers(spare: int = 0) -> Iterator[None]:
-    """Bound the buffers that MLX keeps for reuse, which otherwise grow with each new shape.
-
-    The wired limit is left alone: raising it has been tied to kernel panics.
-    """
+    """Bound the buffers that MLX keeps for reuse, which otherwise grow with each new shape."""
     previous = mx.set_cache_limit(max(spare, _MIN_BUFFER_CACHE))
     mx.reset_peak_memory()
     try:
@@ -89,8 +101,8 @@ def limiting_buffers(spare: int = 0) -> Iterator[None]:
     except RuntimeError as error:
         if "Impacting Interactivity" in str(error):
             raise InputError(WATCHDOG_ADVICE) from error
-        if "Insufficient Memory" in str(error) or "malloc]" in str(error):
-            fix = "Close other programs, then pass --resume --gradient-checkpointing."
+        if is_out_of_memory(error):
+            fix = "Close other programs, or lower --max-memory-gb, and try again."
             raise InputError(f"The device ran out of memory ({error}). {fix}") from error
         raise
     finally:

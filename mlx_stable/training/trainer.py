@@ -5,8 +5,8 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from datetime import date
-
-import mlx.core as mx
+from itertools import chain, islice
+from typing import Any
 
 from mlx_stable import blas, console, progress
 from mlx_stable.config import Options
@@ -24,7 +24,10 @@ from mlx_stable.training.checkpointing import manifest
 from mlx_stable.training.checkpointing.run import Run
 from mlx_stable.training.checkpointing.state import State
 from mlx_stable.training.distributed import ProcessGroup
-from mlx_stable.training.memory import plan as planning
+from mlx_stable.training.memory import budget, image_limit
+from mlx_stable.training.memory.compiling import repays_compiling
+from mlx_stable.training.memory.manager import MemoryManager
+from mlx_stable.training.memory.planner import Planner
 from mlx_stable.training.objectives import objective_class
 from mlx_stable.training.optimizer import Optimizer
 from mlx_stable.training.scorer import Scorer
@@ -33,54 +36,65 @@ from mlx_stable.training.stability.divergence import DivergenceWatch
 from mlx_stable.training.stability.guard import Guard
 from mlx_stable.training.step import Step
 from mlx_stable.training.update import Update
-from mlx_stable.training.validation import Validator
+from mlx_stable.training.validation import Validator, require_rows_to_validate
 
 _PLAIN_LINES = 50
 """Progress lines for a whole run, when the output is a file and not a terminal."""
 
 
 class Trainer:
-    def __init__(self, options: Options, group: ProcessGroup, today: date) -> None:
+    def __init__(
+        self, options: Options, group: ProcessGroup, today: date, recorded_plan: dict[str, Any] | None = None
+    ) -> None:
         """Builds each component once. All the data is checked before any weight is read."""
         self.options, self.group, self.log = options, group, Log()
         options.require("model_path", "dataset")
         objective, folder = objective_class(options), ModelFolder.from_options(options)
         self.data = validate(options, folder, today, "train", objective.supervision)
         self.data.require_usable(options.skip_bad_rows)
-        stats, held_out = self.data.splits["train"].stats, self.data.splits.get("validation")
-        if not held_out and (
-            options.early_stopping or options.validate_every or options.samples not in (0, Options.samples)
-        ):
-            raise InputError(
-                "--early-stopping, --validate-every and --samples need validation data. "
-                "Give --validation-dataset or --validation-fraction."
-            )
+        require_rows_to_validate(options, self.data)
         if advice := blas.advice():
             console.warn(advice)
 
-        planning.require_room_for_weights(options, folder)
-        self.inference = InferenceModel(options, folder, today)
+        budget.require_room_for_weights(options, folder)
+        self.inference = InferenceModel(options, folder, today, resident=False)
         self.model, self.adapter = self.inference.model, self.inference.require_adapter()
         self.objective = objective(options, self.model, self.adapter)
         self.loader = Loader(self.data.splits["train"], self.inference.features, options.workers)
         preflight.verify_forward(self.objective, self.adapter, self.loader)
 
-        self.plan = planning.make_plan(options, self.objective, self.adapter, self.data, group)
+        planner = Planner.measure(options, self.objective, self.adapter, self.loader, self.data, group)
+        if recorded_plan is None and image_limit.is_needed(planner, self.loader, self.data):
+            self.options = options = self.inference.limit_images(image_limit.AUTOMATIC_TOKENS)
+            self.data = validate(options, folder, today, "train", objective.supervision)
+            self.loader = Loader(self.data.splits["train"], self.inference.features, options.workers)
+            planner = Planner.measure(options, self.objective, self.adapter, self.loader, self.data, group)
+        self.memory = MemoryManager(planner, planner.choose(recorded_plan), self.log)
+
+        stats, held_out = self.loader.split.stats, self.data.splits.get("validation")
         groups = stats.rows["group"] if options.group_by_image else None
-        rows_per_update = self.plan.batch_size * options.gradient_accumulation_steps
+        rows_per_update = self.memory.plan.batch_size * options.gradient_accumulation_steps
         self.sampler = Sampler(
             stats.rows["index"], stats.rows["tokens"], rows_per_update, options.seed, groups
         )
         self.total_steps = options.total_updates(self.sampler.updates_per_epoch)
         self.optimizer = Optimizer.from_options(options, self.total_steps, self.adapter)
-        backward = self.plan.backward(
-            options.compile, self.objective, self.adapter, stats, self.sampler, self.total_steps
+        compiles = planner.may_compile and (
+            options.compile == "on" or repays_compiling(stats.rows, self.sampler, self.total_steps)
         )
-        rows_at_once, stopwatch = self.plan.rows_at_once, self.inference.stopwatch
-        self.step = Step(backward, rows_at_once, self.optimizer, group, stopwatch, options.seed)
+        self.step = Step(
+            self.memory,
+            self.objective,
+            self.adapter,
+            compiles,
+            self.optimizer,
+            group,
+            self.inference.stopwatch,
+            options.seed,
+        )
         self.state = State.start(self.adapter.installed, loss_scale.initial(self.model.precision.dtype_name))
 
-        scorer = Scorer(self.objective, self.loader, group, rows_at_once)
+        scorer = Scorer(self.objective, self.loader, group, self.memory)
         self.guard = Guard(self.model, self.step, self.loader.split.examples, self.log)
         self.divergence = DivergenceWatch(
             scorer, self.adapter, self.state.weights, self.sampler, options.learning_rate
@@ -93,10 +107,12 @@ class Trainer:
 
     def load(self, run: Run) -> None:
         """Start the run's folder, or take up its latest checkpoint."""
-        resolved = self.plan.to_json() | {"compile": "on" if self.step.backward.compiled else "off"}
+        plan = self.memory.plan
+        resolved = {"batch_size": plan.batch_size, "compile": "on" if self.step.compiles else "off"}
         current = manifest.describe(
-            run.options, run.today, self.inference, self.data, resolved, self.group.size
+            self.options, run.today, self.inference, self.data, resolved, self.group.size
         )
+        current["plan"], self.memory.on_change = plan.to_json(), lambda plan: run.record(plan=plan.to_json())
         provenance = manifest.provenance(current, self.model, self.data)
         self.state = run.start(current, provenance, self.adapter, self.state, self.sampler.updates_per_epoch)
         self.adapter.install(self.state.weights)
@@ -106,7 +122,7 @@ class Trainer:
         started, state = time.perf_counter(), self.state
         self.log.callbacks, self.log.step = callbacks, state.progress.step
         self.group.before_giving_up = lambda: run.save_after_failure(state)
-        with host.managing_device(self.plan):
+        with self.memory.in_force():
             self._begin(run)
             try:
                 with host.deferring_signals() as stop:
@@ -181,7 +197,7 @@ class Trainer:
                 "data_seconds": sum(stages[name] for name in DATA_STAGES),
                 "image_seconds": stages["preprocess"] + stages["vision_tower"],
                 "communication_seconds": stages["communication"],
-                "peak_memory_bytes": mx.get_peak_memory(),
+                "peak_memory_bytes": self.memory.peak_so_far(),
             }
         )
 
@@ -192,7 +208,7 @@ class Trainer:
         )
 
     def own_batches(self, rows: list[int]) -> list[list[int]]:
-        return self.group.own_batches(rows, self.plan.batch_size)
+        return self.group.own_batches(rows, self.memory.plan.batch_size)
 
     @property
     def _has_stalled(self) -> bool:
@@ -221,19 +237,30 @@ class Trainer:
         size = f"{self.state.weights.size:,} weights on {console.plural(len(self.sampler.rows), 'row')}"
         length, dtype = console.plural(self.total_steps, "update"), self.model.precision.dtype_name
         console.note(f"Training {size}: {length}, {dtype} on {self.group.devices}.")
-        console.note(self.plan.describe())
+        console.note(self.memory.plan.describe(self.group.size))
         host.advise_of_the_watchdog()
         if counters.position == 0:
             for event, found in (("bad_row", self.data.problems), ("data_warning", self.data.warnings)):
                 for problem in found:
                     self.log.record(event, **asdict(problem))
             self.check_first_batch()
-            if self.validator:
-                self.validator.validate(self.state)
+        remaining = islice(
+            self.sampler.updates(counters.position),
+            min(self.total_steps - counters.step, 2 * self.sampler.updates_per_epoch),
+        )
+        held_out = [self.validator.scorer.loader] if self.validator else []
+        self.memory.encode_first(
+            [
+                (self.loader, list(chain.from_iterable(remaining))),
+                *((one, one.split.stats.by_length()) for one in held_out),
+            ]
+        )
+        if counters.position == 0 and self.validator:
+            self.validator.validate(self.state)
 
     def check_first_batch(self) -> None:
         preflight.warn_of_untrained_tokens(self.model, self.loader.split, self.log)
-        rows = next(self.sampler.updates())[: self.plan.rows_at_once * self.group.size]
+        rows = next(self.sampler.updates())[: self.memory.rows_at_once * self.group.size]
         preflight.promote_inexact_blocks(self.objective, self.loader, self.group, rows, self.log)
 
     def _checkpoint(self, run: Run, stop: host.StopRequest, update_seconds: float = 0.0) -> None:
@@ -281,5 +308,7 @@ class Trainer:
             cache_hits=self.loader.features.hits,
             skipped_rows=len(self.data.problems) + len(counters.faulty_rows),
             float32_modules=counters.promoted,
+            planned_memory_bytes=self.memory.planned_bytes,
+            peak_memory_bytes=self.memory.peak_so_far(),
             output_path=str(run.path),
         )

@@ -5,10 +5,24 @@ from dataclasses import asdict, dataclass
 
 from mlx_stable import console
 from mlx_stable.config import Options
+from mlx_stable.errors import InputError
 from mlx_stable.inference.answers import Answer, answer_rows
+from mlx_stable.options import ValidationOptions
+from mlx_stable.processing.validate import ValidatedData
 from mlx_stable.training.callbacks import Log
 from mlx_stable.training.checkpointing.state import Progress, State
 from mlx_stable.training.scorer import Scorer
+
+
+def require_rows_to_validate(options: ValidationOptions, data: ValidatedData) -> None:
+    wants_samples = options.samples not in (0, ValidationOptions.samples)
+    if "validation" not in data.splits and (
+        options.early_stopping or options.validate_every or wants_samples
+    ):
+        raise InputError(
+            "--early-stopping, --validate-every and --samples need validation data. "
+            "Give --validation-dataset or --validation-fraction."
+        )
 
 
 @dataclass

@@ -2,7 +2,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_stable.diagnostics import device
-from mlx_stable.models import ops
+from mlx_stable.models import attention
 from tests import surgery
 from tests.helpers import command
 
@@ -29,8 +29,8 @@ def test_every_operation_passes_in_every_dtype_and_headroom_is_found(models, tmp
 
 
 def test_a_wrong_gradient_fails_its_checks(monkeypatch):
-    attend = ops.attend
-    monkeypatch.setattr(ops, "attend", lambda q, k, v, mask: attend(q, mx.stop_gradient(k), v, mask))
+    attend = attention.attend
+    monkeypatch.setattr(attention, "attend", lambda q, k, v, mask: attend(q, mx.stop_gradient(k), v, mask))
     status, result = command("doctor")
     assert status == 1
     assert {name.split()[0] for name in failures(result)} == {"attention"}

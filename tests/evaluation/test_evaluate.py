@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_stable.evaluation import text_scores
+from mlx_stable.processing import pixels
 from tests.helpers import QUESTION, assert_close, read_jsonl, succeed, write_colours, write_jsonl
 
 
@@ -48,8 +49,6 @@ def labelled(tmp_path):
 def test_base_and_adapter_are_scored_with_the_saved_settings_and_the_cache(
     train, labelled, smol, monkeypatch
 ):
-    from mlx_stable.models.families.idefics3 import Idefics3
-
     seen, unseen = labelled
     run = train(
         dataset=seen,
@@ -59,7 +58,7 @@ def test_base_and_adapter_are_scored_with_the_saved_settings_and_the_cache(
         epochs=25,
         samples=0,
     )
-    monkeypatch.setattr(Idefics3, "encode_image", lambda *_: pytest.fail("encoded again"))
+    monkeypatch.setattr(pixels, "preprocess", lambda *_: pytest.fail("encoded again"))
     result = succeed("eval", adapter_path="run", dataset=unseen, max_new_tokens=4)
     assert (result["rows"], result["exact_match"], result["base"]["exact_match"]) == (6, 1, 0)
     assert_close(

@@ -10,7 +10,7 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 import mlx_stable
-from mlx_stable.exporting import merge
+from mlx_stable.exporting import merge, shards
 from tests import reference, surgery
 from tests.helpers import assert_close, command, make_trainer, mixed_rows, succeed, text_rows, write_jsonl
 from tests.models.test_parity import bound
@@ -127,7 +127,7 @@ def test_a_merge_that_4_bits_would_round_away_keeps_more_precision(smol, train, 
 
 
 def test_a_large_model_is_sharded_and_the_card_names_its_base(smol, train, monkeypatch):
-    monkeypatch.setattr(merge, "_SHARD_BYTES", 100_000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 100_000)
     train(steps=1, no_image_splitting=True)
     export("transformers")
     assert len(list(Path("transformers").glob("model-*.safetensors"))) > 2

@@ -36,9 +36,6 @@ class GemmaDecoder(MergingModel):
     def embed(self, rows: list[EncodedSequence], token_ids: np.ndarray) -> Inputs:
         return {"embeddings": super().embed(rows, token_ids)["embeddings"] * self.text["hidden_size"] ** 0.5}
 
-    def needs_array_masks(self, tokens: int) -> bool:
-        return True
-
     def attention(self, index: int, context: Context) -> Attention:
         mask = masks.causal(
             context.layout.sources.shape[1], self.window(index), context.inputs.get("two_way")

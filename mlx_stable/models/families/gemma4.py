@@ -10,6 +10,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_stable.models import decoder, encoder, masks, ops, rotary
+from mlx_stable.models.attention import attend as attend_heads
 from mlx_stable.models.base import Config, EncodedSequence, Implemented
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.families.gemma3 import GemmaDecoder
@@ -27,8 +28,9 @@ class Gemma4Recipe(ImageRecipe):
         "max_soft_tokens": 280,
     }
 
-    def plan(self, size: Size) -> ImagePlan:
+    def unlimited_plan(self, size: Size) -> ImagePlan:
         step, most = self._step, self.settings["max_soft_tokens"]
+        most = min(most, self.max_tokens or most)
         height, width = capped = self.capped(size)
         factor = math.sqrt(most * step**2 / (height * width))
         rows, columns = (math.floor(factor * side / step) for side in capped)
@@ -126,7 +128,9 @@ class Gemma4(GemmaDecoder):
         hidden = decoder.finish_sandwich_layer(layer, hidden, attended, self.activation, context)
         if (own := context.states.get(f"input_{index}")) is not None:
             gate, project = layer.per_layer_input_gate, layer.per_layer_projection
-            gated = self.activation(self.precision.run(gate, gate, hidden)) * select(own, context.only)
+            gated = ops.activate(
+                self.activation, self.precision.run(gate, gate, hidden), select(own, context.only)
+            )
             hidden = hidden + layer.post_per_layer_input_norm(self.precision.run(project, project, gated))
         return hidden * layer.layer_scalar
 
@@ -187,11 +191,13 @@ class Gemma4(GemmaDecoder):
             queries = heads(style, attention.q_proj, attention.q_norm.weight, x)
             keys = heads(style, attention.k_proj, attention.k_norm.weight, x)
             values = heads(replace(style, rotate=None), attention.v_proj, None, x)
-            return _clipped(attention.o_proj, ops.attend(queries, keys, values, None, 1.0))
+            return _clipped(attention.o_proj, attend_heads(queries, keys, values, None, 1.0))
 
         def feed(x: mx.array) -> mx.array:
-            gate = ops.ACTIVATIONS[self.vision["hidden_activation"]](_clipped(mlp.gate_proj, x))
-            return _clipped(mlp.down_proj, gate * _clipped(mlp.up_proj, x))
+            gate, up = _clipped(mlp.gate_proj, x), _clipped(mlp.up_proj, x)
+            return _clipped(
+                mlp.down_proj, ops.activate(ops.ACTIVATIONS[self.vision["hidden_activation"]], gate, up)
+            )
 
         attended = self.precision.run(attention, attend, layer.input_layernorm(hidden))
         hidden = hidden + layer.post_attention_layernorm(attended)

@@ -25,7 +25,7 @@ class Idefics3Recipe(ImageRecipe):
         "do_image_splitting": True,
     }
 
-    def plan(self, size: Size) -> ImagePlan:
+    def unlimited_plan(self, size: Size) -> ImagePlan:
         tile = self.settings["max_image_size"]["longest_edge"]
         first = self._first_resize(size)
         if not (self.splitting and self.settings["do_image_splitting"]):

@@ -19,7 +19,7 @@ class LlavaRecipe(ImageRecipe):
     unimplemented = ("do_pad",)
     defaults: ClassVar[dict[str, Any]] = {**CLIP_COLOURS, "resample": 3, "size": 224}
 
-    def plan(self, size: Size) -> ImagePlan:
+    def unlimited_plan(self, size: Size) -> ImagePlan:
         target, side = self.settings["size"], self.model["vision_config"]["image_size"]
         height, width = capped = self.capped(size)
         if short := target if isinstance(target, int) else target.get("shortest_edge"):

@@ -12,6 +12,7 @@ from mlx_stable.models.base import Config, EncodedSequence, Model, TowerWork
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe, Size
 from mlx_stable.models.layout import select
+from mlx_stable.models.masks import LazyMask
 
 
 def _grids(max_tiles: int) -> list[Size]:
@@ -24,7 +25,7 @@ class MllamaRecipe(ImageRecipe):
     image_token = "<|image|>"
     defaults: ClassVar[dict[str, Any]] = {"resample": 2, "size": {"height": 224}, "max_image_tiles": 4}
 
-    def plan(self, size: Size) -> ImagePlan:
+    def unlimited_plan(self, size: Size) -> ImagePlan:
         tile = self.settings["size"]["height"]
         height, width = capped = self.capped(size)
         grids = _grids(self.settings["max_image_tiles"] if self.splitting else 1)
@@ -38,6 +39,11 @@ class MllamaRecipe(ImageRecipe):
         else:
             wide = min(math.floor(width * (tall / height)) or 1, wide)
         return ImagePlan((capped, (tall, wide)), grid, (tile, tile))
+
+    def tokens(self, plan: ImagePlan) -> int:
+        """Those that cross-attention reads. It gets every tile's place, used or not."""
+        side = self.settings["size"]["height"] // self.model["vision_config"]["patch_size"]
+        return self.settings["max_image_tiles"] * (side**2 + 1)
 
 
 class Mllama(Model):
@@ -96,22 +102,31 @@ class Mllama(Model):
         patches, extra = hidden.shape[2], -hidden.shape[2] % 8
         hidden = mx.pad(tower.layernorm_pre(hidden), [(0, 0), (0, 0), (0, extra), (0, 0)])
         real = mx.array((real_tiles[:, None] & (np.arange(patches + extra) < patches)).reshape(-1))
-        mask, tiled = real[:, None] | real[None, :], hidden.shape
+        mask, tiled = LazyMask(len(real), lambda queries: real[queries, None] | real), hidden.shape
 
-        hidden, kept = hidden.flatten(1, 2), []
-        for layer in tower.transformer.layers:
+        hidden, kept = hidden.flatten(1, 2), {}
+        for index, layer in enumerate(tower.transformer.layers):
             hidden = self._vision_layer(layer, hidden, mask)
-            kept.append(hidden)
+            if index in tower.intermediate_layers_indices:
+                kept[index] = hidden
         hidden = tower.post_tile_positional_embedding(tower.layernorm_post(hidden).reshape(tiled), ratio)
         hidden = hidden.flatten(1, 2)
         for layer in tower.global_transformer.layers:
             hidden = self._vision_layer(layer, hidden, mask)
-        earlier = mx.stack([kept[index] for index in tower.intermediate_layers_indices], axis=-1).flatten(2)
-        joined = mx.concatenate([hidden, earlier], axis=-1).reshape(slots, patches + extra, -1)
-        projector = self.module.multi_modal_projector
-        return self.precision.run(projector, projector, joined[:, :patches])
+        projector, earlier = (
+            self.module.multi_modal_projector,
+            [kept[i] for i in tower.intermediate_layers_indices],
+        )
 
-    def _vision_layer(self, layer: nn.Module, hidden: mx.array, mask: mx.array) -> mx.array:
+        def project(x: mx.array) -> mx.array:
+            interleaved = mx.stack([states.astype(x.dtype) for states in earlier], axis=-1).flatten(2)
+            return projector(
+                mx.concatenate([x, interleaved], axis=-1).reshape(slots, patches + extra, -1)[:, :patches]
+            )
+
+        return self.precision.run(projector, project, hidden)
+
+    def _vision_layer(self, layer: nn.Module, hidden: mx.array, mask: LazyMask) -> mx.array:
         gates = (mx.tanh(layer.gate_attn), mx.tanh(layer.gate_ffn)) if layer.is_gated else (1, 1)
         style = Attention(hidden.shape[-1] // self.vision["attention_heads"], None, mask)
         normed = layer.input_layernorm(hidden)
@@ -157,7 +172,8 @@ class Mllama(Model):
         if "image_states" not in context.states:
             return select(hidden, context.only)
         attention, layout, inputs = layer.cross_attn, context.layout, context.inputs
-        mask = mx.repeat(inputs["visible_tiles"], self.tower.num_patches, axis=-1)[:, None]
+        tiles, patches = inputs["visible_tiles"], self.tower.num_patches
+        mask = LazyMask(tiles.shape[1], lambda queries: mx.repeat(tiles[:, None, queries], patches, axis=-1))
         style = Attention(self.head_width(index), None, mask)
 
         def block(x: mx.array) -> mx.array:

@@ -45,10 +45,9 @@ class PaliGemma(GemmaDecoder):
         return super().embed(rows, token_ids) | {"two_way": masks.number_runs(is_prompt)}
 
     def attention(self, index: int, context: Context) -> Attention:
-        style = super().attention(index, context)
-        assert isinstance(style.mask, mx.array)
-        # The prompt sees all of itself, even past the sliding window.
-        return replace(style, mask=masks.same_run(context.inputs["two_way"]) | style.mask)
+        length, prompt = context.layout.sources.shape[1], context.inputs["two_way"]
+        mask = masks.causal(length, self.window(index), prompt, past_window=True)
+        return replace(super().attention(index, context), mask=mask)
 
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
         projector = self.module.multi_modal_projector

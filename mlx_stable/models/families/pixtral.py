@@ -20,7 +20,7 @@ class PixtralRecipe(ImageRecipe):
     image_token = "[IMG]"
     defaults: ClassVar[dict[str, Any]] = {**CLIP_COLOURS, "resample": 3, "size": {"longest_edge": 1024}}
 
-    def plan(self, size: Size) -> ImagePlan:
+    def unlimited_plan(self, size: Size) -> ImagePlan:
         capped, step = self.capped(size), self._step
         excess = max(max(capped) / self.settings["size"]["longest_edge"], 1)
         rows, columns = (max(math.ceil(math.floor(side / excess) / step), 1) for side in capped)

@@ -1,7 +1,7 @@
 """Qwen2-VL: images at their own resolution, and positions with three axes. Later Qwens build on it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import mlx.core as mx
@@ -28,12 +28,15 @@ class QwenRecipe(ImageRecipe):
         "size": {},
     }
 
-    def plan(self, size: Size) -> ImagePlan:
+    def unlimited_plan(self, size: Size) -> ImagePlan:
         if max(size) > _MAX_ASPECT_RATIO * min(size):
             raise BadRow(f"an image is over {_MAX_ASPECT_RATIO} times as long as it is wide. Crop or pad it.")
         step, limits = self._step, self.settings["size"] | self.settings
         least = limits.get("min_pixels") or limits.get("shortest_edge", 56 * 56)
         most = limits.get("max_pixels") or limits.get("longest_edge", 28 * 28 * 1280)
+        if self.max_tokens:
+            most = min(most, self.max_tokens * step**2)
+            least = min(least, most // 4)
         capped = self.capped(size)
         steps = [round(side / step) for side in capped]
         if math.prod(steps) * step**2 > most:
@@ -108,7 +111,7 @@ class Qwen2VL(MergingModel):
         return Attention(self.head_width(index), rotary.by_angles(context.inputs["angles"]), mask)
 
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
-        *_, hidden = self.tower_states(tiles, plan)
+        (hidden,) = self.tower_states(tiles, plan)
         merger = self.module.vision_tower.merger
         merged = self.merged(merger.ln_q(hidden), plan)
         return self.precision.run(merger, lambda x: merger.mlp[2](nn.gelu(merger.mlp[0](x))), merged)
@@ -127,8 +130,8 @@ class Qwen2VL(MergingModel):
         patches = encoder.squares(tiles[0], self.vision["patch_size"]).flatten(1)
         return self.precision.run(convolution, block, patches)[None]
 
-    def tower_states(self, tiles: mx.array, plan: ImagePlan) -> Iterator[mx.array]:
-        """The (1, patches, width) states after each block, in reading order."""
+    def tower_states(self, tiles: mx.array, plan: ImagePlan, inner: Sequence[int] = ()) -> Iterator[mx.array]:
+        """The (1, patches, width) states, in reading order, after each `inner` block and at the end."""
         hidden = self.embed_patches(tiles, plan)
         head_width = hidden.shape[-1] // self.vision["num_heads"]
         rates = rotary.frequencies(head_width // 2, self.vision["rope_parameters"]["rope_theta"])
@@ -136,7 +139,9 @@ class Qwen2VL(MergingModel):
         for index, block in enumerate(self.module.vision_tower.blocks):
             hidden = hidden + self.tower_attention(index, block.attn, block.norm1(hidden), angles, plan)
             hidden = hidden + self.tower_mlp(block.mlp, block.norm2(hidden))
-            yield hidden
+            if index in inner:
+                yield hidden
+        yield hidden
 
     def tower_attention(
         self, index: int, module: nn.Module, x: mx.array, angles: mx.array, plan: ImagePlan

@@ -9,6 +9,7 @@ from mlx_stable.models import decoder, ops
 from mlx_stable.models.base import Config, Implemented
 from mlx_stable.models.decoder import Context
 from mlx_stable.models.families.qwen3_vl import Qwen3VL
+from mlx_stable.models.gated_delta import gated_delta
 from mlx_stable.models.layout import select
 
 _ZERO_CENTRED_NORMS = ("layernorm.weight", "q_norm.weight", "k_norm.weight", "model.norm.weight")
@@ -53,7 +54,9 @@ class Qwen35(Qwen3VL):
             both = module.q_proj(x).reshape(len(x), -1, 2, style.head_width)
             queries = style.heads(context.layout.spread(both[:, :, 0].flatten(1)), module.q_norm)
             attended = style.mix(queries, *style.keys_and_values(module, x, context), context)
-            return module.o_proj(attended * mx.sigmoid(select(both[:, :, 1].flatten(1), context.only)))
+            return module.o_proj(
+                ops.activate(mx.sigmoid, select(both[:, :, 1].flatten(1), context.only), attended)
+            )
 
         return self.precision.run(module, block, x)
 
@@ -62,26 +65,33 @@ def _gated_delta(module: nn.Module, x: mx.array, context: Context) -> mx.array:
     """Only the projections run in the compute dtype. The recurrence is a long sum, so it is float32."""
     layout = context.layout
 
-    def block(x: mx.array) -> mx.array:
-        mixed, strengths, decays = (
-            layout.spread(project(x).astype(mx.float32))
-            for project in (module.in_proj_qkv, module.in_proj_b, module.in_proj_a)
-        )
-        taps, length = module.conv1d.weight[..., 0].T, mixed.shape[1]
+    @ops.recomputed
+    def recur(projected: list[mx.array], weights: list[mx.array]) -> mx.array:
+        mixed, strengths, decays = (grid.astype(mx.float32) for grid in projected)
+        (kernel, log_rate, bias), length = weights, mixed.shape[1]
+        taps = kernel[..., 0].T
         padded = mx.pad(mixed, [(0, 0), (len(taps) - 1, 0), (0, 0)])
         mixed = padded[:, :length] * taps[0]
         for shift in range(1, len(taps)):
             mixed = mixed + padded[:, shift : shift + length] * taps[shift]
         queries, keys, values = mx.split(ops.silu(mixed), [module.key_dim, 2 * module.key_dim], axis=-1)
         queries, keys = (_unit(mx.unflatten(part, -1, (-1, module.head_k_dim))) for part in (queries, keys))
-        kept = mx.exp(-mx.exp(module.A_log) * nn.softplus(decays + module.dt_bias))
+        log_decays = -mx.exp(log_rate) * nn.softplus(decays + bias)
         values = mx.unflatten(values, -1, (-1, module.head_v_dim))
-        grid, _ = mx.fast.gated_delta_update(
-            queries * module.head_k_dim**-0.5, keys, values, kept, mx.sigmoid(strengths)
-        )
-        normed = mx.fast.rms_norm(layout.collect(grid, context.only), module.norm.weight, module.norm.eps)
-        gate = ops.silu(module.in_proj_z(select(x, context.only)).astype(mx.float32))
-        return module.out_proj((normed.flatten(1) * gate).astype(x.dtype))
+        return gated_delta(queries * module.head_k_dim**-0.5, keys, values, log_decays, mx.sigmoid(strengths))
+
+    @ops.recomputed
+    def gate(attended: mx.array, z: mx.array, weight: mx.array) -> mx.array:
+        normed = mx.fast.rms_norm(attended, weight, module.norm.eps)
+        return (normed.flatten(1) * ops.silu(z.astype(mx.float32))).astype(z.dtype)
+
+    def block(x: mx.array) -> mx.array:
+        projected = [
+            layout.spread(project(x)) for project in (module.in_proj_qkv, module.in_proj_b, module.in_proj_a)
+        ]
+        grid = recur(projected, [module.conv1d.weight, module.A_log, module.dt_bias])
+        z = module.in_proj_z(select(x, context.only))
+        return module.out_proj(gate(layout.collect(grid, context.only), z, module.norm.weight))
 
     return context.precision.run(module, block, x)
 

@@ -36,10 +36,11 @@ class Qwen3VL(Qwen2VL):
 
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
         """The decoder's input and each deep feature side by side, so that the cache holds them all."""
-        tower, states = self.module.vision_tower, list(self.tower_states(tiles, plan))
-        merged = [(tower.merger, self.merged(tower.merger.norm(states[-1]), plan))]
-        for merger, index in zip(tower.deepstack_merger_list, tower.deepstack_visual_indexes, strict=True):
-            merged.append((merger, merger.norm(self.merged(states[index], plan))))
+        tower = self.module.vision_tower
+        *deep, last = self.tower_states(tiles, plan, tower.deepstack_visual_indexes)
+        merged = [(tower.merger, self.merged(tower.merger.norm(last), plan))]
+        for merger, states in zip(tower.deepstack_merger_list, deep, strict=True):
+            merged.append((merger, merger.norm(self.merged(states, plan))))
         return mx.concatenate(
             [encoder.mlp(self.precision, part, "gelu", x, _MLP) for part, x in merged], axis=-1
         )

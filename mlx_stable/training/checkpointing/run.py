@@ -98,14 +98,29 @@ class Run:
         progress = Progress(**self.group.gather(asdict(state.progress))[0])
         state = State.of(self.group.from_leader(state.vectors()), progress)
         mx.eval(state.vectors())
-        extension = (self.saved or {}).get("extension")
+        extension, self._manifest = (self.saved or {}).get("extension"), self.saved or current
         if earlier_total:
             extension = {"position": progress.position, "earlier_total": earlier_total}
-            self._write_manifest(current | {"extension": extension})
+            self.record(options=current["options"], extension=extension)
+        if self.recorded_plan not in (None, {}, current["plan"]):
+            self.record(plan=current["plan"])
         if extension and extension["position"] == progress.position > 0:
             self.extended_from = extension["earlier_total"]
         self._saved_at = time.monotonic()
         return state
+
+    @property
+    def recorded_plan(self) -> dict[str, Any] | None:
+        """None for a new run. Release 0.1.0 ran whole batches, and recorded only whether it recomputed."""
+        if self.saved is None:
+            return None
+        recomputed = self.saved["resolved"].get("gradient_checkpointing")
+        return self.saved.get("plan", {"backward": "checkpointing"} if recomputed else {})
+
+    def record(self, **changes: Any) -> None:
+        """Amend run.json."""
+        self._manifest = self._manifest | changes
+        self._write_manifest(self._manifest)
 
     def is_overdue(self, next_update_seconds: float) -> bool:
         """Whether one more update would take the unsaved work past --save-minutes."""

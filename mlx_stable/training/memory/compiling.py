@@ -17,7 +17,7 @@ _STEPS_THAT_REPAY_COMPILING = 50
 _SAMPLED_UPDATES = 500
 
 
-def should_compile(choice: str, model: Model, spec: LoraSpec, is_worthwhile: bool) -> bool:
+def may_compile(choice: str, model: Model, spec: LoraSpec) -> bool:
     # A compiled step is handed its embeddings and image features, so no gradient would reach behind them.
     reaches_inputs = targets.reaches_images(model, spec) or any("embed_tokens" in name for name in spec.whole)
     if choice == "on":
@@ -25,7 +25,7 @@ def should_compile(choice: str, model: Model, spec: LoraSpec, is_worthwhile: boo
         if reaches_inputs:
             raise InputError("--compile on needs a frozen tower, projector and embedding. Leave it out.")
     is_possible = "--compile on" not in model.unsupported and not reaches_inputs
-    return choice == "on" or (choice == "auto" and is_possible and is_worthwhile and not on_cpu())
+    return choice == "on" or (choice == "auto" and is_possible and not on_cpu())
 
 
 def repays_compiling(rows: np.ndarray, sampler: Sampler, steps: int) -> bool:

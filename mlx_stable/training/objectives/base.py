@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
+from functools import partial
 from itertools import islice, tee
 from typing import ClassVar
 
@@ -62,4 +63,5 @@ class Objective(ABC):
 
     def log_probs(self, inputs: Inputs) -> mx.array:
         hidden = self.model.hidden_states(inputs, inputs["logit_positions"])
-        return target_log_probs(self.model, hidden, inputs["targets"], differentiable=False)
+        score = partial(target_log_probs, self.model, hidden, inputs["targets"], differentiable=False)
+        return self.model.weights.run(self.model.output_modules, score)

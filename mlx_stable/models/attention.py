@@ -1,0 +1,139 @@
+"""Attention whose memory grows linearly with the length.
+
+Metal's fused kernel keeps no scores. Everything else goes in blocks of queries, whose scores the backward
+pass makes again.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_stable.models import ops
+from mlx_stable.models.masks import LazyMask, Mask
+from mlx_stable.models.precision import on_cpu
+
+BLOCK_SCORES = 2**22
+_LEAST_QUERIES = 32
+_KEPT_KEYS = 128
+"""Up to this length the scores are smaller than the activations around them, and are simply kept."""
+_FUSED_WIDTHS = (64, 72, 80, 96, 128, 192, 256)
+
+Attend = Callable[..., mx.array]
+
+
+def attend(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    mask: Mask,
+    scale: float | None = None,
+    cap: float | None = None,
+) -> mx.array:
+    """Over (rows, heads, tokens, head width), returned with the heads joined. Queries align to the end."""
+    whole = partial(_attend, scale=scale or queries.shape[-1] ** -0.5, cap=cap)
+    has_kernel = not on_cpu() and cap is None and queries.shape[-1] in _FUSED_WIDTHS
+    is_small = keys.shape[2] <= _KEPT_KEYS and math.prod(queries.shape[:3]) * keys.shape[2] <= BLOCK_SCORES
+    if (has_kernel and isinstance(mask, str | None)) or (is_small and not ops.widens(queries)):
+        output = whole(queries, keys, values, _mask_of(mask, queries.shape[2], slice(None), slice(0, None)))
+    else:
+        output = _in_blocks(whole, queries, keys, values, mask)
+    return output.swapaxes(1, 2).flatten(2)
+
+
+def _mask_of(mask: Mask, length: int, rows: slice, queries: slice) -> mx.array | str | None:
+    if isinstance(mask, LazyMask):
+        first = mask.queries - length
+        mask = mask.rows(slice(first + queries.start, first + (queries.stop or length)))
+    elif isinstance(mask, mx.array) and mask.shape[-2] > 1:
+        mask = mask[..., queries, :]
+    return mask[rows] if isinstance(mask, mx.array) and mask.ndim == 4 and len(mask) > 1 else mask
+
+
+def _in_blocks(whole: Attend, queries: mx.array, keys: mx.array, values: mx.array, mask: Mask) -> mx.array:
+    (count, heads, length, _), seen = queries.shape, keys.shape[2]
+    rows_a_block = max(BLOCK_SCORES // (heads * length * seen), 1)
+    step = max(BLOCK_SCORES // (heads * seen), _LEAST_QUERIES)
+    groups = [slice(start, start + rows_a_block) for start in range(0, count, rows_a_block)]
+    blocks = [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+    def arguments(
+        arrays: Any, rows: slice, block: slice, after: list[mx.array]
+    ) -> tuple[Any, list[mx.array]]:
+        """Each block waits for the one before. Otherwise MLX would hold the scores of several."""
+        visible = slice(seen - length + block.stop if isinstance(mask, str) else seen)
+        own = [arrays[0][rows, :, block], arrays[1][rows, :, visible], arrays[2][rows, :, visible]]
+        tied: Any = mx.depends(own, after) if after else own
+        return partial(whole, mask=_mask_of(mask, length, rows, block)), tied
+
+    def join(pieces: list[mx.array]) -> mx.array:
+        starts = range(0, len(pieces), len(blocks))
+        return mx.concatenate([mx.concatenate(pieces[at : at + len(blocks)], axis=2) for at in starts])
+
+    @ops.with_own_gradient
+    def attention(*arrays: mx.array) -> mx.array:
+        pieces: list[mx.array] = []
+        for rows in groups:
+            for block in blocks:
+                function, own = arguments(arrays, rows, block, pieces[-1:])
+                pieces.append(function(*own))
+        return join(pieces)
+
+    @attention.vjp
+    def gradient(arrays: Any, cotangent: mx.array, _: Any) -> tuple[mx.array, ...]:
+        pieces, sums, after = [], [], [cotangent]
+        for rows in groups:
+            totals = [mx.zeros(array[rows].shape, mx.float32) for array in arrays[1:]]
+            for block in blocks:
+                _, (piece, *added) = mx.vjp(
+                    *arguments(arrays, rows, block, after), [cotangent[rows, :, block]]
+                )
+                unseen = [(0, 0), (0, 0), (0, seen - added[0].shape[2]), (0, 0)]
+                totals = [total + mx.pad(more, unseen) for total, more in zip(totals, added, strict=True)]
+                pieces.append(piece)
+                after = [piece, *totals]
+            sums.append(totals)
+        return join(pieces), *(
+            mx.concatenate(list(own)).astype(keys.dtype) for own in zip(*sums, strict=True)
+        )
+
+    return attention(queries, keys, values)
+
+
+def _attend(
+    queries: mx.array, keys: mx.array, values: mx.array, mask: Any, scale: float, cap: float | None
+) -> mx.array:
+    if ops.widens(queries):
+        wide = [array.astype(mx.float32) for array in (queries, keys, values)]
+        return _attend(wide[0], wide[1], wide[2], mask, scale, cap).astype(queries.dtype)
+    if cap is not None:
+        return _attend_with_cap(queries * scale, keys, values, mask, cap)
+    is_tower = keys.shape[1] == queries.shape[1] and (mask is None or getattr(mask, "ndim", 0) == 2)
+    if is_tower and ops.has_slow_exp(queries):
+        return _attend_head_by_head(queries * scale, keys, values, mask)
+    return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
+
+
+def _attend_with_cap(queries: mx.array, keys: mx.array, values: mx.array, mask: Any, cap: float) -> mx.array:
+    # MLX's fused attention cannot cap its scores.
+    keys, values = (mx.repeat(x, queries.shape[1] // x.shape[1], axis=1) for x in (keys, values))
+    scores = ops.soft_cap((queries @ keys.swapaxes(2, 3)).astype(mx.float32), cap)
+    if isinstance(mask, str):
+        mask = mx.tri(queries.shape[2], keys.shape[2], keys.shape[2] - queries.shape[2], mx.bool_)
+    scores = scores if mask is None else mx.where(mask, scores, -math.inf)
+    return mx.softmax(scores, axis=-1).astype(values.dtype) @ values
+
+
+def _attend_head_by_head(
+    queries: mx.array, keys: mx.array, values: mx.array, mask: mx.array | None
+) -> mx.array:
+    # One head's scores stay in the processor's cache.
+    outputs = []
+    for head in range(queries.shape[1]):
+        scores = queries[:, head] @ keys[:, head].swapaxes(1, 2)
+        scores = scores if mask is None else mx.where(mask, scores, -math.inf)
+        weights = ops.exp(scores - mx.stop_gradient(scores.max(axis=-1, keepdims=True)))
+        outputs.append((weights @ values[:, head]) / weights.sum(axis=-1, keepdims=True))
+    return mx.stack(outputs, axis=1)

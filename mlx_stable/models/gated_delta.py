@@ -1,0 +1,57 @@
+"""The gated delta rule of Qwen3.5's linear attention, in float32."""
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_stable.models.precision import on_cpu
+
+_KERNEL_WIDTH = 128
+_CHUNK = 32
+
+
+def gated_delta(
+    queries: mx.array, keys: mx.array, values: mx.array, log_decays: mx.array, strengths: mx.array
+) -> mx.array:
+    """All are (rows, tokens, heads), and the first three have a width too."""
+    if not on_cpu() and keys.shape[-1] == values.shape[-1] == _KERNEL_WIDTH:
+        return mx.fast.gated_delta_update(queries, keys, values, mx.exp(log_decays), strengths)[0]
+    # Without its kernel, MLX goes a token at a time and keeps a whole state for each.
+    length, repeats = values.shape[1], values.shape[2] // keys.shape[2]
+
+    def in_chunks(x: mx.array) -> mx.array:
+        padded = mx.pad(x, [(0, 0), (0, -length % _CHUNK), (0, 0), (0, 0)])
+        return mx.unflatten(padded, 1, (-1, _CHUNK)).transpose(1, 0, 3, 2, 4)
+
+    queries, keys = (in_chunks(mx.repeat(x, repeats, axis=2)) for x in (queries, keys))
+    values, log_decays, strengths = map(in_chunks, (values, log_decays[..., None], strengths[..., None]))
+    # Each decay between two tokens is its own sum. A difference of running sums would lose small ones.
+    between = mx.tril(mx.exp(mx.cumsum(log_decays * mx.tri(_CHUNK, _CHUNK, -1), axis=-2)))
+    from_start, to_end = mx.exp(mx.cumsum(log_decays, axis=-2)), between[..., -1, :, None]
+    solve = _unit_triangular_inverse(strengths * (keys @ keys.swapaxes(-1, -2)) * between)
+    stages = (
+        solve @ (strengths * values),
+        solve @ (strengths * from_start * keys),
+        from_start * queries,
+        (queries @ keys.swapaxes(-1, -2)) * between,
+        (to_end * keys).swapaxes(-1, -2),
+        from_start[..., -1:, :],
+    )
+    state, outputs = mx.zeros((1, *values.shape[1:3], keys.shape[-1], values.shape[-1])), []
+    for written, erased, asked, within, carried, kept in zip(
+        *(mx.split(x, len(x)) for x in stages), strict=True
+    ):
+        changes = written - erased @ state
+        outputs.append(asked @ state + within @ changes)
+        state = kept * state + carried @ changes
+    return mx.concatenate(outputs).transpose(1, 0, 3, 2, 4).flatten(1, 2)[:, :length]
+
+
+def _unit_triangular_inverse(matrix: mx.array) -> mx.array:
+    """Of the identity plus the part below the diagonal, by inverting ever larger blocks along it."""
+    down, across = np.indices((_CHUNK, _CHUNK))
+    inverse, size = mx.eye(_CHUNK), 1
+    while size < _CHUNK:
+        joins_halves = (down // size == across // size + 1) & (down // size % 2 == 1)
+        inverse = inverse - inverse @ (matrix * mx.array(joins_halves)) @ inverse
+        size *= 2
+    return inverse

@@ -1,0 +1,40 @@
+"""How much memory a command may use. On a Mac, using more means swapping or a reboot."""
+
+import mlx.core as mx
+import psutil
+
+from mlx_stable import console
+from mlx_stable.config import Options
+from mlx_stable.errors import InputError
+from mlx_stable.models.folder import ModelFolder
+from mlx_stable.options import MemoryOptions
+
+_SAFE_FRACTION = 0.85
+
+
+def of_idle_machine(options: MemoryOptions) -> int:
+    if options.max_memory_gb is not None:
+        return int(options.max_memory_gb * 1e9)
+    recommended = mx.device_info().get("max_recommended_working_set_size")
+    return int(recommended or _SAFE_FRACTION * psutil.virtual_memory().total)
+
+
+def now(options: MemoryOptions) -> int:
+    """Less what other programs are using, unless the user has named a figure."""
+    if options.max_memory_gb is not None:
+        return of_idle_machine(options)
+    free = _SAFE_FRACTION * psutil.virtual_memory().available + mx.get_active_memory() + mx.get_cache_memory()
+    return min(of_idle_machine(options), int(free))
+
+
+def require_room_for_weights(options: Options, folder: ModelFolder) -> None:
+    """A floor for a model that has to be loaded whole: float32 files may halve, and quantizing shrinks them."""
+    if "--gradient-checkpointing" not in folder.family.unsupported:
+        return
+    stored = sum(file.stat().st_size for file in folder.weight_files)
+    is_wide = (folder.config.get("dtype") or folder.config.get("torch_dtype")) == "float32"
+    if (size := stored / (1 + is_wide) * (options.quantize or 16) / 16) > (room := of_idle_machine(options)):
+        raise InputError(
+            f"The model's weights alone need {console.gigabytes(size)}, and {console.gigabytes(room)} of memory "
+            "is safe to use. Pass --quantize 4, raise --max-memory-gb, or choose a family in docs/models.md."
+        )

@@ -1,0 +1,114 @@
+"""Carries out a plan, and goes to a smaller one if memory runs short all the same."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_stable import console, progress
+from mlx_stable.errors import InputError
+from mlx_stable.processing.loader import Loader
+from mlx_stable.training import host
+from mlx_stable.training.callbacks import Log
+from mlx_stable.training.memory.plan import Plan
+from mlx_stable.training.memory.planner import Planner
+
+_Result = TypeVar("_Result")
+
+
+@dataclass
+class MemoryManager:
+    planner: Planner
+    plan: Plan
+    log: Log
+    on_change: Callable[[Plan], None] = lambda _: None
+    peak_bytes: int = field(default=0, init=False)
+    """Of the plans before this one."""
+    planned_bytes: int = field(default=0, init=False)
+
+    @property
+    def rows_at_once(self) -> int:
+        return self.plan.strategy.rows_at_once
+
+    def peak_so_far(self) -> int:
+        return max(self.peak_bytes, mx.get_peak_memory())
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Until `load_decoder`, only the tower may stay in memory."""
+        model, plan = self.planner.footprint.model, self.plan
+        model.weights.keep(model.visual_modules if plan.strategy.keeps_tower else [])
+        spare = min((plan.budget_bytes - plan.planned_bytes) // 2, plan.planned_bytes)
+        with (
+            host.limiting_buffers(spare),
+            host.wiring(plan.planned_bytes if self.planner.options.wired_memory else 0),
+        ):
+            previous = self._limit_the_queue()
+            try:
+                if not plan.strategy.encodes_first:
+                    self.load_decoder()
+                yield
+            finally:
+                mx.set_memory_limit(previous)
+
+    def encode_first(self, work: Iterable[tuple[Loader, list[int]]]) -> None:
+        """If the plan says so, fill the feature cache with the images of these rows, then swap the tower out."""
+        if not self.plan.strategy.encodes_first:
+            return
+        for loader, rows in work:
+            stats = loader.split.stats.rows[np.isin(loader.split.stats.rows["index"], rows)]
+            with_images = stats[stats["images"] > 0]
+            distinct = with_images["index"][np.sort(np.unique(with_images["group"], return_index=True)[1])]
+            with closing(loader.prefetch([int(row)] for row in distinct)) as batches:
+                for fetched in progress.track(batches, "Encoding images", len(distinct)):
+                    if not (loader.features.cache and loader.features.cache.is_accepting):
+                        break
+                    loader.assemble(fetched)
+        self.load_decoder()
+
+    def load_decoder(self) -> None:
+        model, strategy = self.planner.footprint.model, self.plan.strategy
+        decoder = [
+            module for part in self.planner.footprint.parts[strategy.parts_on_disk :] for module in part
+        ]
+        keeps_tower = strategy.keeps_tower and not strategy.encodes_first
+        model.weights.keep(decoder + model.visual_modules if keeps_tower else decoder)
+        # A frozen tower waits for the first image that is not in the cache, which may never come.
+        model.weights.load_resident([model.module] if self.planner.footprint.trains_images else decoder)
+
+    def retrying(self, work: Callable[[], _Result]) -> _Result:
+        """`work` must go by the plan as it stands when it is called."""
+        while True:
+            try:
+                result = work()
+            except RuntimeError as error:
+                if not host.is_out_of_memory(error):
+                    raise
+                cause = f"The device ran out of memory ({error})"
+            else:
+                if (peak := mx.get_peak_memory()) > max(self.plan.planned_bytes, self.plan.budget_bytes):
+                    self._step_down(f"Memory reached {console.gigabytes(peak)}, which is over the plan")
+                return result
+            # Out here, the failed attempt's arrays are no longer held by its traceback.
+            if not self._step_down(cause):
+                raise InputError(
+                    f"{cause}, and no smaller plan is left. Close other programs, then pass --resume."
+                )
+
+    def _step_down(self, cause: str) -> bool:
+        self.peak_bytes = self.peak_so_far()
+        if smaller := self.planner.step_down(self.plan):
+            self.plan = smaller
+            self.log.warn("memory_plan", f"{cause}. {smaller.describe(self.planner.group.size)}")
+            self._limit_the_queue()
+            self.load_decoder()
+            self.on_change(smaller)
+        mx.reset_peak_memory()
+        return smaller is not None
+
+    def _limit_the_queue(self) -> int:
+        self.planned_bytes = max(self.planned_bytes, self.plan.planned_bytes)
+        return mx.set_memory_limit(max(self.plan.planned_bytes - self.plan.headroom_bytes, 0))

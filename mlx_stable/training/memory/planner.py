@@ -1,0 +1,213 @@
+"""The one place that chooses how a step runs: the fastest way that fits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from mlx_stable import console
+from mlx_stable.adapters.lora import Adapter
+from mlx_stable.config import Options
+from mlx_stable.errors import InputError
+from mlx_stable.models.precision import on_cpu
+from mlx_stable.processing.loader import Loader
+from mlx_stable.processing.validate import ValidatedData
+from mlx_stable.training.distributed import ProcessGroup
+from mlx_stable.training.memory import budget
+from mlx_stable.training.memory.compiling import may_compile
+from mlx_stable.training.memory.footprint import Footprint
+from mlx_stable.training.memory.plan import Plan, Strategy, Way
+from mlx_stable.training.objectives.base import Objective
+
+LARGEST_AUTOMATIC_BATCH = 32
+"""Past this a laptop's GPU is already full, and a larger batch only means fewer updates."""
+_PASSES: dict[Way, float] = {"whole": 2.0, "checkpointing": 3.0, "layer_by_layer": 3.1}
+_TOKENS_A_START = 64
+"""What starting a pass costs, in tokens of computing."""
+_TOKENS_A_READ = 350
+"""What reading a layer from disk costs, in tokens of computing: 4 bits a weight at 3 GB/s, and 4 TFLOP/s."""
+_GPU_QUEUE_BYTES = 600 * 10**6
+"""Metal queues about ten command buffers of 50 MB. With less room than that, the GPU waits now and then."""
+_STEP_DOWN = 0.9
+
+
+@dataclass
+class Planner:
+    options: Options
+    footprint: Footprint
+    rows: int
+    group: ProcessGroup
+    has_cache: bool
+    may_compile: bool
+
+    @classmethod
+    def measure(
+        cls,
+        options: Options,
+        objective: Objective,
+        trained: Adapter | None,
+        loader: Loader,
+        data: ValidatedData,
+        group: ProcessGroup,
+    ) -> "Planner":
+        """Without a `trained` adapter, it plans for scoring and generation alone."""
+        if options.gradient_checkpointing:
+            objective.model.require("--gradient-checkpointing")
+        compiles = trained is not None and may_compile(options.compile, objective.model, trained.spec)
+        others = [split for split in data.splits.values() if split is not loader.split]
+        generates = trained is None or (others and options.samples)
+        footprint = Footprint(objective, trained, loader, others, options.max_new_tokens if generates else 0)
+        return cls(
+            options,
+            footprint,
+            len(loader.split.stats.rows),
+            group,
+            loader.features.cache is not None,
+            compiles,
+        )
+
+    def choose(self, recorded: dict[str, Any] | None = None) -> Plan:
+        """`recorded` is the strategy of the run that is being resumed."""
+        room, idle = budget.now(self.options), budget.of_idle_machine(self.options)
+        batch_size = self._batch_size(room)
+        if recorded is not None:
+            strategy = replace(Strategy(self._share(batch_size)), **recorded)
+            strategy = replace(strategy, rows_at_once=min(strategy.rows_at_once, self._share(batch_size)))
+            if replace(strategy, parts_on_disk=0) in self._strategies(batch_size, strategy.rows_at_once):
+                if self._fits(strategy, room):
+                    return self._plan(batch_size, strategy, room)
+                console.warn(
+                    "The run's plan no longer fits in memory, so it goes on under another, which rounds differently."
+                )
+        if plan := self._fastest(batch_size, room):
+            return plan
+        if room < idle and (least := self._least(batch_size)) and self._fits(least, idle):
+            console.warn(
+                f"Other programs leave only {console.gigabytes(room)} of memory free. Close some, or the machine will swap."
+            )
+            return self._plan(batch_size, least, idle)
+        raise self._refusal(batch_size, idle)
+
+    def step_down(self, plan: Plan) -> Plan | None:
+        """The fastest plan that takes clearly less memory than this one, or else the smallest."""
+        needed = self.footprint.peak(plan.strategy, self.may_compile).total
+        smaller = self._fastest(plan.batch_size, int(_STEP_DOWN * needed))
+        if smaller is None and (least := self._least(plan.batch_size)) != plan.strategy:
+            smaller = self._plan(plan.batch_size, least, needed)
+        return smaller and replace(smaller, budget_bytes=plan.budget_bytes)
+
+    def fits_with_checkpointing(self) -> bool:
+        """Whether one row fits an idle machine with the decoder resident."""
+        room = budget.of_idle_machine(self.options)
+        return any(self._fits(one, room) for one in self._strategies(1) if one.backward != "layer_by_layer")
+
+    def _batch_size(self, room: int) -> int:
+        if self.options.batch_size != "auto":
+            return self.options.batch_size
+        # Recomputation costs half as much work again, which a larger batch does not win back.
+        for way in self._ways:
+            sizes = range(min(LARGEST_AUTOMATIC_BATCH, self.rows), 0, -1)
+            towers = [one for one in self._strategies(1) if one.backward == way]
+            rows_fit = (
+                n
+                for n in sizes
+                if any(self._fits(replace(one, rows_at_once=self._share(n)), room) for one in towers)
+            )
+            if size := min(self.group.gather(next(rows_fit, 0))):
+                return size
+        return 1
+
+    def _share(self, batch_size: int) -> int:
+        return -(-min(batch_size, self.rows) // self.group.size)
+
+    @property
+    def _ways(self) -> list[Way]:
+        if not self.footprint.parts:
+            return ["whole"]
+        if not self.footprint.trains:
+            return ["whole", "layer_by_layer"]
+        ways = list(_PASSES)[1:] if self.options.gradient_checkpointing else list(_PASSES)
+        # On a resume, "on" may only be what "auto" chose.
+        return ways[:-1] if self.options.compile == "on" and not self.options.resume else ways
+
+    def _strategies(self, batch_size: int, *more_sizes: int) -> Iterator[Strategy]:
+        """All that the options allow, with the whole decoder resident."""
+        share = self._share(batch_size)
+        sizes = {-(-share // count) for count in range(1, share + 1)} | set(more_sizes)
+        towers = [(True, False)]
+        if self.footprint.encodes_images:
+            towers += [(True, True), (False, True)] if self.has_cache else [(False, False)]
+        for size, way, tower in product(
+            sizes if self.footprint.model.batches_rows else [1], self._ways, towers
+        ):
+            yield Strategy(size, way, *tower)
+
+    def _fastest(self, batch_size: int, room: int) -> Plan | None:
+        def variants(strategy: Strategy) -> Iterator[Strategy]:
+            counts = range(len(self.footprint.parts) + 1) if strategy.backward == "layer_by_layer" else [0]
+            return (replace(strategy, parts_on_disk=count) for count in counts)
+
+        candidates = (variant for strategy in self._strategies(batch_size) for variant in variants(strategy))
+        by_time = sorted(candidates, key=lambda strategy: self._time(batch_size, strategy))
+        return next((self._plan(batch_size, one, room) for one in by_time if self._fits(one, room)), None)
+
+    def _least(self, batch_size: int) -> Strategy:
+        *_, last = (one for one in self._strategies(batch_size) if one.rows_at_once == 1)
+        return (
+            replace(last, parts_on_disk=len(self.footprint.parts))
+            if last.backward == "layer_by_layer"
+            else last
+        )
+
+    def _fits(self, strategy: Strategy, room: int) -> bool:
+        return all(
+            self.footprint.peak(strategy, self.may_compile, with_head).total <= room
+            for with_head in (False, True)
+        )
+
+    def _time(self, batch_size: int, strategy: Strategy) -> float:
+        share, footprint = self._share(batch_size), self.footprint
+        starts, on_disk = -(-share // strategy.rows_at_once), footprint.bytes_on_disk(strategy)
+        tokens = share * footprint.tokens + starts * _TOKENS_A_START
+        passes = _PASSES[strategy.backward] if footprint.trains else 2 + (strategy.backward != "whole") / 100
+        # A layer is read twice a pass. Most of a read hides behind the layer before, if that takes as long.
+        read = 2 * starts * _TOKENS_A_READ * on_disk / (footprint.decoder_bytes or 1)
+        tower = (0.002 if strategy.encodes_first else 0) + (
+            0 if strategy.keeps_tower else 0.02 if self.has_cache else 0.1
+        )
+        return (passes * tokens + max(read / 4, read - tokens)) * (1 + tower)
+
+    def _plan(self, batch_size: int, strategy: Strategy, room: int) -> Plan:
+        peak, share = self.footprint.peak(strategy, self.may_compile), self._share(batch_size)
+        queue = 0 if on_cpu() else min(max(room - peak.total, 0), _GPU_QUEUE_BYTES, peak.total // 8)
+        time = self._time(batch_size, strategy) / self._time(batch_size, Strategy(share))
+        return Plan(
+            batch_size,
+            strategy,
+            peak.total + queue,
+            peak.transient,
+            room,
+            self.footprint.bytes_on_disk(strategy),
+            time,
+        )
+
+    def _refusal(self, batch_size: int, room: int) -> InputError:
+        peak, footprint = self.footprint.peak(self._least(batch_size), self.may_compile), self.footprint
+        row, image = footprint.longest_row, footprint.largest_image
+        subject, fix = {
+            "row": (
+                f"{row}this row of {footprint.tokens:,} tokens",
+                "Lower --max-seq-length or --max-image-tokens",
+            ),
+            "image": (f"{image}encoding this row's image", "Lower --max-image-size or --max-image-tokens"),
+            "adapter": ("Training an adapter of this size", "Lower --lora-rank or --lora-layers"),
+        }[peak.cause]
+        hindrances = {
+            "--compile on": self.options.compile == "on",
+            "--train-vision": self.options.train_vision,
+        }
+        fix += "".join(f", leave out {flag}" for flag, is_set in hindrances.items() if is_set)
+        return InputError(
+            f"{subject} needs at least {console.gigabytes(peak.total)} of memory however it is run, and "
+            f"{console.gigabytes(room)} is safe to use. {fix}, or raise --max-memory-gb."
+        )
