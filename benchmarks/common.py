@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import resource
 import shutil
 import subprocess
 import sys
@@ -100,6 +101,13 @@ class Timed:
     output: str
 
 
+def resident_bytes(usage: resource.struct_rusage | None = None) -> int:
+    """The most that a process, by default this one, has had in memory."""
+    return (usage or resource.getrusage(resource.RUSAGE_SELF)).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
 def timed(command: list[Any], log: Path, **variables: str) -> Timed:
     """A whole command, with the same BLAS as ours."""
     environment = os.environ | variables | ({"LD_PRELOAD": blas.loaded} if blas.loaded else {})
@@ -114,9 +122,7 @@ def timed(command: list[Any], log: Path, **variables: str) -> Timed:
         raise SystemExit(
             f"{' '.join(map(str, command[:3]))} failed:\n{output[-2000:]}{log.read_text()[-2000:]}"
         )
-    return Timed(
-        time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), output
-    )
+    return Timed(time.perf_counter() - started, resident_bytes(usage), output)
 
 
 def flags(options: dict[str, Any]) -> list[Any]:
@@ -139,9 +145,9 @@ def ours(work: Path, command: str = "lora", **options: Any) -> tuple[Timed, list
     return result, [line for line in lines if "event" not in line]
 
 
-def show(header: list[str], rows: Iterable[Iterable[object]]) -> None:
+def show(header: list[str], rows: Iterable[Iterable[object]], dtype: str = DTYPE) -> None:
     """In Markdown, ready to share."""
     libraries = ", ".join(f"{name} {version(name)}" for name in ("mlx", "mlx-vlm"))
-    print(f"\n{device_name()}, {os.cpu_count()} cores, {platform.system()}, {DTYPE}, {libraries}\n")
+    print(f"\n{device_name()}, {os.cpu_count()} cores, {platform.system()}, {dtype}, {libraries}\n")
     for cells in chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -1,20 +1,26 @@
 """Peak memory of a real update on random weights at real shapes: batch 4, rank 8, bfloat16."""
 
 import argparse
-import json
-import sys
-from collections.abc import Iterator
+import time
+from contextlib import closing
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 
 from benchmarks import common  # isort: skip - before MLX, for its BLAS
 
+import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 from PIL import Image
 
 from benchmarks import random_model, shapes
 from mlx_stable.config import Options
+from mlx_stable.models import cpu_products
 from mlx_stable.models.folder import ModelFolder
+from mlx_stable.processing.validate import validate
+from mlx_stable.training.distributed import ProcessGroup
+from mlx_stable.training.trainer import Trainer
 
 ANSWER_TOKENS = 20
 
@@ -26,7 +32,7 @@ class Case:
     """In a row. None for a short question and whatever the photo takes."""
     size: tuple[int, int]
     photos: int = 4
-    """Distinct ones. Rows share no prefix even when they share a photo, as each starts with a word of its own."""
+    """Distinct ones. Rows never share a prefix, as each starts with a word of its own."""
 
 
 CASES = {
@@ -52,49 +58,69 @@ def write_data(case: Case, model: Path, folder: Path) -> Path:
     rows = []
     for number in range(4):
         question, answer = (
-            " ".join(random.choice(random_model.WORDS, n)) for n in (asked - 1, ANSWER_TOKENS - 1)
+            "".join(random.choice(random_model.WORDS, n)) for n in (asked - 1, ANSWER_TOKENS - 1)
         )
         rows.append(common.chat(folder / f"{number % case.photos}.jpg", question, answer))
         rows[-1]["messages"][0]["content"].insert(0, {"type": "text", "text": random_model.WORDS[number]})
     return common.write_rows(folder, rows)
 
 
-def measure(
-    name: str, work: Path, layers: int | None, budgets: list[float], steps: int
-) -> Iterator[list[object]]:
-    case = CASES[name]
-    if not (model := work / f"{case.model}-{layers or 'all'}").exists():
-        random_model.make(shapes.CONFIGS[case.model], model, layers)
-    data = write_data(case, model, work / name)
-    for budget in budgets:
-        limit = {"max_memory_gb": budget} if budget else {}
-        run, updates = common.ours(
-            work, model_path=model, dataset=data, dtype="bfloat16", steps=steps, **limit
-        )
-        result, last = json.loads(run.output), updates[-1]
-        sizes = result["planned_memory_bytes"], result["peak_memory_bytes"], run.resident_bytes
-        plan = next(
-            line for line in (work / "ours.log").read_text().splitlines() if line.startswith("Plan: ")
-        )
-        seconds = last["step_seconds"] - last["image_seconds"]
-        shape = [name, layers or "all", last["input_tokens"] // 4, budget or "none"]
-        yield [
-            *shape,
-            *(f"{size / 1e9:.2f}" for size in sizes),
-            f"{seconds:.0f}",
-            f"{last['loss']:.4f}",
-            plan[6:],
-        ]
+def measure(model: Path, data: Path, cache: Path, limit: float) -> list[object]:
+    """A run's planning, encoding and first update. Processor time is steadier than the clock's."""
+    options = Options(model_path=model, dataset=data, dtype="bfloat16", cache_dir=cache, max_memory_gb=limit)
+    trainer, lines = Trainer(options, ProcessGroup(), date.today()), []
+    trainer.log.callbacks, memory = [lines.append], trainer.memory
+    with memory.in_force(), closing(trainer.updates()) as updates:
+        memory.encode_first([(trainer.loader, [0, 1, 2, 3])])
+        trainer.loader.load([0, 1, 2, 3])  # So that the update's time is the decoder's alone.
+        started = time.process_time()
+        trainer.train_step(next(updates))
+        seconds = time.process_time() - started
+    sizes = gigabytes(memory.planned_bytes, memory.peak_so_far(), common.resident_bytes())
+    return [
+        lines[-1]["input_tokens"] // 4,
+        *sizes,
+        f"{seconds:.0f}",
+        f"{lines[-1]['loss']:.4f}",
+        memory.plan.describe(),
+    ]
 
 
-def measure_peer(name: str, work: Path, layers: int | None) -> Iterator[list[object]]:
-    model = work / f"{CASES[name].model}-{layers or 'all'}"
-    for recomputes in (False, True):
-        command = [sys.executable, "-m", "benchmarks.mlx_vlm_step", model, work / name, int(recomputes)]
-        run = common.timed(command, work / "peer.log")
-        sizes = int(run.output.split()[-1]), run.resident_bytes
-        how = "mlx-vlm" + (", with gradient checkpointing" if recomputes else "")
-        yield [name, layers or "all", "", "", "", *(f"{size / 1e9:.2f}" for size in sizes), "", "", how]
+def measure_peer(model: Path, data: Path, cache: Path, recomputes: bool) -> list[object]:
+    """mlx-vlm's own model, LoRA layers, forward pass and loss, on the same token ids and images."""
+    from mlx_vlm.trainer.common.utils import enable_model_gradient_checkpointing
+    from mlx_vlm.trainer.losses.cross_entropy import cross_entropy
+    from mlx_vlm.trainer.peft.utils import get_peft_model
+    from mlx_vlm.utils import load_model
+
+    folder = ModelFolder.open(str(model))
+    split = validate(Options(dataset=data, cache_dir=cache), folder, date.today()).splits["train"]
+    rows = [split.tokenize(index) for index in range(4)]
+    theirs = load_model(model)
+    cpu_products.route(theirs)  # Without it, a step would take hours.
+    get_peft_model(theirs, None, 8, 16, 0.0, verbose=False).train()
+    if recomputes:
+        enable_model_gradient_checkpointing(theirs)
+    token_ids = mx.array(np.stack([row.token_ids for row in rows]))
+    height, width = (
+        side // folder.config["vision_config"]["patch_size"] for side in rows[0].images[0].plan.tile
+    )
+    patch = 2 * 3 * folder.config["vision_config"]["patch_size"] ** 2
+    pixels, grids = mx.zeros((4 * height * width, patch), mx.bfloat16), mx.array([[1, height, width]] * 4)
+    supervised = mx.array(np.stack([row.supervised[1:] for row in rows]))
+
+    def loss() -> mx.array:
+        logits = theirs(token_ids[:, :-1], pixels, None, image_grid_thw=grids).logits
+        return cross_entropy(logits, token_ids[:, 1:], supervised)[0]
+
+    mx.set_memory_limit(0)  # As in our plan, MLX may not allocate ahead.
+    mx.eval(nn.value_and_grad(theirs, loss)())
+    how = "mlx-vlm" + (" with gradient checkpointing" if recomputes else "")
+    return [token_ids.shape[1], "", *gigabytes(mx.get_peak_memory(), common.resident_bytes()), "", "", how]
+
+
+def gigabytes(*sizes: int) -> list[str]:
+    return [f"{size / 1e9:.2f}" for size in sizes]
 
 
 def main() -> None:
@@ -102,30 +128,21 @@ def main() -> None:
     parser.add_argument("case", choices=CASES)
     parser.add_argument("work", type=Path, help="a folder for the models and the feature cache")
     parser.add_argument(
-        "--gb", type=float, nargs="*", default=[0], help="--max-memory-gb of each run; 0 for none"
+        "--gb", type=float, default=1000, help="--max-memory-gb; by default there is no limit"
     )
-    parser.add_argument("--layers", type=int, help="decoder layers, if not all")
-    parser.add_argument("--steps", type=int, default=1)
+    parser.add_argument("--layers", type=int, help="the decoder's, if not all")
+    parser.add_argument("--tower-layers", type=int, help="the vision tower's, if not all")
     parser.add_argument(
-        "--peer", action="store_true", help="then run mlx-vlm's step on the same model and rows"
+        "--peer", choices=["plain", "checkpointing"], help="run mlx-vlm instead, on a Qwen case"
     )
     given = parser.parse_args()
-    work = given.work.resolve()
-    lines = measure(given.case, work, given.layers, given.gb, given.steps)
-    peers = measure_peer(given.case, work, given.layers) if given.peer else ()
-    header = [
-        "case",
-        "layers",
-        "tokens",
-        "limit",
-        "planned",
-        "MLX peak",
-        "resident",
-        "step, s",
-        "loss",
-        "plan",
-    ]
-    common.show(header, (line for part in (lines, peers) for line in part))
+    case, work = CASES[given.case], given.work.resolve()
+    if not (model := work / f"{case.model}-{given.layers or 'all'}-{given.tower_layers or 'all'}").exists():
+        random_model.make(shapes.CONFIGS[case.model], model, given.layers, tower_layers=given.tower_layers)
+    places = model, write_data(case, model, work / given.case), work / "cache"
+    line = measure_peer(*places, given.peer == "checkpointing") if given.peer else measure(*places, given.gb)
+    header = [model.name, "tokens", "planned", "MLX peak", "resident", "processor s", "loss", "how"]
+    common.show(header, [[given.case, *line]], "bfloat16")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ from mlx_stable import storage  # isort: skip - before MLX, for its BLAS
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models
+from tokenizers.pre_tokenizers import ByteLevel
 from transformers import PreTrainedTokenizerFast
 
 from mlx_stable.exporting.shards import write_shards
@@ -26,13 +27,17 @@ from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.weights import Weights
 
 QUANTIZATION = {"group_size": 64, "bits": 4}
-WORDS = [f"w{number}" for number in range(1000)]
+WORDS = [f"w{number:03d}" for number in range(1000)]
 """The stand-in tokenizer's. Each is one token."""
 _MARKERS = ["<unk>", "<s>", "</s>", "<user>", "<assistant>", "<end_of_image>"]
 
 
 def make(
-    config: dict[str, Any], target: Path, layers: int | None = None, settings: Path | None = None
+    config: dict[str, Any],
+    target: Path,
+    layers: int | None = None,
+    settings: Path | None = None,
+    tower_layers: int | None = None,
 ) -> Path:
     """`settings` is a checkpoint's folder, for its tokenizer and processor. Otherwise there are stand-ins."""
     config = copy.deepcopy(config) | {"quantization": QUANTIZATION, "dtype": "bfloat16"}
@@ -42,6 +47,16 @@ def make(
         text.pop("layer_types", None)
         if config["model_type"] == "mllama":
             text["cross_attention_layers"] = list(range(3, layers, 5))
+    if tower_layers:
+        vision = config["vision_config"]
+        vision["depth" if "depth" in vision else "num_hidden_layers"] = tower_layers
+        if config["model_type"] == "mllama":
+            vision |= {
+                "num_global_layers": 1,
+                "intermediate_layers_indices": [n % tower_layers for n in range(5)],
+            }
+        if config["model_type"] == "qwen2_5_vl":
+            vision["fullatt_block_indexes"] = list(range(tower_layers))[::-8]
     if settings:
         shutil.copytree(settings, target, ignore=shutil.ignore_patterns("*.safetensors*", ".*", "onnx"))
     target.mkdir(parents=True, exist_ok=True)
@@ -99,14 +114,17 @@ def _repeated(values: mx.array, like: mx.array) -> mx.array:
 
 
 def _write_stand_ins(target: Path) -> dict[str, int]:
-    """A tokenizer of `WORDS`, a chat template and the processor's settings. Returns the config's token ids."""
+    """A tokenizer of `WORDS`, a chat template and the processor's settings. Returns the token ids."""
     folder = ModelFolder.open(str(target))
     recipe = folder.family.recipe
     image = recipe.image_token if recipe else "<image>"
     slot = recipe.slot_token if recipe and isinstance(recipe.slot_token, str) else image
     controls = list(dict.fromkeys([*_MARKERS, image, slot]))
-    core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(controls + WORDS)}, "<unk>"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    core = Tokenizer(
+        models.BPE({word: n for n, word in enumerate(controls + sorted(ByteLevel.alphabet()))}, [])
+    )
+    core.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    core.add_tokens(WORDS)
     core.add_special_tokens(controls)
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="<unk>"

@@ -109,4 +109,4 @@ def duration(seconds: float) -> str:
 
 
 def gigabytes(size: float) -> str:
-    return f"{size / 1e9:.2f} GB"
+    return f"{size / 1e9:.2f} GB" if size >= 1e8 else f"{size / 1e6:.3g} MB"

@@ -12,6 +12,11 @@ import mlx_stable  # noqa: E402 - before MLX, for its BLAS
 from tests import helpers, tiny  # noqa: E402
 
 import mlx.core as mx  # noqa: E402  # isort: skip
+from mlx_stable.models import precision  # noqa: E402  # isort: skip
+from tests import chips  # noqa: E402  # isort: skip
+
+DEFAULT_DEVICE = mx.default_device
+chips.report_as_chip()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -21,6 +26,19 @@ settings.load_profile("seeded")
 def private_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def pinned_dtype_and_device(request, monkeypatch):
+    """Tolerances are float32's, whichever dtype this machine would choose."""
+    if not request.node.get_closest_marker("automatic_dtype"):
+        monkeypatch.setattr(precision, "automatic_dtype", lambda *_: "float32")
+    previous = DEFAULT_DEVICE()
+    if request.node.get_closest_marker("on_cpu"):
+        monkeypatch.setattr(mx, "default_device", DEFAULT_DEVICE)
+        mx.set_default_device(mx.cpu)
+    yield
+    mx.set_default_device(previous)
 
 
 @pytest.fixture(autouse=True)

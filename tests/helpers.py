@@ -15,6 +15,8 @@ from safetensors.numpy import load_file
 from mlx_stable import config
 from mlx_stable.adapters.inherit import with_adapter
 from mlx_stable.training.distributed import ProcessGroup
+from mlx_stable.training.memory.plan import Strategy
+from mlx_stable.training.memory.planner import Planner
 from mlx_stable.training.trainer import Trainer
 from mlx_stable.training.update import Update
 
@@ -144,3 +146,17 @@ def download(name):
         )
     except OSError as error:
         pytest.skip(f"{name} did not download: {error}")
+
+
+def force_plan(monkeypatch, rows_at_once=None, on_disk=False, **how):
+    """Make every run take this strategy. `on_disk` leaves the whole decoder there."""
+
+    def choose(planner, recorded=None):
+        size, parts = planner.options.batch_size, len(planner.footprint.parts) if on_disk else 0
+        strategy = Strategy(rows_at_once or min(size, planner.rows), parts_on_disk=parts, **how)
+        return planner.plan_for(size, strategy, 10**11)
+
+    monkeypatch.setattr(Planner, "choose", choose)
+
+
+FROM_DISK = {"backward": "layer_by_layer", "on_disk": True, "keeps_tower": False}

@@ -1,4 +1,4 @@
-"""Child processes that start at once, because they fork from a server with everything imported."""
+"""Child processes. They are spawned, since a fork of a process that has used Metal is unsafe."""
 
 import json
 import multiprocessing
@@ -8,20 +8,7 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "mlx_stable",
-        "mlx_stable.reporting.callbacks",
-        "mlx_stable.training.trainer",
-        "mlx_stable.lora",
-        "datasets",
-    ]
-    + [
-        f"transformers.{name}"
-        for name in ("models.auto.tokenization_auto", "models.qwen2.configuration_qwen2")
-    ]
-)
+_CONTEXT = multiprocessing.get_context("spawn")
 FILE_EVENTS = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.truncate")
 
 
@@ -47,6 +34,10 @@ def _run(command, arguments, log, environment, signal_at):
     import importlib
 
     os.environ.update(environment)
+    # Like most users, a child has no torch, and transformers starts much sooner without it.
+    sys.modules["torch"] = None
+    importlib.import_module("mlx_stable")  # Before MLX, for its BLAS.
+    importlib.import_module("tests.chips").report_as_chip()
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     seen = 0
 
@@ -60,6 +51,8 @@ def _run(command, arguments, log, environment, signal_at):
     if signal_at:
         sys.addaudithook(hook)
     with log.with_suffix(".json").open("w") as output, redirect_stdout(output):
-        status = importlib.import_module(f"mlx_stable.{command}").main(["--json", *arguments])
+        status = importlib.import_module(f"mlx_stable.{command}").main(
+            ["--json", "--dtype", "float32", *arguments]
+        )
     log.with_suffix(".count").write_text(json.dumps(seen))
     sys.exit(status)

@@ -12,7 +12,7 @@ from mlx_stable.processing.batch import Batch, collate
 
 
 def step_flops(model: Model, adapter: Adapter, batch: Batch) -> float:
-    """The matrix products of a forward and backward pass, without recomputation. A shared prefix counts once."""
+    """The matrix products, forward and back, without recomputation. A shared prefix counts once."""
     inputs, layers = collate(model, batch), model.find(model.layers_path)
     (rows, length), width = inputs["sources"].shape, matrix_shape(model.embedding)[0]
     tokens, supervised = (

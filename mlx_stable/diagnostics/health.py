@@ -18,15 +18,33 @@ from mlx_stable.inference.model import InferenceModel
 from mlx_stable.models.precision import FLOAT16_MAX, device_name, resolve_dtype
 from mlx_stable.training.stability.trace import tracing
 
+_OLDEST_MACOS = 14
 _LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "transformers", "datasets", "numpy", "pillow")
 
 
 def examine(options: Options) -> dict[str, Any]:
-    checks = [*_versions(), _blas(), *numerics.check_all()]
+    checks = [*_macos(), *_versions(), _blas(), _float32_products(), *numerics.check_all()]
     system = f"{platform.platform(terse=True)} {platform.machine()}, Python {platform.python_version()}"
     result = {"version": __version__, "system": system, "device": device_name(), "checks": checks}
     result["automatic_dtype"] = resolve_dtype("auto")
     return result | ({"headroom": _headroom(options)} if options.model_path else {})
+
+
+def _macos() -> Iterator[dict[str, Any]]:
+    if release := platform.mac_ver()[0]:
+        passed = int(release.partition(".")[0]) >= _OLDEST_MACOS
+        detail = release if passed else f"{release}, but MLX needs {_OLDEST_MACOS} or later"
+        yield {"name": "macOS version", "passed": passed, "detail": detail}
+
+
+def _float32_products() -> dict[str, Any]:
+    if not numerics.rounds_float32_products():
+        return {"name": "float32 products", "passed": True, "detail": "full precision"}
+    return {
+        "name": "float32 products",
+        "passed": False,
+        "detail": "rounded to TF32. Unset MLX_ENABLE_TF32, and import mlx_stable before using MLX.",
+    }
 
 
 def _versions() -> Iterator[dict[str, Any]]:

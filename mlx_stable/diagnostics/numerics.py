@@ -30,6 +30,12 @@ class Case:
     reference: Callable[[np.ndarray], np.ndarray]
 
 
+def rounds_float32_products() -> bool:
+    """Whether they keep only TF32's 11 bits, as an M5's do unless MLX_ENABLE_TF32 is 0."""
+    values = mx.full((256, 256), 1 + 2.0**-14)
+    return not mx.array_equal(values @ mx.eye(256), values)
+
+
 def check_all() -> Iterator[dict[str, Any]]:
     for dtype_name, dtype in progress.track(DTYPES.items(), "Testing each dtype"):
         for case in _cases(dtype):

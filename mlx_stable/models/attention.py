@@ -95,9 +95,12 @@ def _in_blocks(whole: Attend, queries: mx.array, keys: mx.array, values: mx.arra
                 pieces.append(piece)
                 after = [piece, *totals]
             sums.append(totals)
-        return join(pieces), *(
-            mx.concatenate(list(own)).astype(keys.dtype) for own in zip(*sums, strict=True)
-        )
+        results = [
+            join(pieces),
+            *(mx.concatenate(list(own)).astype(keys.dtype) for own in zip(*sums, strict=True)),
+        ]
+        # All three at once. One that is needed only later would keep the last block's scores until then.
+        return tuple(mx.depends(results, after))
 
     return attention(queries, keys, values)
 

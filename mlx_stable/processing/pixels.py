@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import pairwise
 
 import mlx.core as mx
 import numpy as np
@@ -44,11 +45,13 @@ def preprocess(pixels: np.ndarray, plan: ImagePlan, recipe: ImageRecipe) -> mx.a
 
 
 def working_bytes(size: Size, plan: ImagePlan) -> int:
-    """The most that `preprocess` holds: three 8-bit copies and a strip, or else the tiles in float32."""
-    sizes = [size, *plan.resizes]
-    largest = 3 * max(height for height, _ in sizes) * max(width for _, width in sizes)
-    tiles = 3 * plan.tiles * math.prod(plan.tile)
-    return max(3 * largest + 4 * min(STRIP_BYTES, 4 * largest), largest + 10 * tiles)
+    """The most that `preprocess` holds: the photo, its 8-bit results, and a strip or the float32 tiles."""
+    passes = [(old, new) for old, new in pairwise([size, *plan.resizes]) if old != new]
+    result = 3 * max(
+        (max(old[0] * new[1], new[0] * old[1], math.prod(new)) for old, new in passes), default=0
+    )
+    photo, tiles = 3 * math.prod(size), 3 * plan.tiles * math.prod(plan.tile)
+    return photo + max(3 * result + 3 * min(STRIP_BYTES, 8 * max(photo, result)), result + 10 * tiles)
 
 
 def resize(image: mx.array, size: Size, resample: Resampling) -> mx.array:
@@ -66,16 +69,17 @@ def _resize_first_axis(image: mx.array, length: int, resample: Resampling) -> mx
     if len(image) == length:
         return image
     lines, weights = _bands(len(image), length, resample)
-    source, strips = mx.contiguous(image.flatten(1)), []
-    step = max(STRIP_BYTES // (4 * source.shape[1] * max(lines.shape[1], _BAND)), 1)
-    for start in range(0, len(lines), step):
-        bands = source[mx.array(lines[start : start + step])].astype(mx.float32)
+    step, strips = max(STRIP_BYTES // (12 * max(lines.size, length)), 1), []
+    sources, mixes = mx.array(lines), mx.array(weights)
+    for start in range(0, image.shape[1], step):
+        bands = mx.contiguous(image[:, start : start + step]).flatten(1)[sources].astype(mx.float32)
         # Casting truncates, so adding a half first rounds as Pillow does.
-        mixed = (mx.array(weights[start : start + step]) @ bands).flatten(0, 1) + 0.5
-        strips.append(mx.clip(mixed, 0, 255).astype(mx.uint8))
-        if len(lines) > step:
+        mixed = (mixes @ bands).flatten(0, 1)[:length] + 0.5
+        strips.append(mx.clip(mixed, 0, 255).astype(mx.uint8).reshape(length, -1, 3))
+        del bands, mixed
+        if image.shape[1] > step:
             mx.eval(strips[-1])
-    return mx.concatenate(strips)[:length].reshape(length, *image.shape[1:])
+    return mx.concatenate(strips, axis=1)
 
 
 @lru_cache(maxsize=32)

@@ -1,7 +1,10 @@
+import os
+import platform
+
 import mlx.core as mx
 import pytest
 
-from mlx_stable.diagnostics import device
+from mlx_stable.diagnostics import device, numerics
 from mlx_stable.models import attention
 from tests import surgery
 from tests.helpers import command
@@ -35,3 +38,10 @@ def test_a_wrong_gradient_fails_its_checks(monkeypatch):
     assert status == 1
     assert {name.split()[0] for name in failures(result)} == {"attention"}
     assert len(failures(result)) == 9
+
+
+def test_tf32_is_turned_off_and_named_if_it_is_on_all_the_same(monkeypatch):
+    assert (os.environ["MLX_ENABLE_TF32"], numerics.rounds_float32_products()) == ("0", False)
+    monkeypatch.setattr(numerics, "rounds_float32_products", lambda: True)
+    monkeypatch.setattr(platform, "mac_ver", lambda: ("13.6.1", ("", "", ""), "arm64"))
+    assert failures(command("doctor")[1]) == {"float32 products", "macOS version"}

@@ -36,6 +36,7 @@ from tests.tiny.families import FAMILIES
         (False, "Apple M10", "bfloat16"),
     ],
 )
+@pytest.mark.automatic_dtype
 def test_automatic_dtype(cpu, device, expected):
     assert precision.automatic_dtype(cpu, device) == expected
 

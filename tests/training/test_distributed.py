@@ -59,6 +59,7 @@ def run(models, tmp_path):
         "dataset": data,
         "output_path": tmp_path / "run",
         "epochs": 2,
+        "dtype": "float32",
         "learning_rate": 1e-3,
     }
 

@@ -28,13 +28,13 @@ def now(options: MemoryOptions) -> int:
 
 
 def require_room_for_weights(options: Options, folder: ModelFolder) -> None:
-    """A floor for a model that has to be loaded whole: float32 files may halve, and quantizing shrinks them."""
+    """A floor for a model that must be loaded whole. Float32 files may halve, and quantizing shrinks them."""
     if "--gradient-checkpointing" not in folder.family.unsupported:
         return
     stored = sum(file.stat().st_size for file in folder.weight_files)
     is_wide = (folder.config.get("dtype") or folder.config.get("torch_dtype")) == "float32"
     if (size := stored / (1 + is_wide) * (options.quantize or 16) / 16) > (room := of_idle_machine(options)):
         raise InputError(
-            f"The model's weights alone need {console.gigabytes(size)}, and {console.gigabytes(room)} of memory "
-            "is safe to use. Pass --quantize 4, raise --max-memory-gb, or choose a family in docs/models.md."
+            f"The model's weights alone need {console.gigabytes(size)}, and {console.gigabytes(room)} is "
+            "safe to use. Pass --quantize 4, raise --max-memory-gb, or choose a family in docs/models.md."
         )

@@ -1,5 +1,6 @@
 """The peak memory of a strategy, put together from what was measured on the worst rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
@@ -7,7 +8,6 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_stable import progress
 from mlx_stable.adapters.lora import Adapter
 from mlx_stable.models.images import Size
 from mlx_stable.models.weights import Leaf
@@ -15,14 +15,14 @@ from mlx_stable.processing import pixels
 from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.split import Split
 from mlx_stable.training.memory import measure
-from mlx_stable.training.memory.backward import Backward
 from mlx_stable.training.memory.plan import Strategy
 from mlx_stable.training.objectives.base import Objective
 from mlx_stable.training.objectives.log_probs import chunk_tokens
 
-_MARGIN = 1.1
-_STATE_COPIES, _GRADIENT_COPIES, _OPTIMIZER_COPIES = 6, 3, 9
-"""Of the adapter: the moments, kept weights and summed gradient; a new gradient's pieces; AdamW's results."""
+_MARGIN, _TRANSIENT_MARGIN = 1.05, 0.08
+_STATE_COPIES = 5
+"""Of the adapter: its weights, two moments, the summed gradient and the last sound weights."""
+_OPTIMIZER_COPIES = 9
 _BUCKET_PADDING = 1.125
 
 
@@ -43,8 +43,9 @@ class Footprint:
         loader: Loader,
         others: list[Split],
         new_tokens: int,
+        has_rates: bool,
     ) -> None:
-        """Without a `trained` adapter it is for scoring. `others` are only scored, and `new_tokens` generated."""
+        """With nothing `trained`, it is for scoring. `others` are only scored, and `new_tokens` generated."""
         model, split = objective.model, loader.split
         self.model, self.trains, self.trains_images = (
             model,
@@ -59,24 +60,21 @@ class Footprint:
         self._scoring_scale = longest / self.tokens if others or not trained else 0
         self._generation_scale = (longest + new_tokens) / self.tokens if new_tokens else 0
         self._adapter_bytes = trained.installed.nbytes if trained else 0
+        self._state_bytes = (_STATE_COPIES + bool(others) + has_rates) * self._adapter_bytes
         self._head = cache(partial(measure.measure_head, model, trained))
         self._image, self._resizing, self.largest_image = measure.ImageFootprint(), 0, self.longest_row
 
         worst = int(rows["index"][np.lexsort((rows["tokens"], rows["images"]))[-1]])
-        with progress.phase("Measuring memory"), measure.without_running_ahead():
-            if model.layers:
-                self._row = measure.measure_row(
-                    model, trained, split.tokenize(worst), self.tokens, int(rows["supervised"].max())
-                )
-            else:
-                batch = loader.load([int(rows["index"][rows["tokens"].argmax()])])
-                run = (
-                    partial(Backward(objective, trained), trained.installed, batch, 1.0, mx.random.key(0))
-                    if trained
-                    else partial(objective.evaluate, batch)
-                )
-                self._row = measure.measure_whole(run)
-            self._measure_images(trained if self.trains_images else None, loader, [split, *others])
+        self._of_rows: Callable[[int], measure.RowFootprint]
+        if model.layers:
+            shape = split.tokenize(worst), self.tokens, int(rows["supervised"].max())
+            self._of_rows = cache(partial(measure.measure_rows, model, trained, *shape))
+        else:
+            whole = measure.measure_whole(
+                objective, trained, loader.load([int(rows["index"][rows["tokens"].argmax()])])
+            )
+            self._of_rows = lambda _: whole
+        self._measure_images(trained if self.trains_images else None, loader, [split, *others])
         self._base = measure.in_use()
 
     def _measure_images(self, trained: Adapter | None, loader: Loader, splits: list[Split]) -> None:
@@ -110,29 +108,28 @@ class Footprint:
         inputs = [module for module in self.model.input_modules if not any(module is one for one in head)]
         return [part for part in (inputs, head, *([layer] for layer in layers)) if part] if layers else []
 
-    def peak(self, strategy: Strategy, compiled: bool = False, with_head: bool = True) -> Peak:
-        """Measuring the head takes a moment, so a strategy that is too large even without it can skip that."""
-        row, image, rows = self._row, self._image, strategy.rows_at_once
+    def peak(self, strategy: Strategy, compiled: bool = False) -> Peak:
+        image, rows, row = self._image, strategy.rows_at_once, self._row(strategy.rows_at_once)
         decoder = self.decoder_bytes - self.bytes_on_disk(strategy)
         tower = self._tower_bytes if strategy.keeps_tower else image.block_weights
         keeps_tower = strategy.keeps_tower and not strategy.encodes_first
-        resident = self._base + _STATE_COPIES * self._adapter_bytes + decoder + (tower if keeps_tower else 0)
+        resident = self._base + self._state_bytes + decoder + (tower if keeps_tower else 0)
         reading, ends = self._reading[: strategy.parts_on_disk], len(self.parts) - len(self.model.layers)
         # The next layer is read while this one runs.
         end, layer = max(reading[:ends], default=0), 2 * max(reading[ends:], default=0)
 
         is_whole, size = strategy.backward == "whole", rows * (_BUCKET_PADDING if compiled else 1)
-        kept = size * (row.inputs + (row.activations if is_whole else row.layer_inputs))
-        kept += image.activations * (rows * self._images if is_whole else 1)
-        working, head = size * row.layer, self._head_bytes(rows) if with_head and self.parts else 0
+        layers = row.plain if is_whole else row.checkpointed
+        kept = size * row.inputs + image.activations * (rows * self._images if is_whole else 1)
+        working, head = size * row.layer, self._head_bytes(rows) if self.parts else 0
         encoding, features = max(image.encoding, self._resizing), rows * self._images * image.features
-        gradients = _GRADIENT_COPIES * self._adapter_bytes
+        gradients = self._adapter_bytes
         scoring = self._scoring_scale * rows * (row.inputs + row.forward)
         generating = self._generation_scale * (row.inputs + row.key_value_cache + row.forward)
         # What sets each moment's peak, the weights that it adds, and its activations.
         moments = [
-            ("row", gradients + layer, kept + working),
-            ("row", gradients + end, kept + head),
+            ("row", gradients + layer, kept + size * layers.peak),
+            ("row", gradients + end, kept + size * layers.kept + head),
             ("row", max(layer, end), max(scoring, generating)),
             ("image", 0 if keeps_tower else image.block_weights, features + encoding),
             ("image", gradients, kept + encoding if self.trains_images else 0),
@@ -144,7 +141,8 @@ class Footprint:
         extra, cause = max(
             (weights + _MARGIN * activations, cause) for cause, weights, activations in moments
         )
-        return Peak(int(resident + extra), int(max(working, head, encoding, gradients)), cause)
+        transient = max(working, head, encoding, 3 * gradients)
+        return Peak(int(resident + extra + _TRANSIENT_MARGIN * transient), int(transient), cause)
 
     @cached_property
     def _part_bytes(self) -> list[int]:
@@ -172,10 +170,14 @@ class Footprint:
         converted = max((leaf.stored_bytes for leaf in leaves if leaf.stored_bytes != leaf.nbytes), default=0)
         return sum(max(leaf.nbytes, leaf.stored_bytes) for leaf in leaves) + converted
 
+    def _row(self, rows: int) -> measure.RowFootprint:
+        """Measured in as large a batch as is safe, so that what a batch needs only once is not multiplied."""
+        count = max(min(rows, measure.MOST_MEASURED_TOKENS // self.tokens), 1)
+        return self._of_rows(2 ** (count.bit_length() - 1))
+
     def _head_bytes(self, rows: int) -> float:
         tokens, chunk = rows * self._scored, chunk_tokens(self.model.vocabulary_size)
-        with measure.without_running_ahead():
-            return (
-                self._head(min(tokens, 2 * chunk))
-                + 4 * mx.float32.size * tokens * self.model.text["hidden_size"]
-            )
+        return (
+            self._head(min(2 ** (tokens - 1).bit_length(), 2 * chunk))
+            + 4 * mx.float32.size * tokens * self.model.text["hidden_size"]
+        )

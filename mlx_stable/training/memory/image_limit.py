@@ -23,13 +23,13 @@ def is_needed(planner: Planner, loader: Loader, data: ValidatedData) -> bool:
     if not all(planner.group.gather(planner.fits_with_checkpointing())):
         console.warn(
             f"A row of {planner.footprint.tokens:,} tokens does not fit in memory, so images are shrunk to "
-            f"--max-image-tokens {AUTOMATIC_TOKENS}. The adapter records this. Pass that flag to choose yourself."
+            f"--max-image-tokens {AUTOMATIC_TOKENS}. The adapter records this. That flag sets another."
         )
         return True
     if saved >= _WORTH_MENTIONING:
         console.note(
-            f"--max-image-tokens {AUTOMATIC_TOKENS} would remove {saved:.0%} of the tokens, and at least as much "
-            "of the time. The model would see less detail."
+            f"--max-image-tokens {AUTOMATIC_TOKENS} would remove {saved:.0%} of the tokens, and at least "
+            "as much of the time. The model would see less detail."
         )
     return False
 

@@ -55,7 +55,7 @@ class MemoryManager:
                 mx.set_memory_limit(previous)
 
     def encode_first(self, work: Iterable[tuple[Loader, list[int]]]) -> None:
-        """If the plan says so, fill the feature cache with the images of these rows, then swap the tower out."""
+        """If the plan says so, put these rows' images in the cache, then swap the tower for the decoder."""
         if not self.plan.strategy.encodes_first:
             return
         for loader, rows in work:

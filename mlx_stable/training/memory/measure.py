@@ -1,12 +1,13 @@
-"""Measures what one row costs in memory, by running one real layer of each kind on this device.
+"""Measures what a row costs in memory, by running one real layer of each kind on this device.
 
 Formulas would have to follow every family and every kernel. Memory grows linearly with rows and tokens, so
-one row of bounded length is enough, and measuring never needs more than a layer's worth itself.
+a bounded number of tokens is enough, and measuring never needs more than a layer's worth itself.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,11 +24,14 @@ from mlx_stable.models.layout import GrowingLayout
 from mlx_stable.models.precision import Block
 from mlx_stable.processing.batch import Batch, collate
 from mlx_stable.processing.tokens import TokenizedRow
+from mlx_stable.training.memory.backward import Backward
 from mlx_stable.training.memory.layer_by_layer import HIDDEN, Stages, differentiate_layer, run_layer
+from mlx_stable.training.objectives.base import Objective
 from mlx_stable.training.objectives.log_probs import target_log_probs
 
-LONGEST_MEASURED_ROW = 2048
+MOST_MEASURED_TOKENS = 2048
 MOST_MEASURED_PATCHES = 8192
+_MOST_REPEATS, _SECONDS_FOR_REPEATS = 3, 0.25
 
 
 @dataclass(frozen=True)
@@ -37,16 +41,20 @@ class Usage:
     forward: float = 0
     peak: float = 0
 
+    def then(self, kept: float, peak: float) -> "Usage":
+        """With one more layer on top."""
+        return Usage(self.kept + kept, peak=max(self.peak, self.kept + peak))
+
 
 @dataclass(frozen=True)
 class RowFootprint:
     """In bytes, for one row."""
 
     inputs: float
-    layer_inputs: float
-    """What gradient checkpointing keeps of all the layers."""
-    activations: float
-    """What a plain backward pass keeps of them."""
+    plain: Usage
+    """Of all the layers, in a plain backward pass."""
+    checkpointed: Usage
+    """The same when only each layer's input is kept."""
     layer: float
     """The peak of the largest layer, forward and back."""
     forward: float
@@ -72,7 +80,7 @@ def in_use() -> int:
 
 
 @contextmanager
-def without_running_ahead() -> Iterator[None]:
+def _measuring() -> Iterator[None]:
     """MLX allocates for work that it has only queued, until it reaches its memory limit."""
     previous = mx.set_memory_limit(0)
     try:
@@ -82,7 +90,17 @@ def without_running_ahead() -> Iterator[None]:
 
 
 def usage(build: Callable[[], tuple[Any, Any]]) -> Usage:
-    """`build` gives lazy outputs, and their lazy gradients."""
+    """`build` gives lazy outputs, and their lazy gradients.
+
+    When a buffer is freed depends on timing, so a measurement that is quick is repeated.
+    """
+    deadline, found = time.monotonic() + _SECONDS_FOR_REPEATS, [_usage_once(build)]
+    while len(found) < _MOST_REPEATS and time.monotonic() < deadline:
+        found.append(_usage_once(build))
+    return Usage(*map(max, zip(*map(astuple, found), strict=True)))
+
+
+def _usage_once(build: Callable[[], tuple[Any, Any]]) -> Usage:
     start = in_use()
     mx.reset_peak_memory()
     outputs, gradients = build()
@@ -93,25 +111,25 @@ def usage(build: Callable[[], tuple[Any, Any]]) -> Usage:
     return Usage(kept, max(forward, kept), max(mx.get_peak_memory() - start, kept))
 
 
-def measure_row(
-    model: Model, trained: Adapter | None, row: TokenizedRow, tokens: int, supervised: int
+@_measuring()
+def measure_rows(
+    model: Model, trained: Adapter | None, row: TokenizedRow, tokens: int, supervised: int, count: int
 ) -> RowFootprint:
-    """For a row with the images of `row`, and these many tokens. Without a `trained` adapter, forward only."""
-    length = min(tokens, LONGEST_MEASURED_ROW)
+    """For each of `count` rows with `row`'s images and these many tokens. Unless `trained`, forward only."""
+    length = min(tokens, MOST_MEASURED_TOKENS)
     stand_in = _stand_in(row, length, supervised)
     start = in_use()
     features = {placed.image.digest: _blank_features(model, placed.plan) for placed in stand_in.images}
-    inputs = collate(model, Batch([0], [stand_in], features), pack=False)
+    inputs = collate(model, Batch(range(count), [stand_in] * count, features), pack=False)
     mx.eval(inputs)
-    held = in_use() - start
     hidden, context = model.enter_layers(inputs)
     arrays = {HIDDEN: hidden} | context.states
     mx.eval(arrays)
-    held = max(held, in_use() - start)
+    held = in_use() - start + (count - 1) * sum(one.nbytes for one in features.values())
     stages = Stages.of(model, trained.split(trained.installed) if trained else {})
     constant = () if stages.before else tuple(context.states)
     kinds: dict[Any, Usage] = {}
-    layer_inputs = activations = 0.0
+    plain = checkpointed = Usage()
     for index, layer in enumerate(model.layers):
         blank = {
             name: mx.zeros_like(value) for name, value in run_layer(model, context, index, arrays).items()
@@ -133,22 +151,31 @@ def measure_row(
         )
         if kind not in kinds:
             kinds[kind] = model.weights.run([layer], partial(usage, build))
-        if is_trained:
-            activations += kinds[kind].kept
-            layer_inputs += sum(value.nbytes for value in blank.values())
+        # The stream and its cotangent come on top of what a layer allocates.
+        own, outputs = kinds[kind].peak + 2 * hidden.nbytes, sum(value.nbytes for value in blank.values())
+        plain = plain.then(kinds[kind].kept if is_trained else 0, own)
+        checkpointed = checkpointed.then(outputs if is_trained else 0, own)
         arrays = arrays | blank
-    layer_peak = max(found.peak for found in kinds.values()) + 2 * hidden.nbytes
-    forward = max(found.forward for found in kinds.values()) + 2 * hidden.nbytes
-    sizes = held, layer_inputs, activations, layer_peak, forward, _key_value_cache(model, stand_in, features)
-    return RowFootprint(*(size * tokens / length for size in sizes))
+    scale = tokens / length / count
+    largest = [
+        max(getattr(one, name) for one in kinds.values()) + 2 * hidden.nbytes for name in ("peak", "forward")
+    ]
+    sums = [Usage(one.kept * scale, peak=one.peak * scale) for one in (plain, checkpointed)]
+    cache = _key_value_cache(model, stand_in, features) * tokens / length
+    return RowFootprint(held * scale, sums[0], sums[1], largest[0] * scale, largest[1] * scale, cache)
 
 
-def measure_whole(run: Callable[[], Any]) -> RowFootprint:
-    """For a model whose layers cannot be run apart. `run` gives a row's lazy totals."""
-    peak = usage(lambda: ([], run())).peak
-    return RowFootprint(0, 0, 0, peak, peak, 0)
+@_measuring()
+def measure_whole(objective: Objective, trained: Adapter | None, batch: Batch) -> RowFootprint:
+    """For a model whose layers cannot be run apart."""
+    run = partial(objective.evaluate, batch)
+    if trained:
+        run = partial(Backward(objective, trained), trained.installed, batch, 1.0, mx.random.key(0))
+    peak = usage(partial(_forward_only, run)).peak
+    return RowFootprint(0, Usage(peak=peak), Usage(peak=peak), peak, peak, 0)
 
 
+@_measuring()
 def measure_head(model: Model, trained: Adapter | None, tokens: int) -> float:
     hidden, targets = mx.zeros((tokens, model.text["hidden_size"])), mx.zeros(tokens, mx.int32)
     after = Stages.of(model, trained.split(trained.installed)).after if trained else {}
@@ -164,8 +191,9 @@ def measure_head(model: Model, trained: Adapter | None, tokens: int) -> float:
         return model.weights.run(model.output_modules, partial(usage, build)).peak
 
 
+@_measuring()
 def measure_image(model: Model, trained: Adapter | None, recipe: ImageRecipe, size: Size) -> ImageFootprint:
-    """Only the first block of each kind is run. `trained` is an adapter that reaches the tower or projector."""
+    """Only the first block of each kind is run. `trained` is an adapter that reaches into the tower."""
     plan = whole = recipe.plan(size)
     while patches(model, plan) > MOST_MEASURED_PATCHES and plan.tiles == 1 and min(size) > 1:
         plan = recipe.plan(size := (size[0] * 3 // 4 or 1, size[1] * 3 // 4 or 1))
@@ -229,7 +257,7 @@ def _blank_features(model: Model, plan: ImagePlan) -> mx.array:
 
 
 def _stand_in(row: TokenizedRow, length: int, supervised: int) -> TokenizedRow:
-    """`row`, cut or filled up to `length` with a token of its answer. An image that does not fit becomes text."""
+    """`row`'s images that fit in `length`, and then a token of its answer over and over."""
     images = tuple(placed for placed in row.images if placed.end < length)
     token_ids = np.full(length + 1, row.token_ids[row.supervised][-1])
     end = images[-1].end if images else 0

@@ -17,7 +17,7 @@ class Strategy:
     keeps_tower: bool = True
     """While images are being encoded. Otherwise the tower is read from disk, a block at a time."""
     encodes_first: bool = False
-    """Every image goes into the feature cache before the decoder is loaded, and the tower is then released."""
+    """Every image goes into the feature cache before the decoder is loaded. The tower is then released."""
     parts_on_disk: int = 0
     """How many of the decoder's parts are read as they are needed: the embedding, the head, then layers."""
 

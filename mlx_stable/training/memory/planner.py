@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from mlx_stable import console
+from mlx_stable import console, progress
 from mlx_stable.adapters.lora import Adapter
 from mlx_stable.config import Options
 from mlx_stable.errors import InputError
@@ -41,6 +41,7 @@ class Planner:
     may_compile: bool
 
     @classmethod
+    @progress.phase("Measuring memory")
     def measure(
         cls,
         options: Options,
@@ -56,7 +57,14 @@ class Planner:
         compiles = trained is not None and may_compile(options.compile, objective.model, trained.spec)
         others = [split for split in data.splits.values() if split is not loader.split]
         generates = trained is None or (others and options.samples)
-        footprint = Footprint(objective, trained, loader, others, options.max_new_tokens if generates else 0)
+        footprint = Footprint(
+            objective,
+            trained,
+            loader,
+            others,
+            options.max_new_tokens if generates else 0,
+            options.lora_plus_ratio != 1,
+        )
         return cls(
             options,
             footprint,
@@ -66,6 +74,7 @@ class Planner:
             compiles,
         )
 
+    @progress.phase("Planning memory")
     def choose(self, recorded: dict[str, Any] | None = None) -> Plan:
         """`recorded` is the strategy of the run that is being resumed."""
         room, idle = budget.now(self.options), budget.of_idle_machine(self.options)
@@ -75,17 +84,19 @@ class Planner:
             strategy = replace(strategy, rows_at_once=min(strategy.rows_at_once, self._share(batch_size)))
             if replace(strategy, parts_on_disk=0) in self._strategies(batch_size, strategy.rows_at_once):
                 if self._fits(strategy, room):
-                    return self._plan(batch_size, strategy, room)
+                    return self.plan_for(batch_size, strategy, room)
                 console.warn(
-                    "The run's plan no longer fits in memory, so it goes on under another, which rounds differently."
+                    "The run's plan no longer fits in memory, so it goes on under another. "
+                    "The result differs only by rounding and by dropout's masks."
                 )
         if plan := self._fastest(batch_size, room):
             return plan
         if room < idle and (least := self._least(batch_size)) and self._fits(least, idle):
             console.warn(
-                f"Other programs leave only {console.gigabytes(room)} of memory free. Close some, or the machine will swap."
+                f"Other programs leave only {console.gigabytes(room)} of memory free. "
+                "Close some, or the machine will swap."
             )
-            return self._plan(batch_size, least, idle)
+            return self.plan_for(batch_size, least, idle)
         raise self._refusal(batch_size, idle)
 
     def step_down(self, plan: Plan) -> Plan | None:
@@ -93,9 +104,10 @@ class Planner:
         needed = self.footprint.peak(plan.strategy, self.may_compile).total
         smaller = self._fastest(plan.batch_size, int(_STEP_DOWN * needed))
         if smaller is None and (least := self._least(plan.batch_size)) != plan.strategy:
-            smaller = self._plan(plan.batch_size, least, needed)
+            smaller = self.plan_for(plan.batch_size, least, needed)
         return smaller and replace(smaller, budget_bytes=plan.budget_bytes)
 
+    @progress.phase("Planning memory")
     def fits_with_checkpointing(self) -> bool:
         """Whether one row fits an idle machine with the decoder resident."""
         room = budget.of_idle_machine(self.options)
@@ -149,7 +161,7 @@ class Planner:
 
         candidates = (variant for strategy in self._strategies(batch_size) for variant in variants(strategy))
         by_time = sorted(candidates, key=lambda strategy: self._time(batch_size, strategy))
-        return next((self._plan(batch_size, one, room) for one in by_time if self._fits(one, room)), None)
+        return next((self.plan_for(batch_size, one, room) for one in by_time if self._fits(one, room)), None)
 
     def _least(self, batch_size: int) -> Strategy:
         *_, last = (one for one in self._strategies(batch_size) if one.rows_at_once == 1)
@@ -160,10 +172,7 @@ class Planner:
         )
 
     def _fits(self, strategy: Strategy, room: int) -> bool:
-        return all(
-            self.footprint.peak(strategy, self.may_compile, with_head).total <= room
-            for with_head in (False, True)
-        )
+        return self.footprint.peak(strategy, self.may_compile).total <= room
 
     def _time(self, batch_size: int, strategy: Strategy) -> float:
         share, footprint = self._share(batch_size), self.footprint
@@ -177,7 +186,7 @@ class Planner:
         )
         return (passes * tokens + max(read / 4, read - tokens)) * (1 + tower)
 
-    def _plan(self, batch_size: int, strategy: Strategy, room: int) -> Plan:
+    def plan_for(self, batch_size: int, strategy: Strategy, room: int) -> Plan:
         peak, share = self.footprint.peak(strategy, self.may_compile), self._share(batch_size)
         queue = 0 if on_cpu() else min(max(room - peak.total, 0), _GPU_QUEUE_BYTES, peak.total // 8)
         time = self._time(batch_size, strategy) / self._time(batch_size, Strategy(share))

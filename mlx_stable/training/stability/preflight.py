@@ -70,7 +70,8 @@ def comparing(model: Model) -> Iterator[dict[str, float]]:
     errors: dict[str, float] = {}
 
     def observe(name: str, block: Block, x: mx.array) -> mx.array:
-        narrow, wide = precision.apply(name, block, x), block(x)
+        mx.eval(narrow := precision.apply(name, block, x))
+        wide = block(x)
         distances, sizes = (mx.sqrt(mx.square(value).sum(axis=-1)) for value in (narrow - wide, wide))
         # A token that is non-finite in float32 too is the guard's to deal with.
         relative = mx.where(mx.isfinite(sizes), distances / mx.maximum(sizes, 1e-3), 0)
