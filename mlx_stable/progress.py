@@ -1,5 +1,6 @@
 """Shows every phase that takes a while: a bar on a terminal, and a plain line now and then in a file."""
 
+import math
 import threading
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager, nullcontext
@@ -19,12 +20,18 @@ _Item = TypeVar("_Item")
 def _describe(task: Task) -> str:
     done, elapsed = task.completed - task.fields["start"], task.elapsed or 0.0
     if not task.total:
-        return f"{console.duration(elapsed)} so far"
+        return f"{_roughly(elapsed)} so far"
     count = (
         f"{task.completed / task.total:.0%}" if task.total > 10**6 else f"{task.completed:,}/{task.total:,}"
     )
-    left = f"  {console.duration(elapsed * (task.total - task.completed) / done)} left" if done else ""
-    return count + task.fields["status"] + left
+    line = count + task.fields["status"]
+    if done and task.completed < task.total:
+        return f"{line}  {_roughly(elapsed * (task.total - task.completed) / done)} left"
+    return line
+
+
+def _roughly(seconds: float) -> str:
+    return f"{math.ceil(seconds)} s" if seconds < 120 else console.duration(seconds)
 
 
 class _Figures(ProgressColumn):
@@ -41,13 +48,17 @@ class Phase:
         self.id = _bars.add_task(label, total=total, completed=start, start=True, status="")
         self._task = _bars.tasks[-1]
         self._task.fields["start"] = start
+        self._printed: float | None = None
 
     def advance(self, count: int = 1, status: str = "") -> None:
         _bars.update(self.id, advance=count, status=status and f"  {status}")
 
     def print_line(self) -> None:
-        """For a log file. A terminal has the bar."""
-        if not console.stderr.is_terminal:
+        """For a log file. A terminal has the bar. No count is printed twice."""
+        if not console.stderr.is_terminal and not (
+            self._task.total and self._printed == self._task.completed
+        ):
+            self._printed = self._task.completed
             console.note(f"{self._task.description} {_describe(self._task)}")
 
 

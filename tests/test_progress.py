@@ -17,3 +17,12 @@ def test_a_long_phase_prints_a_plain_line_with_the_time_left(monkeypatch):
 def test_a_short_phase_prints_nothing(capsys):
     assert list(progress.track(range(3), "Counting")) == [0, 1, 2]
     assert capsys.readouterr().err == ""
+
+
+def test_a_count_is_printed_once_and_the_last_has_no_time_left(capsys):
+    with progress.phase("step", 2) as bar:
+        for _ in range(2):
+            bar.advance(status="loss 1.5")
+            bar.print_line()
+            bar.print_line()
+    assert capsys.readouterr().err.splitlines() == ["step 1/2  loss 1.5  1 s left", "step 2/2  loss 1.5"]
