@@ -25,10 +25,13 @@ class Options(TrainOptions, CheckOptions, ProbeOptions, ExportOptions):
         for first, second in _EXCLUSIVE:
             if getattr(self, first) and getattr(self, second):
                 raise InputError(f"Give {flag(first)} or {flag(second)}, not both.")
-        if self.warmup > 1 and self.warmup % 1:
-            raise InputError(
-                f"--warmup is {self.warmup}. Give a fraction below 1, or a whole number of updates."
-            )
+        for name in ("warmup", "unfrozen_finish"):
+            if (value := getattr(self, name) or 0) > 1 and value % 1:
+                raise InputError(
+                    f"{flag(name)} is {value}. Give a fraction below 1, or a whole number of updates."
+                )
+        if self.unfrozen_finish is not None and not self.freeze_image_tokens:
+            raise InputError("--unfrozen-finish applies to --freeze-image-tokens. Add that, or leave it out.")
 
     def require(self, *names: str) -> None:
         if missing := [flag(name) for name in names if getattr(self, name) is None]:

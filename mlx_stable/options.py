@@ -48,7 +48,11 @@ class DataOptions:
     fetch_image_urls: bool = _option(False, "download images that are given as URLs", free=True)
     skip_bad_rows: bool = _option(False, "leave out rows with problems, and record them")
     workers: int = _option(
-        2, "threads that read, decode and tokenize; 0 turns prefetch off", free=True, least=0, below=257
+        min(max((os.cpu_count() or 1) // 2, 2), 6),
+        "threads that read, decode and tokenize; 0 turns prefetch off",
+        free=True,
+        least=0,
+        below=257,
     )
 
 
@@ -116,6 +120,10 @@ class TrainingOptions:
     epochs: float | None = _option(None, f"passes over the data ({DEFAULT_EPOCHS} without --steps)", above=0)
     gradient_accumulation_steps: int = _option(1, "batches in each update", least=1)
     group_by_image: bool = _option(False, "batch rows that share an image, and compute it once")
+    freeze_image_tokens: bool = _option(False, "train only through the text after the images: much faster")
+    unfrozen_finish: float | None = _option(
+        None, "ordinary updates to end a run with frozen image tokens, as a fraction or a number", least=0
+    )
     gradient_checkpointing: bool = _option(False, "recompute layers to save memory", free=True)
     compile: Literal["auto", "on", "off"] = _option("auto", "compile the step; auto does where it pays")
     seed: int = _option(0, "seeds the adapter, the data order and dropout", least=0, below=2**32)

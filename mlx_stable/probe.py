@@ -46,7 +46,7 @@ def _run(given: dict[str, Any]) -> command.Result:
         )
     trainer = Trainer(options, ProcessGroup(options.peer_timeout), date.today())
     with host.staying_awake(), trainer.memory.in_force():
-        console.note(trainer.memory.plan.describe(trainer.group.size))
+        console.note(trainer.describe_plan())
         trainer.check_first_batch()
         trainer.memory.load_decoder()
         result = verdict.judge(trainer, timing.measure(trainer, same_batch))

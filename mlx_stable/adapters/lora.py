@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -49,6 +49,7 @@ class LoraLinear(nn.Module):
         self.lora_b = mx.zeros((spec.rank, outputs))
         self.scale, self.dropout = spec.scale, spec.dropout
         self._dropout_key: mx.array | None = None
+        self.is_on = True
 
     @property
     def weight(self) -> mx.array:
@@ -56,6 +57,8 @@ class LoraLinear(nn.Module):
         return self.linear.weight
 
     def __call__(self, x: mx.array) -> mx.array:
+        if not self.is_on:
+            return self.linear(x)
         x, low, b, *rest = self._project_down(x, *(self[name] for name in self.matrices))
         linear = self.linear
         if "scales" not in linear and not rest and x.dtype == linear.weight.dtype != mx.float32:
@@ -197,6 +200,18 @@ class Adapter:
             yield
         finally:
             self.install(previous)
+
+    @contextmanager
+    def turned_off(self) -> Iterator[None]:
+        """The base model, to the last bit."""
+        try:
+            for layer in self.layers.values():
+                layer.is_on = False
+            with self.using(self.identity_weights) if self.spec.whole else nullcontext():
+                yield
+        finally:
+            for layer in self.layers.values():
+                layer.is_on = True
 
     def assign(self, matrices: dict[str, mx.array]) -> None:
         for name, matrix in matrices.items():

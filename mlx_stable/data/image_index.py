@@ -1,17 +1,13 @@
 """Remembers which images have been checked, with their size and content hash."""
 
-import sqlite3
-import threading
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlx_stable import console, storage
+from mlx_stable import storage
 from mlx_stable.data import images
 from mlx_stable.data.example import ImageSource
 from mlx_stable.errors import BadRow
-
-_TABLE = "CREATE TABLE IF NOT EXISTS images (key TEXT PRIMARY KEY, digest TEXT, height INT, width INT)"
+from mlx_stable.lookup_table import LookupTable
 
 
 @dataclass(frozen=True)
@@ -34,43 +30,20 @@ class CheckedImage:
 
 
 class ImageIndex:
-    """Safe to share between threads and runs. It is only a cache, so its own failures are not fatal."""
-
     def __init__(self, cache_dir: Path) -> None:
-        self._lock = threading.Lock()
-        path = cache_dir / f"images-v{images.DECODER_VERSION}.sqlite"
-        try:
-            cache_dir.mkdir(parents=True, exist_ok=True)
-            self._database = _connect(path)
-        except (OSError, sqlite3.Error) as error:
-            console.warn(
-                f"Cannot use {path} ({error}), so every image is checked anew. "
-                "Delete it, or move --cache-dir."
-            )
-            self._database = _connect(":memory:")
+        path, columns = (
+            cache_dir / f"images-v{images.DECODER_VERSION}.sqlite",
+            "digest TEXT, height INT, width INT",
+        )
+        self._known = LookupTable(path, "images", columns, "every image is checked anew")
 
     def check(self, source: ImageSource) -> CheckedImage:
-        key = _key(source)
-        with self._lock, suppress(sqlite3.Error):
-            query = "SELECT digest, height, width FROM images WHERE key = ?"
-            if known := self._database.execute(query, (key,)).fetchone():
-                return CheckedImage(source, known[0], known[1:])
+        if known := self._known.get(key := _key(source)):
+            return CheckedImage(source, known[0], known[1:])
         content = images.read_bytes(source)
         image = CheckedImage(source, storage.digest(content), images.verified_size(content, source.label))
-        with self._lock, suppress(sqlite3.Error):
-            self._database.execute(
-                "REPLACE INTO images VALUES (?, ?, ?, ?)", (key, image.digest, *image.size)
-            )
+        self._known.put(key, image.digest, *image.size)
         return image
-
-
-def _connect(path: Path | str) -> sqlite3.Connection:
-    database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-    with suppress(sqlite3.OperationalError):  # Another run may be making the same switch.
-        database.execute("PRAGMA journal_mode = WAL")
-    database.execute("PRAGMA synchronous = NORMAL")
-    database.execute(_TABLE)
-    return database
 
 
 def _key(source: ImageSource) -> str:

@@ -8,13 +8,14 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import cycle, islice, repeat
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mlx_stable import progress
 from mlx_stable.diagnostics import device, flops
 from mlx_stable.processing.batch import Batch
-from mlx_stable.processing.feature_cache import FeatureCache, StoredFeatures
+from mlx_stable.processing.feature_cache import FeatureCache
 from mlx_stable.processing.features import FeatureSource
 from mlx_stable.processing.sampler import Sampler
 from mlx_stable.processing.stopwatch import DATA_STAGES
@@ -52,12 +53,15 @@ class _ColdCache(FeatureCache):
 
     warm = False
 
-    def read(self, key: str) -> StoredFeatures | None:
-        return super().read(key) if self.warm else None
+    def read_entry(self, key: str) -> tuple[dict[str, Any], memoryview] | None:
+        return super().read_entry(key) if self.warm else None
+
+    def entry_bytes(self, key: str) -> int:
+        return super().entry_bytes(key) if self.warm else 0
 
 
 def measure(trainer: Trainer, same_batch: bool) -> Timings:
-    options, loader, features = trainer.options, trainer.loader, trainer.loader.features
+    options, loader, features = trainer.options, trainer.frozen_loader, trainer.loader.features
     # Batches arrive from the workers in bursts, so a repeat covers a whole burst.
     burst = max(options.workers // options.gradient_accumulation_steps, 1)
     steps = math.ceil(options.probe_steps / burst) * burst
@@ -105,8 +109,8 @@ class ResidentUpdate(Update):
 
     kept: Sequence[Batch] = ()
 
-    def batches(self, rows_at_once: int) -> Iterator[Batch]:
-        self.kept = self.kept or list(super().batches(rows_at_once))
+    def batches(self, rows_at_once: int, frozen_rows_at_once: int | None = None) -> Iterator[Batch]:
+        self.kept = self.kept or list(super().batches(rows_at_once, frozen_rows_at_once))
         return iter(self.kept)
 
 

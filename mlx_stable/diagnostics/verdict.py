@@ -9,13 +9,14 @@ from mlx_stable.diagnostics import device
 from mlx_stable.diagnostics.timing import Phase, Timings
 from mlx_stable.models.precision import device_name, on_cpu
 from mlx_stable.processing.stopwatch import DATA_STAGES
+from mlx_stable.training import freezing
 from mlx_stable.training.callbacks import DATA_BOUND_SHARE
 from mlx_stable.training.trainer import Trainer
 
 WORKER_STAGES = ("read", "decode", "tokenize")
-DEVICE_STAGES = ("preprocess", "vision_tower", "forward_backward", "optimizer")
+DEVICE_STAGES = ("preprocess", "vision_tower", "image_tokens", "forward_backward", "optimizer")
 _STAGES = (*WORKER_STAGES, *DEVICE_STAGES, "cache_read", "cache_write", "communication", "wait")
-_COMPUTE_STAGES = ("vision_tower", "forward_backward", "optimizer", "communication")
+_COMPUTE_STAGES = ("vision_tower", "image_tokens", "forward_backward", "optimizer", "communication")
 
 
 def judge(trainer: Trainer, timings: Timings) -> dict[str, Any]:
@@ -61,6 +62,7 @@ def judge(trainer: Trainer, timings: Timings) -> dict[str, Any]:
         "planned_memory_bytes": trainer.memory.planned_bytes,
         "steps": trainer.total_steps,
         "projected_seconds": float(seconds.mean()) * trainer.total_steps,
+        "frozen_work_share": trainer.frozen_work,
         "advice": _advice(trainer, slowest),
         "device": device_name(),
     }
@@ -119,6 +121,10 @@ def _advice(trainer: Trainer, slowest: str) -> str:
             is_tower,
             "The vision tower takes longest. A later run with the feature cache skips it. Lowering "
             "--max-image-size shortens it, unless the model resizes every image to one size.",
+        ),
+        (
+            not options.freeze_image_tokens and (trainer.frozen_work or 1) < 0.5,
+            f"Pass {freezing.FLAG}, if the task suits it (see docs/freezing.md).",
         ),
         (
             shares_images and not options.group_by_image,

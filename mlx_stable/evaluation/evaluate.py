@@ -8,7 +8,7 @@ from mlx_stable import console
 from mlx_stable.config import Options
 from mlx_stable.errors import InputError
 from mlx_stable.evaluation import text_scores
-from mlx_stable.inference.answers import Answer, answer_rows
+from mlx_stable.inference.answers import Answer
 from mlx_stable.inference.model import InferenceModel
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.loader import Loader
@@ -50,7 +50,7 @@ def score_model(options: Options) -> Evaluation:
         Loader(split, inference.features, options.workers),
     )
     sides = {"base": adapter.identity_weights, "adapter": adapter.installed} if adapter else {"base": None}
-    objective = kind(options, model, adapter)
+    objective = kind(options, model, adapter, inference.scores)
     objective.reference_weights = sides["base"]
     planner = Planner.measure(options, objective, None, loader, data, group)
     memory = MemoryManager(planner, planner.choose(), Log())
@@ -65,7 +65,7 @@ def score_model(options: Options) -> Evaluation:
         for side, weights in sides.items():
             if adapter and weights is not None:
                 adapter.install(weights)
-            answers = answer_rows(model, loader, sorted(rows), options.max_new_tokens, f"Answering ({side})")
+            answers = scorer.answer(sorted(rows), options.max_new_tokens, f"Answering ({side})")
             losses = scorer(answered, f"Scoring ({side})") if answered else {"loss": None}
             pairs = [(given.answer, given.expected) for given in answers if given.expected is not None]
             result.answers[side], result.scores[side] = answers, losses | text_scores.score(pairs)

@@ -21,6 +21,7 @@ from mlx_stable.models.loading import load_weights
 from mlx_stable.options import StrPath
 from mlx_stable.processing.feature_cache import FeatureCache
 from mlx_stable.processing.features import FeatureSource
+from mlx_stable.processing.score_cache import ScoreCache
 from mlx_stable.processing.stopwatch import Stopwatch
 from mlx_stable.processing.tokens import RowTokenizer
 from mlx_stable.processing.validate import make_tokenizer
@@ -75,6 +76,10 @@ class InferenceModel:
             else:
                 console.note("The adapter changes how images are encoded, so the feature cache is off.")
         return FeatureSource(self.model, recipe, cache, self.folder.fingerprint, self.stopwatch, is_frozen)
+
+    @cached_property
+    def scores(self) -> ScoreCache:
+        return ScoreCache(self.features, None if self._options.no_feature_cache else self._options.cache_path)
 
 
 class LoadedModel:

@@ -35,7 +35,9 @@ def attend(
     """Over (rows, heads, tokens, head width), returned with the heads joined. Queries align to the end."""
     whole = partial(_attend, scale=scale or queries.shape[-1] ** -0.5, cap=cap)
     has_kernel = not on_cpu() and cap is None and queries.shape[-1] in _FUSED_WIDTHS
-    is_small = keys.shape[2] <= _KEPT_KEYS and math.prod(queries.shape[:3]) * keys.shape[2] <= BLOCK_SCORES
+    is_small = queries.shape[2] == 1 or (
+        keys.shape[2] <= _KEPT_KEYS and math.prod(queries.shape[:3]) * keys.shape[2] <= BLOCK_SCORES
+    )
     if (has_kernel and isinstance(mask, str | None)) or (is_small and not ops.widens(queries)):
         output = whole(queries, keys, values, _mask_of(mask, queries.shape[2], slice(None), slice(0, None)))
     else:
@@ -114,7 +116,7 @@ def _attend(
     if cap is not None:
         return _attend_with_cap(queries * scale, keys, values, mask, cap)
     is_tower = keys.shape[1] == queries.shape[1] and (mask is None or getattr(mask, "ndim", 0) == 2)
-    if is_tower and ops.has_slow_exp(queries):
+    if is_tower and queries.shape[2] > 1 and ops.has_slow_exp(queries):
         return _attend_head_by_head(queries * scale, keys, values, mask)
     return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
 

@@ -13,10 +13,11 @@ import numpy as np
 from mlx.nn.utils import checkpoint
 
 from mlx_stable.errors import InputError
-from mlx_stable.models import cpu_products, decoder, masks, ops, rotary
+from mlx_stable.models import cpu_products, decoder, ops, past, rotary
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe
 from mlx_stable.models.layout import TokenLayout, select
+from mlx_stable.models.past import Past
 from mlx_stable.models.precision import Precision, is_matrix
 from mlx_stable.models.weights import Weights
 
@@ -35,6 +36,8 @@ class EncodedSequence:
     prompt_length: int = 0
     extras: dict[str, np.ndarray] = field(default_factory=dict)
     """What a processor gave for this row that the family would otherwise work out."""
+    past: Past | None = None
+    """What came before `token_ids`, which are then text alone."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Model:
     projector_paths: ClassVar[tuple[str, ...]] = ("multi_modal_projector",)
     images_reach_earlier_tokens: ClassVar[bool] = False
     two_way_prompt: ClassVar[bool] = False
+    batches_images: ClassVar[bool] = True
+    """Whether `encode_image` takes the tiles of several images of one plan."""
     takes_images: ClassVar[bool] = True
     packs_tokens: ClassVar[bool] = True
     """Whether the forward pass takes a token list without padding, and with shared prefixes once."""
@@ -215,7 +220,10 @@ class Model:
         return [part for part in parts if isinstance(part, nn.Embedding | nn.QuantizedEmbedding)]
 
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
-        """Implemented for the decoder, from normalised tiles of shape (tiles, height, width, 3)."""
+        """Features for the decoder, from normalised tiles of shape (tiles, height, width, 3).
+
+        Several images' tiles give their features one after another, along the first axis.
+        """
         raise InputError("This model takes no images. Choose a vision-language model.")
 
     def tower_work(self, plan: ImagePlan) -> TowerWork | None:
@@ -241,7 +249,14 @@ class Model:
             raise InputError(
                 f"The token id {outside[0]} is outside the model's vocabulary. Use the model's own tokenizer."
             )
-        return {"embeddings": self.embedding(mx.array(token_ids)).astype(mx.float32)}
+        return self.embed_tokens(mx.array(token_ids))
+
+    def embed_tokens(self, token_ids: mx.array) -> Inputs:
+        """The part of `embed` that goes token by token, and that generation runs on the device."""
+        return {"embeddings": self.embedding(token_ids).astype(mx.float32)}
+
+    def positions_taken(self, row: EncodedSequence) -> int:
+        return len(row.token_ids)
 
     def prepare(self, rows: list[EncodedSequence], sources: np.ndarray, cells: np.ndarray | None) -> Inputs:
         """The decoder's inputs, laid out as `TokenLayout` describes."""
@@ -253,7 +268,19 @@ class Model:
             inputs["cells"] = mx.array(cells)
         if any(row.features for row in rows):
             self.attach_images(rows, token_ids, inputs)
+        if pasts := [row.past for row in rows if row.past]:
+            inputs |= past.as_inputs(pasts)
         return inputs
+
+    def read(self, row: EncodedSequence) -> tuple[mx.array, Past]:
+        """The final state of the row's last token, and what later tokens need of the row. Both are lazy."""
+        inputs = self.prepare([row], np.arange(len(row.token_ids), dtype=np.int32)[None], None)
+        layout, before = past.layout_of(inputs), row.past or Past({}, 0, 0)
+        layout.present = present = dict(layout.past)
+        hidden = self.hidden_states(inputs, mx.array([-1]), layout=layout)
+        return hidden, Past(
+            present, before.length + len(row.token_ids), before.position + self.positions_taken(row)
+        )
 
     def initial_states(self, hidden: mx.array, context: Context) -> Inputs:
         return {}
@@ -270,8 +297,8 @@ class Model:
             self._ropes[kind] = rotary.make_rope(
                 parameters.get(kind, parameters), self.head_width(index), self.text["max_position_embeddings"]
             )
-        mask = masks.causal(context.layout.sources.shape[1], self.window(index))
-        return Attention(self.head_width(index), self._ropes[kind], mask)
+        rotate = partial(self._ropes[kind], offset=context.layout.offset)
+        return Attention(self.head_width(index), rotate, context.layout.causal(self.window(index)))
 
     def layer(self, index: int, layer: nn.Module, hidden: mx.array, context: Context) -> mx.array:
         attended = self.attention(index, context)(layer.self_attn, layer.input_layernorm(hidden), context)
@@ -304,7 +331,7 @@ class Model:
 
     def enter_layers(self, inputs: Inputs, layout: TokenLayout | None = None) -> tuple[mx.array, Context]:
         """The residual stream and the context that the first layer gets."""
-        layout = layout or TokenLayout(inputs["sources"], inputs.get("cells"), inputs.get("leaders"))
+        layout = layout or past.layout_of(inputs)
         hidden, context = (
             layout.collect(inputs["embeddings"]),
             Context(self.precision, layout, inputs, {}, None),
@@ -320,7 +347,8 @@ class Model:
         self, index: int, context: Context, only: mx.array | None, hidden: mx.array, states: Inputs
     ) -> tuple[mx.array, Inputs]:
         """The layer's output, and the states that it adds for later layers. `only` applies to the last."""
-        context = replace(context, states=dict(states), only=only if index == len(self.layers) - 1 else None)
+        only = only if index == len(self.layers) - 1 else None
+        context = replace(context, states=dict(states), only=only, index=index)
         hidden = self.layer(index, self.layers[index], hidden, context)
         return hidden, {name: value for name, value in context.states.items() if name not in states}
 

@@ -26,6 +26,8 @@ class Context:
     """Arrays that a gradient may flow through. A layer may add to them for later layers."""
     only: mx.array | None
     """When given, everything after attention runs on just these tokens."""
+    index: int = 0
+    """The layer's, under which its keys and values are kept."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,19 @@ class Attention:
 
     def heads(self, grid: mx.array, norm: Block | None = None) -> mx.array:
         """Queries or keys: split, then normalised and rotated in float32."""
-        x = ops.split_heads(grid, self.head_width).astype(mx.float32)
+        x = ops.split_heads(grid, self.head_width)
+        if norm is None and self.rotate is None:
+            return x
+        x = x.astype(mx.float32)
         x = x if norm is None else norm(x)
         return (x if self.rotate is None else self.rotate(x)).astype(grid.dtype)
 
     def mix(self, queries: mx.array, keys: mx.array, values: mx.array, context: Context) -> mx.array:
-        """The attended values, as a token list."""
+        """The attended values of these tokens and of any before them, as a token list."""
+        keys = context.layout.extend(f"{context.index}/keys", keys)
+        return self.attend(queries, keys, context.layout.extend(f"{context.index}/values", values), context)
+
+    def attend(self, queries: mx.array, keys: mx.array, values: mx.array, context: Context) -> mx.array:
         attend = partial(attention.attend, scale=self.scale, cap=self.cap)
         grid = context.layout.attend(attend, queries, keys, values, self.mask)
         return context.layout.collect(grid, context.only)

@@ -79,3 +79,8 @@ def squares(grid: mx.array, side: int) -> mx.array:
     """(height, width, channels) -> (squares, side, side, channels), in reading order."""
     height, width, channels = grid.shape
     return grid.reshape(height // side, side, width // side, side, channels).swapaxes(1, 2).flatten(0, 1)
+
+
+def patches(tiles: mx.array, side: int) -> mx.array:
+    """(tiles, height, width, channels) -> (tiles, patches, a patch's values)"""
+    return squares(tiles.flatten(0, 1), side).reshape(len(tiles), -1, side * side * tiles.shape[-1])

@@ -52,6 +52,7 @@ class FallbackModel(Model):
         "--gradient-checkpointing",
         "--compile on",
         "--max-image-tokens",
+        "--freeze-image-tokens",
         "--format peft",
         "--format transformers",
     )
@@ -175,7 +176,7 @@ class FallbackModel(Model):
         length = inputs["sources"].shape[1]
         grids = [self._forward(group) for group in groups.values()]
         grid = mx.concatenate([mx.pad(part, [(0, 0), (0, length - part.shape[1]), (0, 0)]) for part in grids])
-        return select(grid[order].flatten(0, 1), only) if layout is None else layout.collect(grid, only)
+        return select(grid[order].flatten(0, 1), only)
 
     def project(self, hidden: mx.array) -> mx.array:
         return hidden

@@ -10,11 +10,22 @@ _CHUNK = 32
 
 
 def gated_delta(
-    queries: mx.array, keys: mx.array, values: mx.array, log_decays: mx.array, strengths: mx.array
-) -> mx.array:
-    """All are (rows, tokens, heads), and the first three have a width too."""
-    if not on_cpu() and keys.shape[-1] == values.shape[-1] == _KERNEL_WIDTH:
-        return mx.fast.gated_delta_update(queries, keys, values, mx.exp(log_decays), strengths)[0]
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    log_decays: mx.array,
+    strengths: mx.array,
+    initial: mx.array | None = None,
+) -> tuple[mx.array, mx.array]:
+    """The outputs, and the state after the last token: (rows, heads, value width, key width).
+
+    The first five are (rows, tokens, heads), and the first three have a width too.
+    """
+    if values.shape[1] == 1 or (not on_cpu() and keys.shape[-1] == values.shape[-1] == _KERNEL_WIDTH):
+        output, final = mx.fast.gated_delta_update(
+            queries, keys, values, mx.exp(log_decays), strengths, initial_state=initial
+        )
+        return output, final
     # Without its kernel, MLX goes a token at a time and keeps a whole state for each.
     length, repeats = values.shape[1], values.shape[2] // keys.shape[2]
 
@@ -37,13 +48,16 @@ def gated_delta(
         from_start[..., -1:, :],
     )
     state, outputs = mx.zeros((1, *values.shape[1:3], keys.shape[-1], values.shape[-1])), []
+    state = state if initial is None else initial.swapaxes(-1, -2)[None]
     for written, erased, asked, within, carried, kept in zip(
         *(mx.split(x, len(x)) for x in stages), strict=True
     ):
         changes = written - erased @ state
         outputs.append(asked @ state + within @ changes)
         state = kept * state + carried @ changes
-    return mx.concatenate(outputs).transpose(1, 0, 3, 2, 4).flatten(1, 2)[:, :length]
+    return mx.concatenate(outputs).transpose(1, 0, 3, 2, 4).flatten(1, 2)[:, :length], state[0].swapaxes(
+        -1, -2
+    )
 
 
 def _unit_triangular_inverse(matrix: mx.array) -> mx.array:

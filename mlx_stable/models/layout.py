@@ -5,14 +5,13 @@ Only attention needs rows, so it spreads the list over a right-padded (rows, len
 `mask="causal"`, and collects the list again.
 """
 
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_stable.models import ops
+from mlx_stable.models import masks, ops
 from mlx_stable.models.masks import Mask
 
 Attend = Callable[[mx.array, mx.array, mx.array, Mask], mx.array]
@@ -26,6 +25,12 @@ class TokenLayout:
     """For each token, its first cell in the flattened grid. None when the list is the grid itself."""
     leaders: mx.array | None = None
     """(leading rows, length), each filled with its row's index. No other row owns a cell before `length`."""
+    offset: int | mx.array = 0
+    """The position of each row's first token, for the rotation."""
+    past: dict[str, mx.array] = field(default_factory=dict)
+    """What the layers kept of the tokens before these. See `Past`."""
+    present: dict[str, mx.array] | None = None
+    """If given, it gathers what later tokens will need."""
 
     def spread(self, tokens: mx.array) -> mx.array:
         if self.cells is None:
@@ -54,47 +59,29 @@ class TokenLayout:
         # "causal" aligns to the last key, so the later queries need no array mask.
         return mx.concatenate([grid, attend(queries[:, :, length:], keys, values, mask)], axis=1)
 
-    def once(self, compute: Callable[[], mx.array]) -> mx.array:
+    def indices(self) -> mx.array:
+        """(rows or 1, length): each cell's place in its whole row."""
+        return mx.arange(self.sources.shape[1])[None]
+
+    def causal(
+        self, window: int | None = None, two_way: mx.array | None = None, past_window: bool = False
+    ) -> Mask:
+        return masks.causal(self.sources.shape[1], window, two_way, past_window)
+
+    def extend(self, name: str, new: mx.array) -> mx.array:
+        """The keys or values of the earlier tokens, followed by those of these."""
+        if name in self.past:
+            new = mx.concatenate([self.past[name].astype(new.dtype), new], axis=2)
+        return self.remember(name, new)
+
+    def once(self, name: str, compute: Callable[[], mx.array]) -> mx.array:
         """A value that depends on the images and not on the tokens."""
-        return compute()
+        return self.past[name] if name in self.past else self.remember(name, compute())
 
-
-class GrowingLayout(TokenLayout):
-    """One row that is being generated. Its token list holds only the tokens added since the last pass.
-
-    Every pass spreads the same things in the same order, so the layout can remember the earlier tokens'
-    part of each. That gives every family a key-value cache with no code of its own.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(mx.zeros((1, 0), mx.int32), None)
-        self.remembered: deque[mx.array] = deque()
-        self._fresh = 0
-
-    def grow_to(self, length: int) -> None:
-        self._fresh = length - self.sources.shape[1]
-        self.sources = mx.arange(length)[None]
-
-    def spread(self, tokens: mx.array) -> mx.array:
-        earlier = [] if self._is_first_pass else [self.remembered.popleft()]
-        self.remembered.append(mx.concatenate([*earlier, tokens[None]], axis=1))
-        return self.remembered[-1]
-
-    def collect(self, grid: mx.array, only: mx.array | None = None) -> mx.array:
-        return select(grid[0, -self._fresh :], only)
-
-    def attend(
-        self, attend: Attend, queries: mx.array, keys: mx.array, values: mx.array, mask: Mask
-    ) -> mx.array:
-        return attend(queries[:, :, -self._fresh :], keys, values, mask)
-
-    def once(self, compute: Callable[[], mx.array]) -> mx.array:
-        self.remembered.append(compute() if self._is_first_pass else self.remembered.popleft())
-        return self.remembered[-1]
-
-    @property
-    def _is_first_pass(self) -> bool:
-        return self._fresh == self.sources.shape[1]
+    def remember(self, name: str, value: mx.array) -> mx.array:
+        if self.present is not None:
+            self.present[name] = value
+        return value
 
 
 def select(tokens: mx.array, only: mx.array | None) -> mx.array:

@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_stable.errors import InputError
+from mlx_stable.models import encoder
 from mlx_stable.models.base import EncodedSequence, Model, TowerWork
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.models.images import ImagePlan
@@ -26,7 +27,7 @@ class MergingModel(Model, ABC):
 
     @abstractmethod
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
-        """(image tokens, width)"""
+        """(image tokens, width), one image after another."""
 
     @property
     def image_token_id(self) -> int:
@@ -40,6 +41,10 @@ class MergingModel(Model, ABC):
     def patch_grid(self, plan: ImagePlan) -> tuple[int, int]:
         return plan.tile[0] // self.vision["patch_size"], plan.tile[1] // self.vision["patch_size"]
 
+    def squares(self, hidden: mx.array, plan: ImagePlan) -> mx.array:
+        """The squares of patches that each make a token. Several images are read as one tall one."""
+        return encoder.squares(hidden.reshape(-1, self.patch_grid(plan)[1], hidden.shape[-1]), self.pooling)
+
     def tower_work(self, plan: ImagePlan) -> TowerWork:
         rows, columns = self.patch_grid(plan)
         return TowerWork(
@@ -51,14 +56,14 @@ class MergingModel(Model, ABC):
             self.vision.get("depth") or self.vision["num_hidden_layers"],
         )
 
-    def without_image_tokens(self, token_ids: np.ndarray) -> np.ndarray:
-        # The image token may lie past the end of the embedding table.
+    @property
+    def filler_id(self) -> int:
+        """Embedded in place of the image token, which may lie past the end of the table."""
         filler = self.text.get("pad_token_id") or 0
-        filler = filler if 0 <= filler < self.vocabulary_size else 0
-        return np.where(token_ids == self.image_token_id, filler, token_ids).astype(np.int32)
+        return filler if 0 <= filler < self.vocabulary_size else 0
 
     def embed(self, rows: list[EncodedSequence], token_ids: np.ndarray) -> Inputs:
-        return super().embed(rows, self.without_image_tokens(token_ids))
+        return super().embed(rows, np.where(token_ids == self.image_token_id, self.filler_id, token_ids))
 
     def attach_images(self, rows: list[EncodedSequence], token_ids: np.ndarray, inputs: Inputs) -> None:
         inputs["embeddings"] = self.place(self.joined_features(rows), token_ids, inputs["embeddings"])

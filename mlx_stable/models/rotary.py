@@ -1,6 +1,6 @@
 """Rotary positions, always in float32."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -8,6 +8,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.rope_utils import initialize_rope
 
+from mlx_stable.models import ops
 from mlx_stable.models.precision import Block
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
@@ -31,11 +32,30 @@ def grid_angles(rows: int, columns: int, down: np.ndarray, across: np.ndarray) -
 
 def by_angles(angles: mx.array) -> Block:
     """A rotation by given angles, for positions with several axes. Channels past them stay as they are."""
-    cos, sin, half = mx.cos(angles), mx.sin(angles), angles.shape[-1]
+    return by_tables(*tables(angles))
 
+
+def tables(angles: mx.array) -> tuple[mx.array, mx.array]:
+    """What a head's two halves are multiplied by, as they stand and swapped: (..., 2 or 1, angles)."""
+    sin = mx.sin(angles)
+    return mx.cos(angles)[..., None, :], mx.stack([-sin, sin], axis=-2)
+
+
+def by_tables(cos: mx.array, sin: mx.array) -> Block:
+    width = 2 * cos.shape[-1]
+
+    def turn(x: mx.array, join: Callable[[mx.array, mx.array], mx.array]) -> mx.array:
+        halves = mx.unflatten(x[..., :width], -1, (2, -1))
+        turned = join(halves * cos, halves[..., ::-1, :] * sin).flatten(-2)
+        return turned if width == x.shape[-1] else mx.concatenate([turned, x[..., width:]], axis=-1)
+
+    @ops.with_own_gradient
     def rotate(x: mx.array) -> mx.array:
-        first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-        return mx.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+        return turn(x, mx.add)
+
+    @rotate.vjp
+    def gradient(_: Any, cotangent: mx.array, __: Any) -> mx.array:
+        return turn(cotangent, mx.subtract)  # The same rotation, backwards.
 
     return rotate
 

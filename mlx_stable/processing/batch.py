@@ -10,6 +10,7 @@ from mlx.nn.utils import checkpoint
 
 from mlx_stable.models.base import EncodedSequence, Model
 from mlx_stable.models.decoder import Inputs
+from mlx_stable.models.past import Past
 from mlx_stable.processing.tokens import TokenizedRow
 
 _WORTH_PACKING = 0.9
@@ -28,13 +29,22 @@ class Batch:
     is_encoded: bool = True
     mean_supervised: float = 1.0
     """Supervised tokens a row, over the whole update that the batch belongs to."""
+    prefixes: list[Past] | None = None
+    """If image tokens are frozen: each row's, in place of `images`. Only the text after them is run."""
 
     @property
     def sequences(self) -> list[TokenizedRow]:
         return [sequence for row in self.rows for sequence in row.sequences]
 
     def only(self, number: int) -> "Batch":
-        return replace(self, indices=[self.indices[number]], rows=[self.rows[number]])
+        prefixes = self.prefixes and [self.prefixes[number]]
+        return replace(self, indices=[self.indices[number]], rows=[self.rows[number]], prefixes=prefixes)
+
+    @property
+    def pasts(self) -> list[Past | None]:
+        """One for each sequence."""
+        prefixes: Sequence[Past | None] = self.prefixes or [None] * len(self.rows)
+        return [past for row, past in zip(self.rows, prefixes, strict=True) for _ in row.sequences]
 
     def encode(
         self, model: Model, lengths: list[int], gradient_checkpointing: bool = False
@@ -56,8 +66,9 @@ class Batch:
                 [placed.plan for placed in row.images],
                 row.answer_starts[0],
                 row.extras,
+                past,
             )
-            for row, length in zip(self.sequences, lengths, strict=True)
+            for row, length, past in zip(self.sequences, lengths, self.pasts, strict=True)
         ]
 
 
@@ -75,6 +86,9 @@ def collate(
     `answers` marks which of those belong to each sequence's answer. With `bucket`, sizes are padded to a
     bounded set of shapes, for a compiled step.
     """
+    if batch.prefixes:
+        pairs = zip(batch.rows, batch.prefixes, strict=True)
+        batch = replace(batch, rows=[row.after(past.length) for row, past in pairs])
     rows = batch.sequences
     scored = [np.flatnonzero(row.supervised) for row in rows]
     # Whatever follows the last supervised token cannot affect the loss.
@@ -87,13 +101,17 @@ def collate(
     width = round_up(longest) if bucket else longest
     sources, packed = np.arange(len(rows) * width, dtype=np.int32).reshape(-1, width), None
     if pack and model.packs_tokens:
-        shared, cells = _pack(model, rows, scored, lengths, width)
+        shared, cells = _pack(model, batch, scored, lengths, width)
         # In eighths of the grid, so that each grid adds few shapes.
         count = len(cells) + -len(cells) % (sources.size // 8 if bucket else 1)
         if count <= _WORTH_PACKING * sources.size:
             sources, packed = shared, _pad(cells, count)
     inputs = model.prepare(sequences, sources, packed)
-    if packed is not None and (leaders := _leaders(cells, sources.shape, bucket)) is not None:
+    if (
+        packed is not None
+        and not batch.prefixes
+        and (leaders := _leaders(cells, sources.shape, bucket)) is not None
+    ):
         inputs["leaders"] = mx.array(leaders)
     targets = np.concatenate([row.token_ids[at] for row, at in zip(rows, scored, strict=True)])
     logit_positions = np.concatenate([line[at - 1] for line, at in zip(sources, scored, strict=True)])
@@ -119,18 +137,19 @@ def _pad(values: np.ndarray, size: int) -> np.ndarray:
 
 
 def _pack(
-    model: Model, rows: list[TokenizedRow], scored: list[np.ndarray], lengths: list[int], width: int
+    model: Model, batch: Batch, scored: list[np.ndarray], lengths: list[int], width: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """`TokenLayout`'s sources and cells. A row reuses the longest prefix that an earlier row has computed."""
-    identities = [_identities(model, row)[:length] for row, length in zip(rows, lengths, strict=True)]
+    rows = batch.sequences
+    marks = [identities(model, row)[:length] for row, length in zip(rows, lengths, strict=True)]
+    for own, past in zip(marks, batch.pasts, strict=True):
+        own[0] ^= hash((id(past),)) if past else 0
     sources = np.full((len(rows), width), -1, np.int32)
     cells: list[int] = []
     for index, length in enumerate(lengths):
         # A row computes its own logit_positions, so no two targets add into one gradient.
-        prefix = identities[index][: scored[index][0] - 1 if len(scored[index]) else 0]
-        shared, other = max(
-            ((_common_length(prefix, identities[i]), i) for i in range(index)), default=(0, 0)
-        )
+        prefix = marks[index][: scored[index][0] - 1 if len(scored[index]) else 0]
+        shared, other = max(((common_length(prefix, marks[i]), i) for i in range(index)), default=(0, 0))
         sources[index, :shared] = sources[other, :shared]
         sources[index, shared:length] = np.arange(len(cells), len(cells) + length - shared)
         cells += range(index * width + shared, index * width + length)
@@ -148,18 +167,18 @@ def _leaders(cells: np.ndarray, shape: tuple[int, int], bucket: bool) -> np.ndar
     return np.repeat(np.flatnonzero(borrowed < length)[:, None], length, axis=1).astype(np.int32)
 
 
-def _identities(model: Model, row: TokenizedRow) -> np.ndarray:
+def identities(model: Model, row: TokenizedRow) -> np.ndarray:
     """Token ids, altered where an image or a later token matters, so equal prefixes have equal states."""
-    identities = row.token_ids.astype(np.int64)
+    marks = row.token_ids.astype(np.int64)
     for number, placed in enumerate(row.images):
         start = 0 if model.images_reach_earlier_tokens else placed.start
-        identities[start : start + 1] ^= hash((number, placed.start, placed.image.digest))
+        marks[start : start + 1] ^= hash((number, placed.start, placed.image.digest))
     if model.two_way_prompt:
-        identities[0] ^= hash(identities[: row.answer_starts[0]].tobytes())
-    return identities
+        marks[0] ^= hash(marks[: row.answer_starts[0]].tobytes())
+    return marks
 
 
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

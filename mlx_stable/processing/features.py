@@ -10,9 +10,9 @@ import numpy as np
 from mlx_stable import storage
 from mlx_stable.data import images
 from mlx_stable.models.base import Model
-from mlx_stable.models.images import ImageRecipe
+from mlx_stable.models.images import ImagePlan, ImageRecipe
 from mlx_stable.processing import pixels
-from mlx_stable.processing.feature_cache import FeatureCache, StoredFeatures
+from mlx_stable.processing.feature_cache import FeatureCache, StoredArray
 from mlx_stable.processing.stopwatch import Stopwatch
 from mlx_stable.processing.tokens import PlacedImage
 
@@ -23,8 +23,17 @@ FEATURES_VERSION = 1
 @dataclass(frozen=True)
 class FetchedImage:
     key: str
-    content: StoredFeatures | np.ndarray
+    content: StoredArray | np.ndarray
     """Cached features, or else decoded pixels."""
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """An image that is ready for the tower."""
+
+    key: str
+    plan: ImagePlan
+    pixels: mx.array
 
 
 class FeatureSource:
@@ -41,6 +50,8 @@ class FeatureSource:
         self.model, self.recipe, self.encodes = model, recipe, encodes
         self.cache = cache if encodes else None
         self.encoded = self.hits = 0
+        self.images_at_once = 1
+        """How many may go through the tower together. The memory plan sets it."""
         self.stopwatch = stopwatch
         self._quantized = [str(pair) for pair in model.quantized_at_load.items() if model.is_visual(pair[0])]
         self._settings = storage.digest_values(
@@ -50,7 +61,7 @@ class FeatureSource:
 
     def fetch(self, placed: PlacedImage) -> FetchedImage:
         """The part that a worker does."""
-        key, source = self._key(placed), placed.image.source
+        key, source = self.key(placed), placed.image.source
         with self.stopwatch("read"):
             if self.cache and (stored := self.cache.read(key)):
                 return FetchedImage(key, stored)
@@ -58,36 +69,40 @@ class FeatureSource:
         with self.stopwatch("decode"):
             return FetchedImage(key, images.decode(content, source.label))
 
-    def features(self, placed: PlacedImage, fetched: FetchedImage | None) -> mx.array:
-        """The part on the device. Each image is encoded alone, so its features never depend on its batch."""
+    def load(self, placed: PlacedImage, fetched: FetchedImage | None) -> mx.array | Tiles:
+        """The part on the device, up to the tower."""
         # The key changes if a block of the tower has been promoted since the fetch.
-        if fetched is None or fetched.key != self._key(placed):
+        if fetched is None or fetched.key != self.key(placed):
             fetched = self.fetch(placed)
         content = fetched.content
         with self.stopwatch("cache_read"):
             if isinstance(content, np.ndarray) and self.cache:  # An earlier batch may have stored it by now.
                 content = self.cache.read(fetched.key) or content
-            if isinstance(content, StoredFeatures):
+            if isinstance(content, StoredArray):
                 self.hits += 1
                 return content.to_device()
         assert self.recipe is not None
         with self.stopwatch("preprocess"):
             tiles = pixels.preprocess(content, placed.plan, self.recipe)
             mx.eval(tiles)
-        if not self.encodes:
-            return tiles
+        return Tiles(fetched.key, placed.plan, tiles) if self.encodes else tiles
+
+    def encode(self, group: list[Tiles]) -> list[mx.array]:
+        """Images of one shape, in one pass through the tower."""
         with self.stopwatch("vision_tower"):
-            features = self.model.image_features(tiles, placed.plan)
+            joined = self.model.image_features(mx.concatenate([one.pixels for one in group]), group[0].plan)
             # The tower's last product was in the compute dtype, so narrowing nearly always loses nothing.
-            narrow = features.astype(self.model.precision.compute_dtype)
-            is_exact, is_finite = mx.array_equal(narrow, features), mx.isfinite(features).all()
-            mx.eval(is_exact, is_finite)
-            features = narrow if is_exact else features
-        self.encoded += 1
-        if self.cache and is_finite:
-            with self.stopwatch("cache_write"):
-                self.cache.write(fetched.key, StoredFeatures.of(features))
-        return features
+            wide = mx.split(joined, len(group))
+            narrow = [features.astype(self.model.precision.compute_dtype) for features in wide]
+            are_exact = [mx.array_equal(*pair) for pair in zip(narrow, wide, strict=True)]
+            mx.eval(are_exact, are_finite := [mx.isfinite(features).all() for features in wide])
+        encoded = [narrow[n] if is_exact else wide[n] for n, is_exact in enumerate(are_exact)]
+        self.encoded += len(group)
+        with self.stopwatch("cache_write"):
+            for image, features, is_finite in zip(group, encoded, are_finite, strict=True):
+                if self.cache and is_finite:
+                    self.cache.write(image.key, StoredArray.of(features))
+        return encoded
 
     @contextmanager
     def bypassing_cache(self) -> Iterator[None]:
@@ -98,6 +113,11 @@ class FeatureSource:
         finally:
             self.cache = cache
 
-    def _key(self, placed: PlacedImage) -> str:
+    def decoder_key(self) -> str:
+        """Covers all of the base model that a result of the decoder depends on."""
+        quantized = [str(pair) for pair in self.model.quantized_at_load.items()]
+        return storage.digest_values(self._settings, quantized, sorted(self.model.precision.promoted))
+
+    def key(self, placed: PlacedImage) -> str:
         altered = sorted(filter(self.model.is_visual, self.model.precision.promoted)) + self._quantized
         return storage.digest_values(self._settings, altered, placed.image.digest, placed.plan)

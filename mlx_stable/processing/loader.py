@@ -3,13 +3,16 @@
 from collections import deque
 from collections.abc import Container, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import mlx.core as mx
+import numpy as np
 
+from mlx_stable.models.past import Past
 from mlx_stable.processing.batch import Batch
-from mlx_stable.processing.features import FeatureSource, FetchedImage
+from mlx_stable.processing.features import FeatureSource, FetchedImage, Tiles
+from mlx_stable.processing.prefixes import PrefixSource, StoredPrefix
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.tokens import TokenizedRow
 
@@ -22,10 +25,18 @@ class FetchedBatch:
     rows: list[TokenizedRow]
     images: dict[str, FetchedImage]
     """By content hash. Each is dropped once it is used, and fetched again if it is needed again."""
+    prefixes: dict[str, StoredPrefix | bool] = field(default_factory=dict)
+    """The same, by their keys in the cache."""
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether it is ready without the vision tower or the decoder."""
+        has_pixels = any(isinstance(image.content, np.ndarray) for image in self.images.values())
+        return not has_pixels and all(self.prefixes.values())
 
     def only(self, indices: Container[int]) -> "FetchedBatch":
         kept = [number for number, index in enumerate(self.indices) if index in indices]
-        return FetchedBatch([self.indices[n] for n in kept], [self.rows[n] for n in kept], self.images)
+        return replace(self, indices=[self.indices[n] for n in kept], rows=[self.rows[n] for n in kept])
 
 
 @dataclass
@@ -33,6 +44,11 @@ class Loader:
     split: Split
     features: FeatureSource
     workers: int
+    prefixes: PrefixSource | None = None
+    """Given when image tokens are frozen."""
+
+    def freezes(self, row: TokenizedRow) -> bool:
+        return self.prefixes is not None and row.prefix_length > 0
 
     def fetch(self, indices: Sequence[int]) -> FetchedBatch:
         batch = FetchedBatch(indices, [], {})
@@ -41,19 +57,65 @@ class Loader:
                 with self.features.stopwatch("tokenize"):
                     row = self.split.tokenize(index)
                 batch.rows.append(row)
+                if self.prefixes and self.freezes(row):
+                    if (key := self.prefixes.key(row)) not in batch.prefixes:
+                        batch.prefixes[key] = self.prefixes.prefetch(key)
+                    if batch.prefixes[key]:
+                        continue
                 for placed in row.images:
                     if self.features.recipe and placed.image.digest not in batch.images:
                         batch.images[placed.image.digest] = self.features.fetch(placed)
         return batch
 
     def assemble(self, fetched: FetchedBatch) -> Batch:
-        encoded: dict[str, mx.array] = {}
+        """Image tokens are frozen only if those of every row can be."""
+        if self.prefixes and all(map(self.freezes, fetched.rows)):
+            return Batch(fetched.indices, fetched.rows, {}, prefixes=self._pasts(self.prefixes, fetched))
+        return Batch(fetched.indices, fetched.rows, self._images(fetched), self.features.encodes)
+
+    def _images(self, fetched: FetchedBatch) -> dict[str, mx.array]:
+        found: dict[str, mx.array] = {}
+        waiting: dict[str, Tiles] = {}
+
+        def encode_like_the_oldest() -> None:
+            shape = next(iter(waiting.values())).pixels.shape
+            digests = [digest for digest, tiles in waiting.items() if tiles.pixels.shape == shape]
+            found.update(zip(digests, self.features.encode([*map(waiting.pop, digests)]), strict=True))
+
         for index, row in zip(fetched.indices, fetched.rows, strict=True):
-            for placed in row.images:
-                if self.features.recipe and (digest := placed.image.digest) not in encoded:
-                    with self.split.examples.blaming(index):
-                        encoded[digest] = self.features.features(placed, fetched.images.pop(digest, None))
-        return Batch(fetched.indices, fetched.rows, encoded, self.features.encodes)
+            for placed in row.images if self.features.recipe else ():
+                if (digest := placed.image.digest) in found or digest in waiting:
+                    continue
+                with self.split.examples.blaming(index):
+                    loaded = self.features.load(placed, fetched.images.pop(digest, None))
+                if isinstance(loaded, Tiles):
+                    waiting[digest] = loaded
+                else:
+                    found[digest] = loaded
+                del loaded
+                if len(waiting) == self.features.images_at_once:
+                    encode_like_the_oldest()
+        while waiting:
+            encode_like_the_oldest()
+        return found
+
+    def _pasts(self, prefixes: PrefixSource, fetched: FetchedBatch) -> list[Past]:
+        keys, pasts = [prefixes.key(row) for row in fetched.rows], dict[str, Past]()
+        missing: dict[int, str] = {}
+        for key, index in dict(zip(keys, fetched.indices, strict=True)).items():
+            if past := prefixes.load(key, fetched.prefixes.pop(key, False)):
+                pasts[key] = past
+                self.features.hits += len(fetched.rows[keys.index(key)].images)
+            else:
+                missing[index] = key
+        rest = fetched.only(missing)
+        batch = Batch(rest.indices, rest.rows, self._images(rest))
+        for number, (index, row) in enumerate(zip(rest.indices, rest.rows, strict=True)):
+            sequence = batch.only(number).encode(
+                self.features.model, [row.prefix_length] * len(row.sequences)
+            )[0]
+            pasts[missing[index]] = prefixes.compute(missing[index], sequence)
+        return [pasts[key] for key in keys]
 
     def load(self, indices: Sequence[int]) -> Batch:
         """One batch, now, on this thread."""

@@ -4,6 +4,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
@@ -24,6 +25,8 @@ _ROW = np.dtype(
         ("scored", "i4"),
         ("images", "i4"),
         ("tiles", "i4"),
+        ("prefix", "i4"),
+        ("image_is_last", "?"),
         ("group", "u8"),
         ("content", "u8"),
         ("key", "u8"),
@@ -39,7 +42,8 @@ class DatasetStats:
     rows: np.ndarray
     """A `_ROW` for each usable row. Rows with the same images have the same `group`.
 
-    `scored` is `supervised` plus the tokens of any rejected answer.
+    `scored` is `supervised` plus the tokens of any rejected answer. `prefix` is the tokens that
+    --freeze-image-tokens would freeze, and `image_is_last` says that the question is among them.
     """
     images: np.ndarray
     """An `_IMAGE` for each use of an image."""
@@ -147,17 +151,24 @@ def _measure(
     group = short_hash(storage.digest_values(digests or index))
     key = row_key(example, digests)
     if row is None:
-        found.rows.append((index, 0, 0, 0, len(images), 0, group, 0, key))
+        found.rows.append((index, 0, 0, 0, len(images), 0, 0, False, group, 0, key))
         return
     tokens = b"".join(part.token_ids.tobytes() + part.supervised.tobytes() for part in row.sequences)
     content = short_hash(storage.digest(tokens + "".join(digests).encode()))
     length = max(len(part.token_ids) for part in row.sequences)
     supervised = [int(part.supervised.sum()) for part in row.sequences]
     tiles = sum(placed.plan.tiles for placed in row.images)
-    found.rows.append(
-        (index, length, supervised[0], sum(supervised), len(row.images), tiles, group, content, key)
-    )
+    counts = length, supervised[0], sum(supervised), len(row.images), tiles
+    found.rows.append((index, *counts, row.prefix_length, _image_is_last(example), group, content, key))
     found.supervised_ids.update(row.token_ids[row.supervised].tolist())
     if row.cut_tokens:
         lost = "whole images and the end of the chat" if row.cut_images else "the end of an answer"
         found.remarks.append((index, f"truncation cuts off {lost}. Raise --max-seq-length to keep it."))
+
+
+def _image_is_last(example: Example) -> bool:
+    asked = takewhile(lambda turn: turn.role != "assistant", example.turns)
+    parts = [
+        p for turn in asked if turn.role == "user" for p in turn.parts if not isinstance(p, str) or p.strip()
+    ]
+    return any(isinstance(part, str) for part in parts) and not isinstance(parts[-1], str)

@@ -52,6 +52,24 @@ class TokenizedRow:
     def sequences(self) -> tuple["TokenizedRow", ...]:
         return (self,) if self.rejected is None else (self, self.rejected)
 
+    @property
+    def prefix_length(self) -> int:
+        """The tokens up to the end of the last image. 0 if there is none, or if an answer comes before it."""
+        end = self.images[-1].end if self.images else 0
+        return end if all(part.answer_starts[0] > end for part in self.sequences) else 0
+
+    def after(self, length: int) -> "TokenizedRow":
+        """Without its first tokens, which take in every image. The first one left is not predicted."""
+        supervised = self.supervised[length:] & (np.arange(len(self.supervised) - length) > 0)
+        starts = tuple(start - length for start in self.answer_starts)
+        return TokenizedRow(
+            self.token_ids[length:],
+            supervised,
+            (),
+            starts,
+            rejected=self.rejected and self.rejected.after(length),
+        )
+
 
 class RowTokenizer:
     def __init__(

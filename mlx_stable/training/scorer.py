@@ -1,4 +1,4 @@
-"""An objective's mean metrics over rows, with no gradient. Validation, `eval` and the guard all use it."""
+"""Mean metrics and answers for rows, with no gradient. Validation, `eval` and the guard all use it."""
 
 import math
 from contextlib import closing
@@ -8,6 +8,7 @@ from functools import partial
 import mlx.core as mx
 
 from mlx_stable import progress
+from mlx_stable.inference.answers import Answer, answer_rows
 from mlx_stable.processing.loader import FetchedBatch, Loader
 from mlx_stable.processing.sampler import in_batches
 from mlx_stable.training.distributed import ProcessGroup
@@ -29,6 +30,15 @@ class Scorer:
         means = {name: float(total / count) for name, total in totals.items()}
         return {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
 
+    def answer(self, rows: list[int], max_new_tokens: int, label: str, brief: bool = False) -> list[Answer]:
+        """On this rank alone."""
+
+        def attempt() -> list[Answer]:
+            at_once = self.memory.plan.strategy.answers_at_once
+            return answer_rows(self.objective.model, self.loader, rows, max_new_tokens, at_once, label, brief)
+
+        return self.memory.retrying(attempt)
+
     def _own_totals(self, rows: list[int], label: str) -> Totals:
         objective, loader, mean_supervised = (
             self.objective,
@@ -40,7 +50,9 @@ class Scorer:
             return objective.evaluate(replace(loader.assemble(fetched), mean_supervised=mean_supervised))
 
         totals = {name: mx.array(0.0) for name in (*objective.metrics, "count")}
-        own = list(in_batches(rows[self.group.rank :: self.group.size], self.memory.rows_at_once))
+        strategy = self.memory.plan.strategy
+        size = strategy.frozen_rows_at_once if loader.prefixes else strategy.rows_at_once
+        own = list(in_batches(rows[self.group.rank :: self.group.size], size))
         with closing(loader.prefetch(own)) as batches:
             for fetched in progress.track(batches, label, len(own)):
                 mx.eval(added := evaluate(fetched))

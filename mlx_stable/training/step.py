@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import mlx.core as mx
@@ -31,6 +32,26 @@ class Outcome:
     metrics: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class _Proposal:
+    """The optimizer's step on these totals, not yet evaluated."""
+
+    totals: Totals
+    optimizer_state: OptimizerState
+    means: Totals
+    applied: mx.array
+
+
+@dataclass(frozen=True)
+class _Lookahead:
+    """The graph of an update's first batch, and the conditions under which it is the right one."""
+
+    update: Update
+    weights: mx.array
+    conditions: tuple[object, ...]
+    graphs: Iterator[Totals]
+
+
 @dataclass
 class Step:
     memory: MemoryManager
@@ -42,37 +63,93 @@ class Step:
     stopwatch: Stopwatch
     seed: int
     _backwards: dict[Way, Backward] = field(default_factory=dict)
+    _proposal: _Proposal | None = None
+    _lookahead: _Lookahead | None = None
 
     @property
     def backward(self) -> Backward:
-        """The backward pass that the plan calls for."""
-        if (way := self.memory.plan.strategy.backward) not in self._backwards:
+        """The backward pass that the plan calls for, on ordinary rows."""
+        return self._backward(self.memory.plan.strategy.backward)
+
+    def backward_for(self, batch: Batch) -> Backward:
+        return self._backward(self.memory.plan.strategy.way(frozen=batch.prefixes is not None))
+
+    def _backward(self, way: Way) -> Backward:
+        if way not in self._backwards:
             kind, compiled = (LayerByLayer, False) if way == "layer_by_layer" else (Backward, self.compiles)
-            self._backwards = {way: kind(self.objective, self.adapter, way == "checkpointing", compiled)}
+            self._backwards[way] = kind(self.objective, self.adapter, way == "checkpointing", compiled)
         return self._backwards[way]
 
-    def forward_backward(self, state: State, update: Update) -> Totals:
-        """The metrics and the gradient, summed over the update's batches and the ranks."""
-        totals = self.memory.retrying(partial(self._accumulate, state, update))
+    def forward_backward(self, state: State, update: Update, upcoming: Update | None = None) -> Totals:
+        """The metrics and the gradient, summed over the update's batches and the ranks.
+
+        While the device finishes them, the graph of the `upcoming` update is built.
+        """
+        totals = self.memory.retrying(partial(self._accumulate, state, update, upcoming))
         if self.group.size == 1:
             return totals
         with self.stopwatch("communication"):
             return self.group.all_sum(totals)
 
-    def _accumulate(self, state: State, update: Update) -> Totals:
+    def _accumulate(self, state: State, update: Update, upcoming: Update | None) -> Totals:
         totals = {name: mx.array(0.0) for name in (*self.objective.metrics, "count", *_COUNTS)}
-        totals["gradient"] = mx.zeros_like(state.weights)
-        for number, (batch, dropout_key) in enumerate(self.batches(state, update)):
+        totals["gradient"], rows_done = mx.zeros_like(state.weights), 0
+        for added in self._graphs_of(state, update):
+            totals = {name: totals[name] + value for name, value in added.items()} if rows_done else added
+            rows_done += int(added["examples"])
+            del added
+            if upcoming and rows_done == len(update.rows):
+                self._look_ahead(state, totals, upcoming)
             with self.stopwatch("forward_backward"):
-                added = self.backward(state.weights, batch, state.progress.loss_scale, dropout_key) | _count(
-                    batch
-                )
-                totals = {name: totals[name] + value for name, value in added.items()} if number else added
-                del added
                 mx.eval(totals)  # Frees this batch's activations before the next is built.
         return totals
 
-    def optimizer_step(self, state: State, totals: Totals) -> Outcome:
+    def _graphs_of(self, state: State, update: Update) -> Iterator[Totals]:
+        ahead, self._lookahead, self._proposal, progress = self._lookahead, None, None, state.progress
+        conditions = self._conditions(progress.position, progress.loss_scale)
+        if (
+            ahead
+            and ahead.update is update
+            and ahead.weights is state.weights
+            and ahead.conditions == conditions
+        ):
+            return ahead.graphs
+        return self._graphs(update, state.weights, progress.position, progress.loss_scale)
+
+    def _graphs(
+        self, update: Update, weights: mx.array, position: int, loss_scale: float
+    ) -> Iterator[Totals]:
+        def graph(batch: Batch, dropout_key: mx.array) -> Totals:
+            with self.stopwatch("forward_backward"):
+                return self.backward_for(batch)(weights, batch, loss_scale, dropout_key) | _count(batch)
+
+        return starmap(graph, self.batches(update, position))
+
+    def _conditions(self, position: int, loss_scale: float) -> tuple[object, ...]:
+        precision = self.objective.model.precision
+        return position, loss_scale, precision.promoted, precision.is_usual, self.memory.plan
+
+    def _look_ahead(self, state: State, totals: Totals, upcoming: Update) -> None:
+        """As if this update will be made as it is. If it is not, the graph is dropped without being run."""
+        strategy = self.memory.plan.strategy
+        is_one_graph = "layer_by_layer" not in (strategy.backward, strategy.frozen_backward)
+        if not (strategy.looks_ahead and is_one_graph and self.objective.model.precision.is_usual):
+            return
+        self._proposal = proposal = self._propose(state, totals)
+        with self.stopwatch("forward_backward"):
+            mx.async_eval(totals)
+            mx.async_eval(*proposal.optimizer_state, proposal.means, proposal.applied)
+        if upcoming.is_ready():
+            weights, place = (
+                proposal.optimizer_state.weights,
+                (state.progress.position + 1, state.progress.loss_scale),
+            )
+            graphs = self._graphs(upcoming, weights, *place)
+            self._lookahead = _Lookahead(
+                upcoming, weights, self._conditions(*place), _after([next(graphs)], graphs)
+            )
+
+    def _propose(self, state: State, totals: Totals) -> _Proposal:
         with self.stopwatch("optimizer"):
             count, names = totals["count"], (*self.objective.metrics, "gradient")
             means = {name: totals[name] / mx.maximum(count, 1) for name in names}
@@ -81,18 +158,32 @@ class Step:
             updated, means["grad_norm"], applied = self.optimizer.apply(
                 state.optimizer_state, means.pop("gradient"), loss, state.progress.step
             )
-            mx.eval(*updated, means, applied)
-        metrics = {name: value.item() for name, value in means.items()}
-        return Outcome(updated, bool(applied), metrics | {name: int(totals[name]) for name in _COUNTS})
+        return _Proposal(totals, updated, means, applied)
+
+    def optimizer_step(self, state: State, totals: Totals) -> Outcome:
+        step, self._proposal = self._proposal, None
+        step = step if step and step.totals is totals else self._propose(state, totals)
+        with self.stopwatch("optimizer"):
+            mx.eval(*step.optimizer_state, step.means, step.applied)
+        metrics = {name: value.item() for name, value in step.means.items()}
+        counts = {name: int(totals[name]) for name in _COUNTS}
+        return Outcome(step.optimizer_state, bool(step.applied), metrics | counts)
 
     def __call__(self, state: State, update: Update) -> Outcome:
         return self.optimizer_step(state, self.forward_backward(state, update))
 
-    def batches(self, state: State, update: Update) -> Iterator[tuple[Batch, mx.array]]:
+    def batches(self, update: Update, position: int) -> Iterator[tuple[Batch, mx.array]]:
         """Each with its dropout key, which a retry and a resumed run get again."""
-        for number, batch in enumerate(update.batches(self.memory.rows_at_once)):
+        strategy = self.memory.plan.strategy
+        for number, batch in enumerate(update.batches(strategy.rows_at_once, strategy.frozen_rows_at_once)):
             stream = number * self.group.size + self.group.rank
-            yield batch, mx.random.key((self.seed << 32 | state.progress.position) ^ (stream % 2**16 << 48))
+            yield batch, mx.random.key((self.seed << 32 | position) ^ (stream % 2**16 << 48))
+
+
+def _after(first: list[Totals], rest: Iterator[Totals]) -> Iterator[Totals]:
+    """Unlike `chain`, it lets go of the first, which holds a gradient."""
+    yield first.pop()
+    yield from rest
 
 
 def _count(batch: Batch) -> Totals:

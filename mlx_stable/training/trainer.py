@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from datetime import date
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
 from mlx_stable import blas, console, progress
@@ -14,11 +14,12 @@ from mlx_stable.errors import InputError, Interrupted, UnstableTrainingError
 from mlx_stable.inference.model import InferenceModel
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.loader import Loader
+from mlx_stable.processing.prefixes import PrefixSource
 from mlx_stable.processing.sampler import Sampler
 from mlx_stable.processing.stopwatch import DATA_STAGES
 from mlx_stable.processing.validate import validate
 from mlx_stable.results import TrainResult
-from mlx_stable.training import host
+from mlx_stable.training import freezing, host
 from mlx_stable.training.callbacks import Callback, Log
 from mlx_stable.training.checkpointing import manifest
 from mlx_stable.training.checkpointing.run import Run
@@ -40,6 +41,7 @@ from mlx_stable.training.validation import Validator, require_rows_to_validate
 
 _PLAIN_LINES = 50
 """Progress lines for a whole run, when the output is a file and not a terminal."""
+_COMPARED_ROWS = 32
 
 
 class Trainer:
@@ -59,8 +61,10 @@ class Trainer:
         budget.require_room_for_weights(options, folder)
         self.inference = InferenceModel(options, folder, today, resident=False)
         self.model, self.adapter = self.inference.model, self.inference.require_adapter()
-        self.objective = objective(options, self.model, self.adapter)
+        self.objective = objective(options, self.model, self.adapter, self.inference.scores)
         self.loader = Loader(self.data.splits["train"], self.inference.features, options.workers)
+        if options.freeze_image_tokens:
+            freezing.require_possible(self.model, self.adapter.spec, self.loader.split.stats.rows)
         preflight.verify_forward(self.objective, self.adapter, self.loader)
 
         planner = Planner.measure(options, self.objective, self.adapter, self.loader, self.data, group)
@@ -78,9 +82,15 @@ class Trainer:
             stats.rows["index"], stats.rows["tokens"], rows_per_update, options.seed, groups
         )
         self.total_steps = options.total_updates(self.sampler.updates_per_epoch)
+        self.frozen_steps, self.prefixes = freezing.frozen_updates(options, self.total_steps), None
+        if self.frozen_steps:
+            self.prefixes = PrefixSource(
+                self.loader.features, self.adapter.turned_off, planner.footprint.feature_bytes
+            )
         self.optimizer = Optimizer.from_options(options, self.total_steps, self.adapter)
         compiles = planner.may_compile and (
-            options.compile == "on" or repays_compiling(stats.rows, self.sampler, self.total_steps)
+            options.compile == "on"
+            or repays_compiling(stats.rows, self.sampler, self.total_steps, self.frozen_steps > 0)
         )
         self.step = Step(
             self.memory,
@@ -146,14 +156,15 @@ class Trainer:
             closing(self.updates()) as updates,
             progress.phase("step", self.total_steps, state.progress.step) as bar,
         ):
+            pairs = pairwise(updates)
             while True:
                 if state.progress.step and self.validator and self._will_validate:
                     self.validator.validate(state)
                     self._checkpoint(run, stop)
                 if self._is_finished:
                     break
-                started, last_batch, update = time.monotonic(), None, next(updates)
-                if status := self.train_step(update):
+                started, last_batch, (update, upcoming) = time.monotonic(), None, next(pairs)
+                if status := self.train_step(update, upcoming if self._updates_left > 1 else None):
                     bar.advance(status=status)
                     if state.progress.step in (1, self.total_steps) or state.progress.step % every == 0:
                         bar.print_line()
@@ -162,14 +173,15 @@ class Trainer:
                 self._checkpoint(run, stop, time.monotonic() - started)
         self.divergence.require_sound_ending(state, last_batch)
         run.save(state)
+        self._compare_with_frozen()
 
-    def train_step(self, update: Update) -> str | None:
+    def train_step(self, update: Update, upcoming: Update | None = None) -> str | None:
         """Make one update and log it. Returns its figures, or None if it had to be skipped."""
         state, stopwatch = self.state, self.step.stopwatch
         stopwatch.take()
         started, rate = stopwatch.clock(), self.optimizer.learning_rate(state.progress.step)
         with self.guard.detecting_anomalies(self.options.detect_anomaly) as findings:
-            totals = self.step.forward_backward(state, update)
+            totals = self.step.forward_backward(state, update, upcoming)
         attempt = self.step.optimizer_step(state, totals)
         self.guard.report_anomalies(findings, attempt)
         outcome = attempt if attempt.applied else self.guard.recover(state, update, attempt)
@@ -195,7 +207,7 @@ class Trainer:
                 "step_seconds": stopwatch.clock() - started,
                 "data_wait_seconds": stages["wait"],
                 "data_seconds": sum(stages[name] for name in DATA_STAGES),
-                "image_seconds": stages["preprocess"] + stages["vision_tower"],
+                "image_seconds": stages["preprocess"] + stages["vision_tower"] + stages["image_tokens"],
                 "communication_seconds": stages["communication"],
                 "peak_memory_bytes": self.memory.peak_so_far(),
             }
@@ -203,9 +215,30 @@ class Trainer:
 
     def updates(self) -> Generator[Update, None, None]:
         """Endless, from where the state stands."""
-        return self.objective.updates(
-            self.loader, self.sampler.updates(self.state.progress.position), self.own_batches
+        position = self.state.progress.position
+        frozen = max(self.frozen_steps - position, 0) if self.frozen_steps < self.total_steps else None
+        first, rest = (
+            islice(self.sampler.updates(position), frozen),
+            self.sampler.updates(position + (frozen or 0)),
         )
+        with closing(self.objective.updates(self.frozen_loader, first, self.own_batches)) as updates:
+            # Not to its end, which would stop its workers while its last update is still waiting.
+            yield from islice(updates, frozen)
+            yield from self.objective.updates(self.loader, rest, self.own_batches)
+
+    @property
+    def frozen_loader(self) -> Loader:
+        """The same as `loader`, unless the run freezes image tokens."""
+        return replace(self.loader, prefixes=self.prefixes)
+
+    @property
+    def frozen_work(self) -> float | None:
+        return freezing.work_left(self.model, self.adapter.spec, self.loader)
+
+    def describe_plan(self) -> str:
+        plan = self.memory.plan
+        saving = freezing.describe(self.frozen_work, plan.strategy, self.frozen_steps, self.total_steps)
+        return plan.describe(self.group.size) + saving
 
     def own_batches(self, rows: list[int]) -> list[list[int]]:
         return self.group.own_batches(rows, self.memory.plan.batch_size)
@@ -216,10 +249,15 @@ class Trainer:
         return patience is not None and self.state.progress.validations_without_gain >= patience
 
     @property
-    def _is_finished(self) -> bool:
+    def _updates_left(self) -> int:
         # --steps counts updates made, while --epochs counts data used.
-        done = self.state.progress.step if self.options.steps else self.state.progress.position
-        return done >= self.total_steps or self._has_stalled
+        return self.total_steps - (
+            self.state.progress.step if self.options.steps else self.state.progress.position
+        )
+
+    @property
+    def _is_finished(self) -> bool:
+        return self._updates_left <= 0 or self._has_stalled
 
     @property
     def _will_validate(self) -> bool:
@@ -237,12 +275,14 @@ class Trainer:
         size = f"{self.state.weights.size:,} weights on {console.plural(len(self.sampler.rows), 'row')}"
         length, dtype = console.plural(self.total_steps, "update"), self.model.precision.dtype_name
         console.note(f"Training {size}: {length}, {dtype} on {self.group.devices}.")
-        console.note(self.memory.plan.describe(self.group.size))
+        console.note(self.describe_plan())
         host.advise_of_the_watchdog()
         if counters.position == 0:
             for event, found in (("bad_row", self.data.problems), ("data_warning", self.data.warnings)):
                 for problem in found:
                     self.log.record(event, **asdict(problem))
+            if self.frozen_steps:
+                freezing.remark_on_rows(self.loader.split.stats.rows, self.log)
             self.check_first_batch()
         remaining = islice(
             self.sampler.updates(counters.position),
@@ -275,6 +315,14 @@ class Trainer:
         is_due = counters.step % self.options.save_every == 0 and not self._will_validate
         if (is_due or run.is_overdue(update_seconds)) and counters.is_sound:
             run.save(self.state)
+
+    def _compare_with_frozen(self) -> None:
+        weights, step = self.state.adapter_weights()
+        if self.prefixes and step <= self.frozen_steps:
+            scorer = self.validator.scorer if self.validator else self.divergence.scorer
+            rows = _COMPARED_ROWS if self.validator else self.memory.plan.batch_size
+            with self.adapter.using(weights):
+                freezing.compare(scorer, self.prefixes, rows, self.log)
 
     def _keep_last_good(self, run: Run, message: str) -> str:
         self.log.record("diverged", message=message)

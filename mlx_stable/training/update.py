@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from mlx_stable.errors import InputError
 from mlx_stable.processing.batch import Batch
 from mlx_stable.processing.loader import FetchedBatch, Loader
 from mlx_stable.processing.sampler import in_batches
@@ -18,22 +19,36 @@ class Update:
         """`rows` are those of all ranks, and `fetched` is this rank's part of them."""
         self.rows, self._loader = rows, loader
         self._pending, self._received = iter(fetched), list[FetchedBatch]()
+        self._failure: InputError | None = None
         self.last_batch: Batch | None = None
 
-    def batches(self, rows_at_once: int) -> Iterator[Batch]:
+    def batches(self, rows_at_once: int, frozen_rows_at_once: int | None = None) -> Iterator[Batch]:
+        """Rows whose image tokens are frozen go apart from the others."""
         mean_supervised = self._loader.split.stats.mean_supervised(self.rows)
         for fetched in self._fetched():
-            for indices in in_batches(fetched.indices, rows_at_once):
-                self.last_batch = None  # Its features make room for the next.
-                batch = self._loader.assemble(fetched.only(indices))
-                self.last_batch = replace(batch, mean_supervised=mean_supervised)
-                del batch
-                yield self.last_batch
+            pairs = list(zip(fetched.indices, map(self._loader.freezes, fetched.rows), strict=True))
+            for frozen, size in ((True, frozen_rows_at_once or rows_at_once), (False, rows_at_once)):
+                for indices in in_batches([index for index, freezes in pairs if freezes == frozen], size):
+                    self.last_batch = None  # Its features make room for the next.
+                    batch = self._loader.assemble(fetched.only(indices))
+                    self.last_batch = replace(batch, mean_supervised=mean_supervised)
+                    del batch
+                    yield self.last_batch
+
+    def is_ready(self) -> bool:
+        """Whether its first batch can be made with no work on the device. A failure waits for `batches`."""
+        try:
+            return next(self._fetched()).is_cached
+        except InputError as error:
+            self._failure = error
+            return False
 
     def only(self, rows: list[int]) -> "Update":
         return Update(rows, [fetched.only(rows) for fetched in self._fetched()], self._loader)
 
     def _fetched(self) -> Iterator[FetchedBatch]:
+        if self._failure:
+            raise self._failure
         yield from list(self._received)
         for fetched in self._pending:
             self._received.append(fetched)

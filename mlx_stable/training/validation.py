@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from mlx_stable import console
 from mlx_stable.config import Options
 from mlx_stable.errors import InputError
-from mlx_stable.inference.answers import Answer, answer_rows
+from mlx_stable.inference.answers import Answer
 from mlx_stable.options import ValidationOptions
 from mlx_stable.processing.validate import ValidatedData
 from mlx_stable.training.callbacks import Log
@@ -68,9 +68,9 @@ class Validator:
         )
 
     def _samples(self) -> list[Answer]:
-        model, loader, options = self.scorer.objective.model, self.scorer.loader, self.options
-        rows = loader.split.stats.spread(options.samples)
-        samples = answer_rows(model, loader, rows, options.max_new_tokens, "Answering samples", brief=True)
+        options = self.options
+        rows = self.scorer.loader.split.stats.spread(options.samples)
+        samples = self.scorer.answer(rows, options.max_new_tokens, "Answering samples", brief=True)
         for sample in samples:
             answer, expected = console.excerpt(sample.answer), console.excerpt(sample.expected)
             console.note(f"  row {sample.row}: {answer} for {expected}")

@@ -33,13 +33,11 @@ class Gemma3Recipe(FixedSizeRecipe):
 class GemmaDecoder(MergingModel):
     """What every Gemma shares. Its residual stream outgrows float16, which a float32 stream does not mind."""
 
-    def embed(self, rows: list[EncodedSequence], token_ids: np.ndarray) -> Inputs:
-        return {"embeddings": super().embed(rows, token_ids)["embeddings"] * self.text["hidden_size"] ** 0.5}
+    def embed_tokens(self, token_ids: mx.array) -> Inputs:
+        return {"embeddings": super().embed_tokens(token_ids)["embeddings"] * self.text["hidden_size"] ** 0.5}
 
     def attention(self, index: int, context: Context) -> Attention:
-        mask = masks.causal(
-            context.layout.sources.shape[1], self.window(index), context.inputs.get("two_way")
-        )
+        mask = context.layout.causal(self.window(index), context.inputs.get("two_way"))
         scale = self.text.get("query_pre_attn_scalar", self.head_width(index)) ** -0.5
         cap = self.text.get("attn_logit_softcapping")
         return replace(super().attention(index, context), mask=mask, scale=scale, cap=cap)
@@ -73,7 +71,7 @@ class Gemma3(GemmaDecoder):
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
         projector = self.module.multi_modal_projector
         hidden = encoder.siglip(self.precision, self.module.vision_tower.vision_model, self.vision, tiles)
-        pooled = encoder.squares(hidden.reshape(*self.patch_grid(plan), -1), self.pooling).mean(axis=(1, 2))
+        pooled = self.squares(hidden, plan).mean(axis=(1, 2))
         return projector.mm_soft_emb_norm(pooled) @ projector.mm_input_projection_weight
 
     def attach_images(self, rows: list[EncodedSequence], token_ids: np.ndarray, inputs: Inputs) -> None:

@@ -95,12 +95,10 @@ class Gemma4(GemmaDecoder):
     def head_width(self, index: int) -> int:
         return self.decoder.layers[index].self_attn.head_dim
 
-    def embed(self, rows: list[EncodedSequence], token_ids: np.ndarray) -> Inputs:
-        inputs = super().embed(rows, token_ids)
+    def embed_tokens(self, token_ids: mx.array) -> Inputs:
+        inputs = super().embed_tokens(token_ids)
         if self.text["hidden_size_per_layer_input"]:
-            inputs["per_layer"] = self.decoder.embed_tokens_per_layer(
-                mx.array(self.without_image_tokens(token_ids))
-            )
+            inputs["per_layer"] = self.decoder.embed_tokens_per_layer(token_ids)
         return inputs
 
     def attach_images(self, rows: list[EncodedSequence], token_ids: np.ndarray, inputs: Inputs) -> None:
@@ -121,7 +119,7 @@ class Gemma4(GemmaDecoder):
     def attention(self, index: int, context: Context) -> Attention:
         style = replace(super().attention(index, context), scale=1.0)
         # Only the sliding layers see an image both ways.
-        return style if self.window(index) else replace(style, mask="causal")
+        return style if self.window(index) else replace(style, mask=context.layout.causal())
 
     def layer(self, index: int, layer: nn.Module, hidden: mx.array, context: Context) -> mx.array:
         attended = self._attend(index, layer.self_attn, layer.input_layernorm(hidden), context)
@@ -152,17 +150,17 @@ class Gemma4(GemmaDecoder):
                 values = replace(style, rotate=None).heads(projected, module.v_norm)
                 if index in sources[index + 1 :]:
                     context.states[f"shared_{index}"] = mx.stack([keys, values]).astype(mx.float32)
-            return module.o_proj(style.mix(queries, keys, values, context))
+            return module.o_proj(style.mix(queries, keys, values, replace(context, index=sources[index])))
 
         return self.precision.run(module, block, x)
 
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
         tower, embedder = self.module.vision_tower, self.module.embed_vision
         rows, columns = self.patch_grid(plan)
-        patches = 2 * encoder.squares(tiles[0], self.vision["patch_size"]).flatten(1) - 1
+        patches = 2 * encoder.patches(tiles, self.vision["patch_size"]) - 1
         across, down = tower.patch_embedder.position_embedding_table
         hidden = self.precision.run(tower.patch_embedder, tower.patch_embedder.input_proj, patches)
-        hidden = (hidden + (down[:rows, None] + across[:columns]).flatten(0, 1))[None]
+        hidden = hidden + (down[:rows, None] + across[:columns]).flatten(0, 1)
         rates = rotary.frequencies(self.vision["head_dim"] // 2, self.vision["rope_parameters"]["rope_theta"])
         by_row, by_column = map(
             rotary.by_angles, mx.split(rotary.grid_angles(rows, columns, rates, rates), 2, -1)
@@ -174,7 +172,7 @@ class Gemma4(GemmaDecoder):
 
         for layer in tower.encoder.layers:
             hidden = self._tower_layer(layer, Attention(self.vision["head_dim"], rotate, None), hidden)
-        pooled = encoder.squares(hidden.reshape(rows, columns, -1), self.pooling).mean(axis=(1, 2))
+        pooled = self.squares(hidden, plan).mean(axis=(1, 2))
         pooled = pooled * pooled.shape[-1] ** 0.5
         if self.vision["standardize"]:
             pooled = (pooled - tower.std_bias) * tower.std_scale

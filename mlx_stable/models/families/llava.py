@@ -65,7 +65,8 @@ class Llava(MergingModel):
         tower, precision = self.module.vision_tower.vision_model, self.precision
         hidden = encoder.embed_patches(precision, tower.embeddings.patch_embedding, tiles)
         if self.vision["model_type"] == _CLIP:
-            hidden = mx.concatenate([tower.embeddings.class_embedding[None, None], hidden], axis=1)
+            class_token = mx.broadcast_to(tower.embeddings.class_embedding, (len(tiles), 1, hidden.shape[-1]))
+            hidden = mx.concatenate([class_token, hidden], axis=1)
             hidden = encoder.outer_norm(
                 tower.pre_layrnorm, self.vision, encoder.add_positions(tower.embeddings, hidden)
             )
@@ -73,7 +74,7 @@ class Llava(MergingModel):
             hidden = encoder.add_positions(tower.embeddings, hidden)
         layers = tower.encoder.layers
         used = layers[: self.config["vision_feature_layer"] % (len(layers) + 1)]
-        hidden = encoder.clip_layers(precision, used, self.vision, hidden)[0]
-        hidden = hidden[1:] if self.config["vision_feature_select_strategy"] == "default" else hidden
+        hidden = encoder.clip_layers(precision, used, self.vision, hidden)
+        hidden = hidden[:, 1:] if self.config["vision_feature_select_strategy"] == "default" else hidden
         projector, activation = self.module.multi_modal_projector, self.config["projector_hidden_act"]
-        return encoder.mlp(precision, projector, activation, hidden, PROJECTOR_LAYERS)
+        return encoder.mlp(precision, projector, activation, hidden.flatten(0, 1), PROJECTOR_LAYERS)

@@ -1,18 +1,19 @@
 """Llama 3.2 Vision: a Llama decoder with gated cross-attention layers that read a tiled vision tower."""
 
 import math
+from functools import cache
 from typing import Any, ClassVar
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_stable.models import decoder, encoder, ops
+from mlx_stable.models import decoder, encoder
 from mlx_stable.models.base import Config, EncodedSequence, Model, TowerWork
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe, Size
 from mlx_stable.models.layout import select
-from mlx_stable.models.masks import LazyMask
+from mlx_stable.models.masks import LazyMask, Mask
 
 
 def _grids(max_tiles: int) -> list[Size]:
@@ -49,6 +50,7 @@ class MllamaRecipe(ImageRecipe):
 class Mllama(Model):
     recipe = MllamaRecipe
     images_reach_earlier_tokens = True
+    batches_images = False  # One is thousands of patches, which fill a GPU.
     names: ClassVar[dict[str, str]] = {
         "model.language_model.": "language_model.model.",
         "model.vision_model.": "vision_tower.",
@@ -169,22 +171,35 @@ class Mllama(Model):
     def layer(self, index: int, layer: nn.Module, hidden: mx.array, context: Context) -> mx.array:
         if "cross_attn" not in layer:
             return super().layer(index, layer, hidden, context)
-        if "image_states" not in context.states:
+        attention, layout, patches = layer.cross_attn, context.layout, self.tower.num_patches
+        if (tiles := layout.past.get("visible_tiles")) is not None:
+            # Later text sees what the last token saw. A row with no image sees zeros, and is gated off.
+            sees = tiles.any(axis=-1, keepdims=True)
+            mask: Mask = mx.repeat((tiles | ~sees)[:, None], patches, axis=-1)
+            gates = mx.broadcast_to(sees, (*layout.sources.shape, 2))
+        elif "image_states" in context.states:
+            seen, gates = context.inputs["visible_tiles"], context.inputs["branch_gates"]
+            mask = LazyMask(
+                seen.shape[1], lambda queries: mx.repeat(seen[:, None, queries], patches, axis=-1)
+            )
+            layout.remember("visible_tiles", seen[:, -1:])
+        else:
             return select(hidden, context.only)
-        attention, layout, inputs = layer.cross_attn, context.layout, context.inputs
-        tiles, patches = inputs["visible_tiles"], self.tower.num_patches
-        mask = LazyMask(tiles.shape[1], lambda queries: mx.repeat(tiles[:, None, queries], patches, axis=-1))
         style = Attention(self.head_width(index), None, mask)
 
         def block(x: mx.array) -> mx.array:
-            states = context.states["image_states"].astype(x.dtype)
+            states = cache(lambda: context.states["image_states"].astype(x.dtype))
             queries = style.heads(layout.spread(attention.q_proj(x)), attention.q_norm)
-            keys = layout.once(lambda: style.heads(attention.k_proj(states), attention.k_norm))
-            values = layout.once(lambda: ops.split_heads(attention.v_proj(states), style.head_width))
-            return attention.o_proj(style.mix(queries, keys, values, context))
+            keys = layout.once(
+                f"{index}/image_keys", lambda: style.heads(attention.k_proj(states()), attention.k_norm)
+            )
+            values = layout.once(f"{index}/image_values", lambda: style.heads(attention.v_proj(states())))
+            return attention.o_proj(
+                style.attend(queries, keys.astype(x.dtype), values.astype(x.dtype), context)
+            )
 
         # The gates make a text-only row in a mixed batch skip this layer, as it does alone.
-        has_image, sighted = mx.split(layout.collect(inputs["branch_gates"], context.only), 2, axis=-1)
+        has_image, sighted = mx.split(layout.collect(gates, context.only), 2, axis=-1)
         attended = self.precision.run(attention, block, layer.input_layernorm(hidden))
         hidden = select(hidden, context.only) + has_image * mx.tanh(layer.cross_attn_attn_gate) * attended
         fed = decoder.gated_mlp(

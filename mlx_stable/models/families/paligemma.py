@@ -45,14 +45,13 @@ class PaliGemma(GemmaDecoder):
         return super().embed(rows, token_ids) | {"two_way": masks.number_runs(is_prompt)}
 
     def attention(self, index: int, context: Context) -> Attention:
-        length, prompt = context.layout.sources.shape[1], context.inputs["two_way"]
-        mask = masks.causal(length, self.window(index), prompt, past_window=True)
+        mask = context.layout.causal(self.window(index), context.inputs.get("two_way"), past_window=True)
         return replace(super().attention(index, context), mask=mask)
 
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
         projector = self.module.multi_modal_projector
         hidden = encoder.siglip(self.precision, self.module.vision_tower.vision_model, self.vision, tiles)
-        return self.precision.run(projector, projector.linear, hidden[0])
+        return self.precision.run(projector, projector.linear, hidden.flatten(0, 1))
 
     def read_processor_output(
         self, rows: list[EncodedSequence], arrays: dict[str, np.ndarray], real: np.ndarray

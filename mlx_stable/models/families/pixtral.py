@@ -82,7 +82,7 @@ class Pixtral(MergingModel):
             hidden = hidden + decoder.gated_mlp(
                 precision, layer.feed_forward, activation, layer.ffn_norm(hidden)
             )
-        projector, pooled = self.module.multi_modal_projector, self.pool(hidden[0], plan)
+        projector, pooled = self.module.multi_modal_projector, self.pool(hidden.flatten(0, 1), plan)
         return encoder.mlp(
             precision, projector, self.config["projector_hidden_act"], pooled, PROJECTOR_LAYERS
         )
@@ -105,7 +105,7 @@ class Mistral3(Pixtral):
 
     def pool(self, hidden: mx.array, plan: ImagePlan) -> mx.array:
         projector = self.module.multi_modal_projector
-        squares = encoder.squares(projector.norm(hidden).reshape(*self.patch_grid(plan), -1), self.pooling)
+        squares = self.squares(projector.norm(hidden), plan)
         merger = projector.patch_merger
         return self.precision.run(merger, merger.merging_layer, squares.transpose(0, 3, 1, 2).flatten(1))
 
@@ -114,7 +114,7 @@ class Mistral3(Pixtral):
         if not rope.get("llama_4_scaling_beta"):
             return super().layer(index, layer, hidden, context)
         # Ministral 3 sharpens the queries that lie past its original context.
-        laps = mx.arange(context.layout.sources.shape[1])[:, None] // rope["original_max_position_embeddings"]
+        laps = context.layout.indices()[:, None, :, None] // rope["original_max_position_embeddings"]
         sharpness = 1 + rope["llama_4_scaling_beta"] * mx.log1p(laps)
 
         def block(x: mx.array) -> mx.array:

@@ -20,10 +20,12 @@ class Qwen25VL(Qwen2VL):
             return super().tower_attention(index, module, x, angles, plan)
         side = self.vision["window_size"] // self.pooling // self.vision["patch_size"] * self.pooling
         members, places = map(mx.array, _windows(*self.patch_grid(plan), side))
+        own = mx.tile(members, (len(x), 1))
         style = Attention(
-            2 * angles.shape[-1], rotary.by_angles(angles[members][:, None]), (members >= 0)[:, None, None]
+            2 * angles.shape[-1], rotary.by_angles(angles[own][:, None]), (own >= 0)[:, None, None]
         )
-        return encoder.attention(self.precision, module, style, x[0][members]).flatten(0, 1)[places][None]
+        windows = encoder.attention(self.precision, module, style, x[:, members].flatten(0, 1))
+        return windows.reshape(len(x), members.size, -1)[:, places]
 
     def tower_mlp(self, module: nn.Module, x: mx.array) -> mx.array:
         return decoder.gated_mlp(self.precision, module, ops.ACTIVATIONS[self.vision["hidden_act"]], x)

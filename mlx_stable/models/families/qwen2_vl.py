@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import mlx.core as mx
@@ -9,7 +10,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_stable.errors import BadRow
-from mlx_stable.models import encoder, masks, rotary
+from mlx_stable.models import encoder, rotary
 from mlx_stable.models.base import Config, EncodedSequence, Implemented, pad_rows
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import CLIP_COLOURS, ImagePlan, ImageRecipe, Size
@@ -88,27 +89,41 @@ class Qwen2VL(MergingModel):
         """Which of time, row and column drives each frequency."""
         return np.repeat([0, 1, 2], sections)
 
+    @cached_property
+    def rope(self) -> nn.RoPE:
+        """For text, whose three axes agree."""
+        settings = self.text["rope_parameters"]
+        width = int(self.head_width(0) * settings.get("partial_rotary_factor", 1))
+        return nn.RoPE(width, base=settings["rope_theta"])
+
+    def token_grids(self, row: EncodedSequence) -> list[tuple[int, int]]:
+        grids = map(self.patch_grid, row.plans)
+        return [(down // self.pooling, across // self.pooling) for down, across in grids]
+
+    def positions_taken(self, row: EncodedSequence) -> int:
+        return len(row.token_ids) - sum(math.prod(grid) - max(grid) for grid in self.token_grids(row))
+
     def embed(self, rows: list[EncodedSequence], token_ids: np.ndarray) -> Inputs:
-        rope = self.text["rope_parameters"]
-        width = int(self.head_width(0) * rope.get("partial_rotary_factor", 1))
-        rates = rotary.frequencies(width, rope["rope_theta"])
-        positions = [
-            rotary.multimodal_positions(
-                row.token_ids == self.image_token_id,
-                [
-                    (down // self.pooling, across // self.pooling)
-                    for down, across in map(self.patch_grid, row.plans)
-                ],
-            )
-            for row in rows
-        ]
-        axes = mx.array(self.frequency_axes(rope["mrope_section"], len(rates)))
-        angles = mx.array(pad_rows(positions, token_ids.shape[1]))[:, None, :, :][..., axes] * mx.array(rates)
-        return super().embed(rows, token_ids) | {"angles": angles}
+        inputs = super().embed(rows, token_ids)
+        if any(row.plans for row in rows):
+            rates = rotary.frequencies(self.rope.dims, self.rope.base)
+            axes = self.frequency_axes(self.text["rope_parameters"]["mrope_section"], len(rates))
+            positions = [
+                rotary.multimodal_positions(row.token_ids == self.image_token_id, self.token_grids(row))
+                for row in rows
+            ]
+            grid = mx.array(pad_rows(positions, token_ids.shape[1]))[:, None]
+            inputs["cos"], inputs["sin"] = rotary.tables(grid[..., mx.array(axes)] * mx.array(rates))
+        return inputs
 
     def attention(self, index: int, context: Context) -> Attention:
-        mask = masks.causal(context.layout.sources.shape[1], self.window(index))
-        return Attention(self.head_width(index), rotary.by_angles(context.inputs["angles"]), mask)
+        inputs, layout = context.inputs, context.layout
+        rotate = (
+            rotary.by_tables(inputs["cos"], inputs["sin"])
+            if "cos" in inputs
+            else partial(self.rope, offset=layout.offset)
+        )
+        return Attention(self.head_width(index), rotate, layout.causal(self.window(index)))
 
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
         (hidden,) = self.tower_states(tiles, plan)
@@ -117,7 +132,7 @@ class Qwen2VL(MergingModel):
         return self.precision.run(merger, lambda x: merger.mlp[2](nn.gelu(merger.mlp[0](x))), merged)
 
     def merged(self, hidden: mx.array, plan: ImagePlan) -> mx.array:
-        return encoder.squares(hidden.reshape(*self.patch_grid(plan), -1), self.pooling).flatten(1)
+        return self.squares(hidden, plan).flatten(1)
 
     def embed_patches(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
         convolution = self.module.vision_tower.patch_embed.proj
@@ -127,11 +142,10 @@ class Qwen2VL(MergingModel):
             matrix = convolution.weight.astype(mx.float32).sum(axis=1).flatten(1).astype(x.dtype)
             return x @ matrix.T + convolution.get("bias", 0)
 
-        patches = encoder.squares(tiles[0], self.vision["patch_size"]).flatten(1)
-        return self.precision.run(convolution, block, patches)[None]
+        return self.precision.run(convolution, block, encoder.patches(tiles, self.vision["patch_size"]))
 
     def tower_states(self, tiles: mx.array, plan: ImagePlan, inner: Sequence[int] = ()) -> Iterator[mx.array]:
-        """The (1, patches, width) states, in reading order, after each `inner` block and at the end."""
+        """The (images, patches, width) states, in reading order, after each `inner` block and at the end."""
         hidden = self.embed_patches(tiles, plan)
         head_width = hidden.shape[-1] // self.vision["num_heads"]
         rates = rotary.frequencies(head_width // 2, self.vision["rope_parameters"]["rope_theta"])

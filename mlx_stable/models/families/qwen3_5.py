@@ -63,14 +63,16 @@ class Qwen35(Qwen3VL):
 
 def _gated_delta(module: nn.Module, x: mx.array, context: Context) -> mx.array:
     """Only the projections run in the compute dtype. The recurrence is a long sum, so it is float32."""
-    layout = context.layout
+    layout, names = context.layout, (f"{context.index}/tail", f"{context.index}/state")
+    tail, state = map(layout.past.get, names)
 
-    @ops.recomputed
-    def recur(projected: list[mx.array], weights: list[mx.array]) -> mx.array:
+    def recur(projected: list[mx.array], weights: list[mx.array]) -> list[mx.array]:
+        """The outputs, then the convolution's last inputs and the final state."""
         mixed, strengths, decays = (grid.astype(mx.float32) for grid in projected)
         (kernel, log_rate, bias), length = weights, mixed.shape[1]
         taps = kernel[..., 0].T
-        padded = mx.pad(mixed, [(0, 0), (len(taps) - 1, 0), (0, 0)])
+        before = mx.zeros((len(mixed), len(taps) - 1, mixed.shape[2])) if tail is None else tail
+        padded = mx.concatenate([before, mixed], axis=1)
         mixed = padded[:, :length] * taps[0]
         for shift in range(1, len(taps)):
             mixed = mixed + padded[:, shift : shift + length] * taps[shift]
@@ -78,7 +80,9 @@ def _gated_delta(module: nn.Module, x: mx.array, context: Context) -> mx.array:
         queries, keys = (_unit(mx.unflatten(part, -1, (-1, module.head_k_dim))) for part in (queries, keys))
         log_decays = -mx.exp(log_rate) * nn.softplus(decays + bias)
         values = mx.unflatten(values, -1, (-1, module.head_v_dim))
-        return gated_delta(queries * module.head_k_dim**-0.5, keys, values, log_decays, mx.sigmoid(strengths))
+        queries = queries * module.head_k_dim**-0.5
+        outputs, final = gated_delta(queries, keys, values, log_decays, mx.sigmoid(strengths), state)
+        return [outputs, mx.contiguous(padded[:, length:]), final]
 
     @ops.recomputed
     def gate(attended: mx.array, z: mx.array, weight: mx.array) -> mx.array:
@@ -89,7 +93,13 @@ def _gated_delta(module: nn.Module, x: mx.array, context: Context) -> mx.array:
         projected = [
             layout.spread(project(x)) for project in (module.in_proj_qkv, module.in_proj_b, module.in_proj_a)
         ]
-        grid = recur(projected, [module.conv1d.weight, module.A_log, module.dt_bias])
+        weights = [module.conv1d.weight, module.A_log, module.dt_bias]
+        if layout.present is None:
+            grid = ops.recomputed(lambda *arrays: recur(*arrays)[0])(projected, weights)
+        else:
+            grid, *carried = recur(projected, weights)
+            layout.present.update(zip(names, carried, strict=True))
+            (grid,) = mx.depends([grid], carried)  # Left for later, they would keep this layer's activations.
         z = module.in_proj_z(select(x, context.only))
         return module.out_proj(gate(layout.collect(grid, context.only), z, module.norm.weight))
 

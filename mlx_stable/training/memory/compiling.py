@@ -28,10 +28,15 @@ def may_compile(choice: str, model: Model, spec: LoraSpec) -> bool:
     return choice == "on" or (choice == "auto" and is_possible and not on_cpu())
 
 
-def repays_compiling(rows: np.ndarray, sampler: Sampler, steps: int) -> bool:
+def repays_compiling(rows: np.ndarray, sampler: Sampler, steps: int, frozen: bool) -> bool:
     updates = (rows[np.searchsorted(rows["index"], update)] for update in sampler.updates())
     shapes = {
-        (len(own), round_up(int(own["tokens"].max())), round_up(int(own["supervised"].sum()), TARGET_STEP))
+        (
+            len(own),
+            round_up(int(own["tokens"].max())),
+            round_up(int(own["supervised"].sum()), TARGET_STEP),
+            int(own["prefix"].max()) if frozen else 0,
+        )
         for own in islice(updates, min(steps, _SAMPLED_UPDATES))
     }
     # Half of the room, since packing gives a shape variants that only the rows' tokens show.

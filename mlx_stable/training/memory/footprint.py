@@ -15,7 +15,7 @@ from mlx_stable.processing import pixels
 from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.split import Split
 from mlx_stable.training.memory import measure
-from mlx_stable.training.memory.plan import Strategy
+from mlx_stable.training.memory.plan import Strategy, Way
 from mlx_stable.training.objectives.base import Objective
 from mlx_stable.training.objectives.log_probs import chunk_tokens
 
@@ -44,6 +44,7 @@ class Footprint:
         others: list[Split],
         new_tokens: int,
         has_rates: bool,
+        freezes: bool,
     ) -> None:
         """With nothing `trained`, it is for scoring. `others` are only scored, and `new_tokens` generated."""
         model, split = objective.model, loader.split
@@ -52,7 +53,7 @@ class Footprint:
             trained is not None,
             trained is not None and not loader.features.encodes,
         )
-        rows = split.stats.rows
+        rows, self.features, self.generates = split.stats.rows, loader.features, new_tokens > 0
         self.tokens, self._scored = int(rows["tokens"].max()), int(rows["scored"].max())
         self.longest_row = split.examples.problem(rows["index"][rows["tokens"].argmax()], "")
         self._images = int(rows["images"].max())
@@ -74,6 +75,19 @@ class Footprint:
                 objective, trained, loader.load([int(rows["index"][rows["tokens"].argmax()])])
             )
             self._of_rows = lambda _: whole
+        self.frozen_tokens = 0
+        """The most that follow a frozen prefix."""
+        if freezes:
+            every = np.concatenate([one.stats.rows for one in [split, *others]])
+            frozen = every[every["prefix"] > 0]
+            self.frozen_tokens, prefix = (
+                int((frozen["tokens"] - frozen["prefix"]).max()),
+                int(frozen["prefix"].max()),
+            )
+            shape = shape[0], prefix + self.frozen_tokens, shape[2]
+            self._of_frozen_rows = cache(partial(measure.measure_rows, model, trained, *shape, prefix=prefix))
+        distinct = np.unique(np.concatenate([one.stats.images["content"] for one in [split, *others]]))
+        self._distinct_images, self._patches = len(distinct), 1
         self._measure_images(trained if self.trains_images else None, loader, [split, *others])
         self._base = measure.in_use()
 
@@ -84,6 +98,7 @@ class Footprint:
             found |= {size: (split, at) for size, at in zip(sizes.tolist(), first, strict=True)}
         if recipe and found:
             largest = max(found, key=lambda size: measure.patches(self.model, recipe.plan(size)))
+            self._patches = measure.patches(self.model, recipe.plan(largest))
             self._image = measure.measure_image(self.model, trained, recipe, largest)
             self._resizing = max(pixels.working_bytes(size, recipe.plan(size)) for size in found)
             split, at = found[largest]
@@ -93,6 +108,17 @@ class Footprint:
     def encodes_images(self) -> bool:
         """Whether a frozen tower of ours has work to do."""
         return self._image.features > 0 and not self.trains_images
+
+    @property
+    def feature_bytes(self) -> float:
+        """At most, for all the images."""
+        return self._distinct_images * self._image.features
+
+    def most_images_at_once(self, rows: int) -> int:
+        """Past a few thousand patches a GPU is full, and more would only take memory."""
+        if not (self.encodes_images and self.model.batches_images):
+            return 1
+        return min(rows * self._images, self._distinct_images, measure.MOST_MEASURED_PATCHES // self._patches)
 
     @cached_property
     def decoder_bytes(self) -> int:
@@ -118,30 +144,53 @@ class Footprint:
         # The next layer is read while this one runs.
         end, layer = max(reading[:ends], default=0), 2 * max(reading[ends:], default=0)
 
-        is_whole, size = strategy.backward == "whole", rows * (_BUCKET_PADDING if compiled else 1)
-        layers = row.plain if is_whole else row.checkpointed
-        kept = size * row.inputs + image.activations * (rows * self._images if is_whole else 1)
-        working, head = size * row.layer, self._head_bytes(rows) if self.parts else 0
-        encoding, features = max(image.encoding, self._resizing), rows * self._images * image.features
-        gradients = self._adapter_bytes
+        gradients, transients = self._adapter_bytes, list[float]()
+
+        def training(row: measure.RowFootprint, rows: int, way: Way) -> list[tuple[str, float, float]]:
+            is_whole, size = way == "whole", rows * (_BUCKET_PADDING if compiled else 1)
+            layers, head = (
+                row.plain if is_whole else row.checkpointed,
+                self._head_bytes(rows) if self.parts else 0,
+            )
+            kept = size * row.inputs + image.activations * (rows * self._images if is_whole else 1)
+            transients.extend([size * row.layer, head])
+            return [
+                ("row", gradients + layer, kept + size * layers.peak),
+                ("row", gradients + end, kept + size * layers.kept + head),
+                ("image", gradients, kept + encoding if self.trains_images else 0),
+            ]
+
+        images = strategy.images_at_once
+        encoding = max(images * image.encoding, self._resizing + (images - 1) * image.tiles)
+        batch = max(rows * self._images, images) * image.features
         scoring = self._scoring_scale * rows * (row.inputs + row.forward)
-        generating = self._generation_scale * (row.inputs + row.key_value_cache + row.forward)
+        # Besides the slots, generation holds the last prompt's past.
+        pasts = self._generation_scale * (strategy.answers_at_once + 1) * row.key_value_cache
+        logits = 3 * mx.float32.size * strategy.answers_at_once * self.model.vocabulary_size
+        generating = pasts + self._generation_scale * (row.inputs + row.key_value_cache + row.forward)
         # What sets each moment's peak, the weights that it adds, and its activations.
-        moments = [
-            ("row", gradients + layer, kept + size * layers.peak),
-            ("row", gradients + end, kept + size * layers.kept + head),
-            ("row", max(layer, end), max(scoring, generating)),
-            ("image", 0 if keeps_tower else image.block_weights, features + encoding),
-            ("image", gradients, kept + encoding if self.trains_images else 0),
-            ("image", tower - decoder, image.features + encoding)
+        moments = training(row, rows, strategy.backward)
+        if self.frozen_tokens:
+            count = strategy.frozen_rows_at_once
+            frozen = self._of_frozen_rows(self._measured_count(count))
+            moments += training(frozen, count, strategy.way(frozen=True))
+            batch = max(batch, count * (frozen.key_value_cache + self._images * image.features))
+            moments.append(
+                ("row", max(layer, end), batch + max(self._scoring_scale, 1) * (row.inputs + row.forward))
+            )
+        moments += [
+            ("row", max(layer, end), max(scoring, generating + logits if self.generates else 0)),
+            ("image", 0 if keeps_tower else image.block_weights, batch + pasts + encoding),
+            ("image", tower - decoder, images * image.features + encoding)
             if strategy.encodes_first
             else ("image", 0, 0),
-            ("adapter", _OPTIMIZER_COPIES * self._adapter_bytes, features),
+            ("adapter", _OPTIMIZER_COPIES * self._adapter_bytes, batch),
         ]
+        resident += batch if strategy.looks_ahead else 0
         extra, cause = max(
             (weights + _MARGIN * activations, cause) for cause, weights, activations in moments
         )
-        transient = max(working, head, encoding, 3 * gradients)
+        transient = max(*transients, encoding, 3 * gradients)
         return Peak(int(resident + extra + _TRANSIENT_MARGIN * transient), int(transient), cause)
 
     @cached_property
@@ -171,9 +220,12 @@ class Footprint:
         return sum(max(leaf.nbytes, leaf.stored_bytes) for leaf in leaves) + converted
 
     def _row(self, rows: int) -> measure.RowFootprint:
-        """Measured in as large a batch as is safe, so that what a batch needs only once is not multiplied."""
+        return self._of_rows(self._measured_count(rows))
+
+    def _measured_count(self, rows: int) -> int:
+        """As large a batch as is safe, so that what a batch needs only once is not multiplied."""
         count = max(min(rows, measure.MOST_MEASURED_TOKENS // self.tokens), 1)
-        return self._of_rows(2 ** (count.bit_length() - 1))
+        return 2 ** (count.bit_length() - 1)
 
     def _head_bytes(self, rows: int) -> float:
         tokens, chunk = rows * self._scored, chunk_tokens(self.model.vocabulary_size)

@@ -11,6 +11,7 @@ import numpy as np
 from mlx_stable import console, progress
 from mlx_stable.errors import InputError
 from mlx_stable.processing.loader import Loader
+from mlx_stable.processing.sampler import in_batches
 from mlx_stable.training import host
 from mlx_stable.training.callbacks import Log
 from mlx_stable.training.memory.plan import Plan
@@ -28,6 +29,9 @@ class MemoryManager:
     peak_bytes: int = field(default=0, init=False)
     """Of the plans before this one."""
     planned_bytes: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        self._batch_images()
 
     @property
     def rows_at_once(self) -> int:
@@ -62,11 +66,12 @@ class MemoryManager:
             stats = loader.split.stats.rows[np.isin(loader.split.stats.rows["index"], rows)]
             with_images = stats[stats["images"] > 0]
             distinct = with_images["index"][np.sort(np.unique(with_images["group"], return_index=True)[1])]
-            with closing(loader.prefetch([int(row)] for row in distinct)) as batches:
-                for fetched in progress.track(batches, "Encoding images", len(distinct)):
+            batches = loader.prefetch(in_batches(distinct.tolist(), self.plan.strategy.images_at_once))
+            with closing(batches), progress.phase("Encoding images", len(distinct)) as bar:
+                for fetched in batches:
                     if not (loader.features.cache and loader.features.cache.is_accepting):
                         break
-                    loader.assemble(fetched)
+                    bar.advance(len(loader.assemble(fetched).rows))
         self.load_decoder()
 
     def load_decoder(self) -> None:
@@ -104,10 +109,14 @@ class MemoryManager:
             self.plan = smaller
             self.log.warn("memory_plan", f"{cause}. {smaller.describe(self.planner.group.size)}")
             self._limit_the_queue()
+            self._batch_images()
             self.load_decoder()
             self.on_change(smaller)
         mx.reset_peak_memory()
         return smaller is not None
+
+    def _batch_images(self) -> None:
+        self.planner.footprint.features.images_at_once = self.plan.strategy.images_at_once
 
     def _limit_the_queue(self) -> int:
         self.planned_bytes = max(self.planned_bytes, self.plan.planned_bytes)

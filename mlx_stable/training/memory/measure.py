@@ -20,7 +20,7 @@ from mlx_stable.adapters.lora import Adapter
 from mlx_stable.models.base import Model
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe, Size
-from mlx_stable.models.layout import GrowingLayout
+from mlx_stable.models.past import Past, layout_of
 from mlx_stable.models.precision import Block
 from mlx_stable.processing.batch import Batch, collate
 from mlx_stable.processing.tokens import TokenizedRow
@@ -72,6 +72,7 @@ class ImageFootprint:
     """Those that must be loaded together when the tower is read from disk."""
     activations: float = 0
     """What the backward pass keeps, if the tower or the projector is trained."""
+    tiles: float = 0
 
 
 def in_use() -> int:
@@ -113,19 +114,34 @@ def _usage_once(build: Callable[[], tuple[Any, Any]]) -> Usage:
 
 @_measuring()
 def measure_rows(
-    model: Model, trained: Adapter | None, row: TokenizedRow, tokens: int, supervised: int, count: int
+    model: Model,
+    trained: Adapter | None,
+    row: TokenizedRow,
+    tokens: int,
+    supervised: int,
+    count: int,
+    prefix: int = 0,
 ) -> RowFootprint:
-    """For each of `count` rows with `row`'s images and these many tokens. Unless `trained`, forward only."""
+    """For each of `count` rows with `row`'s images and these many tokens. Unless `trained`, forward only.
+
+    With a `prefix`, that many of the tokens are frozen.
+    """
     length = min(tokens, MOST_MEASURED_TOKENS)
     stand_in = _stand_in(row, length, supervised)
     start = in_use()
     features = {placed.image.digest: _blank_features(model, placed.plan) for placed in stand_in.images}
-    inputs = collate(model, Batch(range(count), [stand_in] * count, features), pack=False)
+    batch, past = Batch(range(count), [stand_in] * count, features), _blank_past(model, stand_in, features)
+    cache, shared = past.nbytes * tokens / length, list(features.values())
+    if prefix:
+        past = past.cut(min(prefix * length // tokens, length - 1))
+        past = replace(past, arrays={name: mx.zeros(a.shape, a.dtype) for name, a in past.arrays.items()})
+        batch, shared = replace(batch, prefixes=[past] * count), list(past.arrays.values())
+    inputs = collate(model, batch, pack=False)
     mx.eval(inputs)
     hidden, context = model.enter_layers(inputs)
     arrays = {HIDDEN: hidden} | context.states
     mx.eval(arrays)
-    held = in_use() - start + (count - 1) * sum(one.nbytes for one in features.values())
+    held = in_use() - start + (count - 1) * sum(one.nbytes for one in shared)
     stages = Stages.of(model, trained.split(trained.installed) if trained else {})
     constant = () if stages.before else tuple(context.states)
     kinds: dict[Any, Usage] = {}
@@ -161,7 +177,6 @@ def measure_rows(
         max(getattr(one, name) for one in kinds.values()) + 2 * hidden.nbytes for name in ("peak", "forward")
     ]
     sums = [Usage(one.kept * scale, peak=one.peak * scale) for one in (plain, checkpointed)]
-    cache = _key_value_cache(model, stand_in, features) * tokens / length
     return RowFootprint(held * scale, sums[0], sums[1], largest[0] * scale, largest[1] * scale, cache)
 
 
@@ -221,7 +236,11 @@ def measure_image(model: Model, trained: Adapter | None, recipe: ImageRecipe, si
     scale = patches(model, whole) / patches(model, plan)
     activations = sum(kept) * scale if trained else 0
     return ImageFootprint(
-        _blank_features(model, whole).nbytes, max(peaks) * scale, max(weights) + tables, activations
+        _blank_features(model, whole).nbytes,
+        max(peaks) * scale,
+        max(weights) + tables,
+        activations,
+        tiles.nbytes * scale,
     )
 
 
@@ -267,16 +286,15 @@ def _stand_in(row: TokenizedRow, length: int, supervised: int) -> TokenizedRow:
     return replace(stand_in, rejected=stand_in) if row.rejected else stand_in
 
 
-def _key_value_cache(model: Model, row: TokenizedRow, features: dict[str, mx.array]) -> int:
-    """What generation remembers of the row. Only shapes are needed, so nothing is evaluated."""
-    length, layout = len(row.token_ids) - 1, GrowingLayout()
-    layout.grow_to(length)
+def _blank_past(model: Model, row: TokenizedRow, features: dict[str, mx.array]) -> Past:
+    """Lazy zeros in the shapes of the row's past. No weight is read for them."""
+    length = len(row.token_ids) - 1
     sequences = Batch([0], [replace(row, rejected=None)], features).encode(model, [length])
-    hidden, context = model.enter_layers(
-        model.prepare(sequences, np.arange(length, dtype=np.int32)[None], None), layout
-    )
+    layout = layout_of(inputs := model.prepare(sequences, np.arange(length, dtype=np.int32)[None], None))
+    layout.present = present = dict[str, mx.array]()
+    hidden, context = model.enter_layers(inputs, layout)
     states = context.states
     for index in range(len(model.layers)):
         hidden, added = model.run_layer(index, context, None, hidden, states)
         states = states | added
-    return sum(array.nbytes for array in layout.remembered)
+    return Past({name: mx.zeros(array.shape, array.dtype) for name, array in present.items()}, length, length)

@@ -1,6 +1,6 @@
 """How a step runs. Every plan gives the same loss and gradient, up to rounding and dropout's masks."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from mlx_stable import console
@@ -20,6 +20,20 @@ class Strategy:
     """Every image goes into the feature cache before the decoder is loaded. The tower is then released."""
     parts_on_disk: int = 0
     """How many of the decoder's parts are read as they are needed: the embedding, the head, then layers."""
+    # The rest only use the room that is left, so they do not make it another strategy.
+    frozen_rows_at_once: int = field(default=1, compare=False)
+    frozen_backward: Way | None = field(default=None, compare=False)
+    """For rows whose image tokens are frozen. None is the same way as for the others."""
+    images_at_once: int = field(default=1, compare=False)
+    answers_at_once: int = field(default=1, compare=False)
+    looks_ahead: bool = field(default=False, compare=False)
+    """The next update's graph is built while this one runs."""
+
+    def way(self, frozen: bool) -> Way:
+        return (frozen and self.frozen_backward) or self.backward
+
+    def without_extras(self) -> "Strategy":
+        return replace(self, images_at_once=1, answers_at_once=1, looks_ahead=False)
 
 
 @dataclass(frozen=True)

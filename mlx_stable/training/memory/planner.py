@@ -1,7 +1,7 @@
 """The one place that chooses how a step runs: the fastest way that fits."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -29,6 +29,7 @@ _TOKENS_A_READ = 350
 _GPU_QUEUE_BYTES = 600 * 10**6
 """Metal queues about ten command buffers of 50 MB. With less room than that, the GPU waits now and then."""
 _STEP_DOWN = 0.9
+_MOST_ANSWERS = 32
 
 
 @dataclass
@@ -64,6 +65,7 @@ class Planner:
             others,
             options.max_new_tokens if generates else 0,
             options.lora_plus_ratio != 1,
+            trained is not None and options.freeze_image_tokens,
         )
         return cls(
             options,
@@ -90,7 +92,7 @@ class Planner:
                     "The result differs only by rounding and by dropout's masks."
                 )
         if plan := self._fastest(batch_size, room):
-            return plan
+            return self.plan_for(batch_size, self._with_extras(batch_size, plan.strategy, room), room)
         if room < idle and (least := self._least(batch_size)) and self._fits(least, idle):
             console.warn(
                 f"Other programs leave only {console.gigabytes(room)} of memory free. "
@@ -101,9 +103,9 @@ class Planner:
 
     def step_down(self, plan: Plan) -> Plan | None:
         """The fastest plan that takes clearly less memory than this one, or else the smallest."""
-        needed = self.footprint.peak(plan.strategy, self.may_compile).total
+        needed = self.footprint.peak(plan.strategy.without_extras(), self.may_compile).total
         smaller = self._fastest(plan.batch_size, int(_STEP_DOWN * needed))
-        if smaller is None and (least := self._least(plan.batch_size)) != plan.strategy:
+        if smaller is None and astuple(least := self._least(plan.batch_size)) != astuple(plan.strategy):
             smaller = self.plan_for(plan.batch_size, least, needed)
         return smaller and replace(smaller, budget_bytes=plan.budget_bytes)
 
@@ -145,7 +147,7 @@ class Planner:
     def _strategies(self, batch_size: int, *more_sizes: int) -> Iterator[Strategy]:
         """All that the options allow, with the whole decoder resident."""
         share = self._share(batch_size)
-        sizes = {-(-share // count) for count in range(1, share + 1)} | set(more_sizes)
+        sizes = _sizes(share) | set(more_sizes)
         towers = [(True, False)]
         if self.footprint.encodes_images:
             towers += [(True, True), (False, True)] if self.has_cache else [(False, False)]
@@ -161,7 +163,42 @@ class Planner:
 
         candidates = (variant for strategy in self._strategies(batch_size) for variant in variants(strategy))
         by_time = sorted(candidates, key=lambda strategy: self._time(batch_size, strategy))
-        return next((self.plan_for(batch_size, one, room) for one in by_time if self._fits(one, room)), None)
+        if (fastest := next((one for one in by_time if self._fits(one, room)), None)) is None:
+            return None
+        return self.plan_for(batch_size, self._with_frozen_rows(batch_size, fastest, room), room)
+
+    def _with_frozen_rows(self, batch_size: int, strategy: Strategy, room: int) -> Strategy:
+        """They need far less, so they get a size and a way of their own, around the same resident weights."""
+        if not self.footprint.frozen_tokens:
+            return strategy
+        share = self._share(batch_size)
+
+        def time(one: Strategy) -> float:
+            starts = -(-share // one.frozen_rows_at_once)
+            return _PASSES[one.way(frozen=True)] * (
+                share * self.footprint.frozen_tokens + starts * _TOKENS_A_START
+            )
+
+        ways = [strategy.backward] if strategy.parts_on_disk else self._ways
+        candidates = (
+            replace(strategy, frozen_rows_at_once=size, frozen_backward=way)
+            for size, way in product(_sizes(share), ways)
+        )
+        return next(one for one in sorted(candidates, key=time) if self._fits(one, room))
+
+    def _with_extras(self, batch_size: int, strategy: Strategy, room: int) -> Strategy:
+        footprint, room = self.footprint, room - (0 if on_cpu() else _GPU_QUEUE_BYTES)
+        rows = max(strategy.rows_at_once, strategy.frozen_rows_at_once, batch_size * strategy.encodes_first)
+        answers = min(self.options.samples if footprint.trains else self.rows, _MOST_ANSWERS)
+        wishes: dict[str, Iterable[Any]] = {
+            "images_at_once": range(footprint.most_images_at_once(rows), 1, -1),
+            "answers_at_once": range(answers if footprint.generates else 1, 1, -1),
+            "looks_ahead": [True] if footprint.trains and self.group.size == 1 else [],
+        }
+        for name, values in wishes.items():
+            candidates = (replace(strategy, **{name: value}) for value in values)
+            strategy = next((one for one in candidates if self._fits(one, room)), strategy)
+        return strategy
 
     def _least(self, batch_size: int) -> Strategy:
         *_, last = (one for one in self._strategies(batch_size) if one.rows_at_once == 1)
@@ -220,3 +257,8 @@ class Planner:
             f"{subject} needs at least {console.gigabytes(peak.total)} of memory however it is run, and "
             f"{console.gigabytes(room)} is safe to use. {fix}, or raise --max-memory-gb."
         )
+
+
+def _sizes(rows: int) -> set[int]:
+    """The smallest size for each number of parts."""
+    return {-(-rows // count) for count in range(1, rows + 1)}

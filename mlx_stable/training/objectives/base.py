@@ -15,6 +15,7 @@ from mlx_stable.models.decoder import Inputs
 from mlx_stable.options import ObjectiveOptions
 from mlx_stable.processing.batch import Batch, collate
 from mlx_stable.processing.loader import Loader
+from mlx_stable.processing.score_cache import ScoreCache
 from mlx_stable.processing.tokens import Supervision
 from mlx_stable.training.objectives.log_probs import target_log_probs
 from mlx_stable.training.update import Update
@@ -28,8 +29,10 @@ class Objective(ABC):
     supervision: ClassVar[Supervision] = Supervision()
     uses_beta: ClassVar[bool] = False
 
-    def __init__(self, options: ObjectiveOptions, model: Model, adapter: Adapter | None) -> None:
-        self.options, self.model, self.adapter = options, model, adapter
+    def __init__(
+        self, options: ObjectiveOptions, model: Model, adapter: Adapter | None, scores: ScoreCache
+    ) -> None:
+        self.options, self.model, self.adapter, self.scores = options, model, adapter, scores
         self.reference_weights = adapter.installed if adapter else None
         """What an objective compares with, if it does: the adapter's weights as they are now."""
 

@@ -1,7 +1,7 @@
 """Direct preference optimisation. Its reference is the same model, under the reference weights."""
 
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 
 import mlx.core as mx
 import numpy as np
@@ -15,8 +15,11 @@ from mlx_stable.training.objectives.preference import Preference, answer_log_pro
 
 class Dpo(Preference):
     def constants(self, batch: Batch) -> Inputs:
-        pairs = [self._reference(batch.only(number)) for number in range(len(batch.rows))]
-        return {"reference": mx.array(np.concatenate(pairs))}
+        pairs = map(batch.only, range(len(batch.rows)))
+        scores = [
+            self.scores.get(self._reference_key, pair, partial(self._reference, pair)) for pair in pairs
+        ]
+        return {"reference": mx.array(np.stack(scores))}
 
     def loss(self, log_probs: mx.array, inputs: Inputs) -> Totals:
         rewards = self.options.beta * (answer_log_probs(log_probs, inputs) - inputs["reference"])
@@ -24,23 +27,20 @@ class Dpo(Preference):
         return pair_totals(mx.logaddexp(-margins, 0).sum(), margins)
 
     @cached_property
-    def _references(self) -> dict[str, np.ndarray]:
-        return {}
+    def _reference_key(self) -> str:
+        """Every new adapter starts as the base model, whatever its seed and rank."""
+        if self.adapter is None or self.reference_weights is None:
+            return ""
+        spec, matrices = self.adapter.spec, self.adapter.matrices(self.reference_weights)
+        changes = (
+            spec.dora or spec.whole or any(m.any() for name, m in matrices.items() if name.endswith("lora_b"))
+        )
+        content = (spec.scale, storage.digest(np.array(self.reference_weights).tobytes())) if changes else ()
+        return storage.digest_values(list(matrices), content)
 
     def _reference(self, pair: Batch) -> np.ndarray:
-        """Computed once, and alone, so that it is the same in any batch, on any rank and after a resume."""
-        key = storage.digest_values(
-            sorted(self.model.precision.promoted),
-            [(part.token_ids.tobytes(), part.answer_starts) for part in pair.sequences],
-            [placed.image.digest for placed in pair.rows[0].images],
-        )
-        if (known := self._references.get(key)) is not None:
-            return known
+        """Alone, so that it is the same in any batch, on any rank and after a resume."""
         weights = self.reference_weights
         with self.adapter.using(weights) if self.adapter and weights is not None else nullcontext():
             inputs = collate(self.model, pair)
-            scores = np.array(answer_log_probs(self.log_probs(inputs), inputs))
-        # A traced or widened pass does not use the precision that training does.
-        if np.isfinite(scores).all() and self.model.precision.is_usual:
-            self._references[key] = scores
-        return scores
+            return np.array(answer_log_probs(self.log_probs(inputs), inputs))

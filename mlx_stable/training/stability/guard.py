@@ -119,12 +119,12 @@ class Guard:
         return fault
 
     def _replay(self, state: State, update: Update) -> Fault | None:
-        backward = self.step.backward
-        batches = self.step.batches(state, update)
+        batches = self.step.batches(update, state.progress.position)
         while True:
             with tracing(self.model) as trace:  # The vision tower runs as the next batch is made.
                 if (pair := next(batches, None)) is None:
                     return None
+                backward = self.step.backward_for(pair[0])
                 totals = backward(state.weights, pair[0], state.progress.loss_scale, pair[1])
                 mx.eval(totals, trace.peaks)
             if fault := trace.first_fault():

@@ -1,0 +1,120 @@
+"""The logits of each row's next token: from a key-value cache, or by running the whole row again."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_stable.inference.key_value_cache import KeyValueCache
+from mlx_stable.models.base import EncodedSequence, Model
+from mlx_stable.models.past import Past
+from mlx_stable.processing.batch import Batch, common_length, identities
+
+
+@dataclass(frozen=True)
+class Prompt:
+    number: int
+    """Identifies the answer, and keys its sampling."""
+    sequence: EncodedSequence
+    identities: np.ndarray
+    """Where two prompts start with the same of these, they have the same past."""
+    text_start: int
+    """No image comes after this token."""
+    max_new_tokens: int
+
+    @classmethod
+    def of(cls, model: Model, batch: Batch, number: int, max_new_tokens: int) -> "Prompt":
+        """What comes before the last answer of a one-row batch."""
+        row, end = batch.rows[0], batch.rows[0].answer_starts[-1]
+        row = replace(row, rejected=None, images=tuple(placed for placed in row.images if placed.end <= end))
+        (sequence,) = replace(batch, rows=[row]).encode(model, [end])
+        # Some processors give an array with an entry for each token.
+        extras = {n: v[:, :end] if v.shape == (1, len(row.token_ids)) else v for n, v in row.extras.items()}
+        sequence = replace(sequence, token_ids=row.token_ids[:end], extras=extras)
+        text_start = row.images[-1].end if row.images else 0
+        return cls(number, sequence, identities(model, row)[:end], text_start, max_new_tokens)
+
+
+class Decoding(Protocol):
+    def start(self, slot: int, prompt: Prompt) -> mx.array:
+        """Give the slot to this prompt. Returns the (1, vocabulary) logits of its first token."""
+
+    def step(self, tokens: mx.array) -> mx.array:
+        """Add a token to every slot. Returns the (slots, vocabulary) logits of the next."""
+
+    def keep(self, slots: list[int]) -> None:
+        """Drop the other slots."""
+
+
+def decoding_for(model: Model, slots: int) -> Decoding:
+    return _Cached(model, slots) if model.layers else _Uncached(model)
+
+
+@dataclass(frozen=True)
+class _ReadPrompt:
+    identities: np.ndarray
+    text_start: int
+    past: Past
+    logits: mx.array
+
+
+class _Cached:
+    def __init__(self, model: Model, slots: int) -> None:
+        self._model, self._cache = model, KeyValueCache(slots)
+        self._previous: _ReadPrompt | None = None
+
+    def start(self, slot: int, prompt: Prompt) -> mx.array:
+        if self._previous is None or not np.array_equal(self._previous.identities, prompt.identities):
+            rest, self._previous = self._unread(prompt), None
+            hidden, past = self._model.read(rest)
+            self._previous = _ReadPrompt(
+                prompt.identities, prompt.text_start, past, self._model.project(hidden)
+            )
+            del rest, hidden
+        read = self._previous
+        self._cache.put(slot, read.past, prompt.max_new_tokens)
+        mx.eval(read.logits, read.past.arrays, self._cache.arrays)
+        return read.logits
+
+    def _unread(self, prompt: Prompt) -> EncodedSequence:
+        """Without the start that it shares with the prompt before, if that takes in the images of both."""
+        if (before := self._previous) and before.past.can_be_cut:
+            shared = common_length(before.identities, prompt.identities[:-1])
+            if shared >= max(prompt.text_start, before.text_start, 1):
+                return EncodedSequence(prompt.sequence.token_ids[shared:], past=before.past.cut(shared))
+        return prompt.sequence
+
+    def step(self, tokens: mx.array) -> mx.array:
+        model, layout = self._model, self._cache.advance()
+        inputs = model.weights.run(model.input_modules, partial(model.embed_tokens, tokens[:, None]))
+        return model.project(model.hidden_states(inputs, layout=layout))
+
+    def keep(self, slots: list[int]) -> None:
+        self._cache.keep(slots)
+
+
+class _Uncached:
+    """For a model whose forward pass is not ours."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._rows = model, dict[int, EncodedSequence]()
+
+    def start(self, slot: int, prompt: Prompt) -> mx.array:
+        self._rows[slot] = replace(prompt.sequence)
+        return self._logits(self._rows[slot])
+
+    def step(self, tokens: mx.array) -> mx.array:
+        for row, token in zip(self._rows.values(), np.array(tokens), strict=True):
+            by_token = {n: v for n, v in row.extras.items() if v.shape == (1, len(row.token_ids))}
+            row.extras = row.extras | {n: np.pad(v, [(0, 0), (0, 1)], "edge") for n, v in by_token.items()}
+            row.token_ids = np.append(row.token_ids, token)
+        return mx.concatenate([self._logits(row) for row in self._rows.values()])
+
+    def keep(self, slots: list[int]) -> None:
+        self._rows = dict(enumerate(self._rows[slot] for slot in slots))
+
+    def _logits(self, row: EncodedSequence) -> mx.array:
+        mx.eval(logits := self._model.row_logits([row], mx.array([-1])))
+        return logits

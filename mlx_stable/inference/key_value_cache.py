@@ -1,0 +1,96 @@
+"""The pasts of the rows that are being answered, in arrays that are allocated ahead and written in place."""
+
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_stable.models.layout import TokenLayout
+from mlx_stable.models.masks import Mask
+from mlx_stable.models.past import Past, is_by_token, widen
+
+_GROWTH = 256
+"""Tokens of room that are added at a time, as most answers end long before their limit."""
+
+
+class KeyValueCache:
+    """Each row has a slot, which another row takes over when it is done."""
+
+    def __init__(self, slots: int) -> None:
+        self.arrays: dict[str, mx.array] = {}
+        self._lengths, self._positions, self._limits = np.zeros((3, slots), np.int32)
+
+    def put(self, slot: int, past: Past, new_tokens: int) -> None:
+        self._lengths[slot], self._positions[slot] = past.length, past.position
+        self._limits[slot] = past.length + new_tokens
+        for name in self.arrays.keys() - past.arrays.keys():
+            self.arrays[name][slot] = 0
+        for name, array in past.arrays.items():
+            if name not in self.arrays:
+                self.arrays[name] = mx.zeros(
+                    (len(self._lengths), array.shape[1], 0, *array.shape[3:]), array.dtype
+                )
+            self._reserve(name, array.shape[2])
+            self.arrays[name][slot : slot + 1] = widen(array, self.arrays[name].shape[2])
+
+    def keep(self, slots: list[int]) -> None:
+        self.arrays = {name: array[mx.array(slots)] for name, array in self.arrays.items()}
+        self._lengths, self._positions, self._limits = (
+            values[slots] for values in (self._lengths, self._positions, self._limits)
+        )
+
+    def advance(self) -> TokenLayout:
+        """The layout of one more token in every slot. A pass with it writes them into the cache."""
+        width = int(self._lengths.max()) + 1
+        for name in filter(is_by_token, self.arrays):
+            self._reserve(name, width)
+        layout = _NextTokenLayout(
+            mx.arange(len(self._lengths))[:, None],
+            None,
+            offset=mx.array(self._positions),
+            past=self.arrays,
+            present=self.arrays,
+            lengths=mx.array(self._lengths),
+            width=width,
+            is_even=self._lengths.min() == width - 1,
+        )
+        self._lengths += 1
+        self._positions += 1
+        return layout
+
+    def _reserve(self, name: str, size: int) -> None:
+        if size > self.arrays[name].shape[2]:
+            room = min(size + _GROWTH, int(self._limits.max())) if is_by_token(name) else size
+            self.arrays[name] = widen(self.arrays[name], max(room, size))
+
+
+@dataclass(kw_only=True)
+class _NextTokenLayout(TokenLayout):
+    lengths: mx.array
+    width: int
+    """Of the longest row, with its new token."""
+    is_even: bool
+    _written: set[str] = field(default_factory=set)
+    _masks: dict[int | None, mx.array] = field(default_factory=dict)
+
+    def indices(self) -> mx.array:
+        return self.lengths[:, None]
+
+    def causal(
+        self, window: int | None = None, two_way: mx.array | None = None, past_window: bool = False
+    ) -> Mask:
+        if self.is_even and (window is None or window >= self.width):
+            return None
+        if window not in self._masks:
+            distance = self.lengths[:, None, None, None] - mx.arange(self.width)
+            self._masks[window] = distance >= 0 if window is None else (distance >= 0) & (distance < window)
+        return self._masks[window]
+
+    def extend(self, name: str, new: mx.array) -> mx.array:
+        if name not in self._written:  # Layers may share their keys and values.
+            self._written.add(name)
+            if self.is_even:
+                self.past[name][:, :, self.width - 1 : self.width] = new
+            else:
+                self.past[name][self.sources[:, 0], :, self.lengths] = new[:, :, 0]
+        return self.past[name][:, :, : self.width].astype(new.dtype)

@@ -1,0 +1,41 @@
+"""Chooses each row's next token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_stable import storage
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    """0 takes the likeliest token."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_k: int = 0
+    seed: int = 0
+
+    def choose(self, logits: mx.array, places: Sequence[tuple[int, int]]) -> mx.array:
+        """`places` has each row's number, and the token's within its answer.
+
+        They alone key the draw, so an answer does not depend on the rows that share its batch.
+        """
+        if self.temperature == 0:
+            return logits.argmax(axis=-1).astype(mx.int32)
+        from mlx_lm import sample_utils
+
+        # As in transformers, the filters see the tempered distribution.
+        scores = logits / self.temperature
+        if 0 < self.top_k < scores.shape[-1]:
+            scores = sample_utils.apply_top_k(scores, self.top_k)
+        scores = scores - mx.logsumexp(scores, axis=-1, keepdims=True)
+        if self.top_p < 1:
+            scores = sample_utils.apply_top_p(scores, self.top_p)
+        if self.min_p > 0:
+            scores = sample_utils.apply_min_p(scores, self.min_p)
+        digests = (bytes.fromhex(storage.digest_values(self.seed, *place)) for place in places)
+        keys = mx.array(np.stack([np.frombuffer(digest, "<u4", 2) for digest in digests]))
+        return mx.vmap(lambda row, key: mx.random.categorical(row, key=key))(scores, keys).astype(mx.int32)

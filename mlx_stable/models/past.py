@@ -1,0 +1,100 @@
+"""Going on from tokens that have been read: a frozen prefix in training, or a prompt in generation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlx_stable.models.layout import TokenLayout
+from mlx_stable.models.masks import LazyMask, Mask
+
+_INPUT = "past/"
+
+
+@dataclass(frozen=True, eq=False)
+class Past:
+    """All that the layers need of a row's first `length` tokens, in order to run the rest."""
+
+    arrays: dict[str, mx.array]
+    """Each has the row on axis 0. Rows may differ in the size of axis 2, where zeros are harmless padding."""
+    length: int
+    position: int
+    """The next token's, which is less than `length` where an image's tokens share positions."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+    @property
+    def can_be_cut(self) -> bool:
+        """A recurrent layer's state holds only for the very last token."""
+        return not any(name.endswith("/state") for name in self.arrays)
+
+    def cut(self, length: int) -> "Past":
+        """The past of fewer tokens. Those that are dropped must be text."""
+        arrays = {name: a[:, :, :length] if is_by_token(name) else a for name, a in self.arrays.items()}
+        return Past(arrays, length, self.position - (self.length - length))
+
+
+def is_by_token(name: str) -> bool:
+    return name.endswith(("/keys", "/values"))
+
+
+def widen(array: mx.array, size: int) -> mx.array:
+    """Zeros after axis 2."""
+    extra = size - array.shape[2]
+    return mx.pad(array, [(0, extra if axis == 2 else 0) for axis in range(array.ndim)]) if extra else array
+
+
+def as_inputs(pasts: Sequence[Past]) -> dict[str, mx.array]:
+    """The pasts of a batch's rows, side by side."""
+    inputs = {"past_positions": mx.array([past.position for past in pasts])}
+    for name in pasts[0].arrays:
+        arrays = [past.arrays[name] for past in pasts]
+        size = max(array.shape[2] for array in arrays)
+        inputs[_INPUT + name] = mx.concatenate([widen(array, size) for array in arrays])
+    if len({past.length for past in pasts}) > 1:
+        inputs["past_lengths"] = mx.array([past.length for past in pasts])
+    return inputs
+
+
+def layout_of(inputs: dict[str, mx.array]) -> TokenLayout:
+    if "past_positions" not in inputs:
+        return TokenLayout(inputs["sources"], inputs.get("cells"), inputs.get("leaders"))
+    past = {name.removeprefix(_INPUT): array for name, array in inputs.items() if name.startswith(_INPUT)}
+    return ContinuedLayout(
+        inputs["sources"],
+        inputs.get("cells"),
+        offset=inputs["past_positions"],
+        past=past,
+        width=max(array.shape[2] for name, array in past.items() if is_by_token(name)),
+        lengths=inputs.get("past_lengths"),
+    )
+
+
+@dataclass(kw_only=True)
+class ContinuedLayout(TokenLayout):
+    """Text that follows a past. Attention sees `width` earlier keys, padded on the right, then the new."""
+
+    width: int
+    lengths: mx.array | None
+    """Of each row's past. None if all fill the width."""
+
+    def indices(self) -> mx.array:
+        return super().indices() + (self.width if self.lengths is None else self.lengths[:, None])
+
+    def causal(
+        self, window: int | None = None, two_way: mx.array | None = None, past_window: bool = False
+    ) -> Mask:
+        length = self.sources.shape[1]
+        if self.lengths is None and (window is None or window >= self.width + length):
+            return "causal"
+
+        def rows(queries: slice) -> mx.array:
+            own, earlier = self.indices(), mx.arange(self.width)[None]
+            is_padding = earlier >= own[:, :1]
+            keys = mx.concatenate([mx.where(is_padding, self.width + length, earlier), own], axis=1)
+            distance = own[:, None, queries, None] - keys[:, None, None]
+            return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+
+        return LazyMask(length, rows)
