@@ -29,6 +29,11 @@ TRASH_PROMPT = "Which bin does this go in: cardboard, glass, metal, paper, plast
 DTYPE = resolve_dtype("auto")
 
 
+def avoid_cpu_routes() -> None:
+    """Here and in every command that this process starts, so that a gain carries to a Mac."""
+    os.environ["MLX_STABLE_CPU_ROUTES"] = "0"
+
+
 def edit_json(path: Path, **changes: Any) -> None:
     content = json.loads(path.read_text())
     for key, value in changes.items():

@@ -13,6 +13,7 @@ from tests import helpers, tiny  # noqa: E402
 
 import mlx.core as mx  # noqa: E402  # isort: skip
 from mlx_stable.models import precision  # noqa: E402  # isort: skip
+from mlx_stable.training.memory.footprint import Footprint  # noqa: E402  # isort: skip
 from tests import chips  # noqa: E402  # isort: skip
 
 DEFAULT_DEVICE = mx.default_device
@@ -39,6 +40,13 @@ def pinned_dtype_and_device(request, monkeypatch):
         mx.set_default_device(mx.cpu)
     yield
     mx.set_default_device(previous)
+
+
+@pytest.fixture(autouse=True)
+def one_image_at_a_time(request, monkeypatch):
+    """On a GPU, a feature's last bits depend on the images beside it, and many tests compare bits."""
+    if not request.node.get_closest_marker("batched_tower"):
+        monkeypatch.setattr(Footprint, "most_images_at_once", lambda *_: 1)
 
 
 @pytest.fixture(autouse=True)

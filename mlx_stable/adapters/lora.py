@@ -65,31 +65,39 @@ class LoraLinear(nn.Module):
             # Added inside the product. An already rounded one would swallow a young adapter's small update.
             return add_product(linear, x, (low @ b + linear.get("bias", 0)).astype(x.dtype))
         base = linear(x)
+        if base.dtype != mx.float32 and not rest:
+            return _add_update(base, low, b)
         return self.rescale(mx.addmm(base.astype(mx.float32), low, b), *rest).astype(base.dtype)
 
     def _project_down(self, x: mx.array, *matrices: mx.array) -> list[mx.array]:
         """`x`, then its product with A, then the other matrices. The backward pass keeps only `x` itself."""
         key = self._dropout_key
 
-        def project(x: mx.array, a: mx.array) -> mx.array:
-            wide = x.astype(mx.float32)
-            if (
-                key is not None
-            ):  # An explicit key gives the same mask on a recomputation, a retry and a resume.
-                wide = wide * mx.random.bernoulli(1 - self.dropout, x.shape, key=key) / (1 - self.dropout)
-            return self.scale * (wide @ a)
+        def dropped(wide: mx.array) -> mx.array:
+            if key is None:
+                return wide
+            # An explicit key gives the same mask on a recomputation, a retry and a resume.
+            return wide * mx.random.bernoulli(1 - self.dropout, wide.shape, key=key) / (1 - self.dropout)
+
+        def scaled_product(left: mx.array, right: mx.array) -> mx.array:
+            return mx.addmm(mx.array(0.0), left, right, alpha=self.scale)  # One kernel, not two.
 
         @ops.with_own_gradient
         def passing(x: mx.array, a: mx.array, *others: mx.array) -> tuple[mx.array, ...]:
-            return x, project(x, a), *others
+            return x, scaled_product(dropped(x.astype(mx.float32)), a), *others
 
         @passing.vjp
         def gradient(primals: Any, cotangents: Any, _: Any) -> tuple[Any, ...]:
             through_base, of_low, *others = cotangents
             again: Any = mx.depends(list(primals[:2]), [of_low])
-            _, (through_a, of_a) = mx.vjp(project, again, [of_low])
+            x, a = again
+            of_a = scaled_product(_as_rows(dropped(x.astype(mx.float32))).T, _as_rows(of_low))
+            if key is None and x.dtype == mx.float32:
+                of_x = mx.addmm(through_base, of_low, a.T, alpha=self.scale)
+            else:
+                of_x = through_base + dropped(scaled_product(of_low, a.T)).astype(x.dtype)
             # MLX would leave the matrices' gradients for last, and keep every layer's cotangents until then.
-            return mx.depends(through_base + through_a, [of_a, *others]), of_a, *others
+            return mx.depends(of_x, [of_a, *others]), of_a, *others
 
         return passing(x, *matrices)
 
@@ -98,6 +106,22 @@ class LoraLinear(nn.Module):
 
     def merged_weight(self, rows: slice, after: Any = ()) -> mx.array:
         return dense_weight(self.linear, rows, after) + self.scale * (self.lora_b.T[rows] @ self.lora_a.T)
+
+
+def _as_rows(x: mx.array) -> mx.array:
+    return x.reshape(-1, x.shape[-1])
+
+
+@ops.with_own_gradient
+def _add_update(base: mx.array, low: mx.array, b: mx.array) -> mx.array:
+    return mx.addmm(base.astype(mx.float32), low, b).astype(base.dtype)
+
+
+@_add_update.vjp
+def _add_update_gradient(primals: Any, cotangent: mx.array, _: Any) -> tuple[mx.array, ...]:
+    # The default would widen the cotangent and narrow it again for `base`.
+    (_, low, b), wide = primals, cotangent.astype(mx.float32)
+    return cotangent, wide @ b.T, _as_rows(low).T @ _as_rows(wide)
 
 
 class DoraLinear(LoraLinear):

@@ -1,6 +1,7 @@
 """The column names that are recognised. Within a list, the earliest one present is used."""
 
 import re
+from functools import lru_cache
 
 CHAT = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog", "texts")
 QUESTION = ("question", "query", "prompt", "instruction", "problem", "input")
@@ -34,6 +35,7 @@ PROMPT_FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w -]*)\}")
 """`{column}` in --prompt. Other braces, as in a JSON example, stay as they are."""
 
 
+@lru_cache(1024, typed=True)
 def canonical(name: object) -> str:
     """`Image Path`, `image-path` and `image_path` are one name."""
     return re.sub(r"[\s-]+", "_", str(name).strip().casefold())

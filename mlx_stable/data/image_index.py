@@ -1,6 +1,8 @@
 """Remembers which images have been checked, with their size and content hash."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from mlx_stable import storage
@@ -44,6 +46,11 @@ class ImageIndex:
         image = CheckedImage(source, storage.digest(content), images.verified_size(content, source.label))
         self._known.put(key, image.digest, *image.size)
         return image
+
+    def remembering(self) -> Callable[[ImageSource], CheckedImage]:
+        """A `check` that looks at each file once, for one pass over the rows."""
+        check_file = cache(self.check)
+        return lambda source: self.check(source) if isinstance(source.content, bytes) else check_file(source)
 
 
 def _key(source: ImageSource) -> str:

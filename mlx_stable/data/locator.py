@@ -7,10 +7,11 @@ import threading
 import time
 import unicodedata
 import urllib.parse
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import httpx2
 from PIL import Image
 
 from mlx_stable import console, storage
@@ -38,8 +39,19 @@ class ImageLocator:
     def __init__(self, image_root: Path | None, download_dir: Path | None) -> None:
         """URLs are refused unless there is a `download_dir` to keep them in."""
         self._image_root, self._download_dir = image_root, download_dir
+        self.settings = image_root, download_dir
+        self._named: dict[tuple[str, Path], ImageSource] | None = None
         self._lock = threading.Lock()
         self._failed_downloads: dict[str, str] = {}
+
+    @contextmanager
+    def remembering(self) -> Iterator[dict[tuple[str, Path], ImageSource]]:
+        """Look up each path or URL once. Yields what was found, by its text and the row's folder."""
+        self._named = {}
+        try:
+            yield self._named
+        finally:
+            self._named = None
 
     def locate(self, value: Any, folder: Path) -> ImageSource:
         if isinstance(value, dict):
@@ -51,14 +63,21 @@ class ImageLocator:
         if not isinstance(value, str | os.PathLike):
             raise BadRow(f"{console.excerpt(value)} is not an image. Give a path, a data URI or image bytes.")
         text = str(value).strip()
-        scheme = text[:8].lower()
-        if scheme.startswith("data:"):
+        if text[:5].lower() == "data:":
             try:
                 return ImageSource(_EMBEDDED, base64.b64decode(text.partition(",")[2]))
             except ValueError as error:
                 raise BadRow(
                     f"the image's data URI is not valid base64 ({error}). Encode it again."
                 ) from error
+        if self._named is None:
+            return self._by_name(text, folder)
+        if (source := self._named.get((text, folder))) is None:
+            source = self._named[text, folder] = self._by_name(text, folder)
+        return source
+
+    def _by_name(self, text: str, folder: Path) -> ImageSource:
+        scheme = text[:8].lower()
         if scheme.startswith(("http://", "https://")):
             return ImageSource(f"the image {console.excerpt(text, 200)}", self._download(text))
         if scheme.startswith("file://"):
@@ -90,6 +109,8 @@ class ImageLocator:
         )
 
     def _download(self, url: str) -> Path:
+        import httpx2
+
         quoted = console.excerpt(url, 200)
         if self._download_dir is None:
             raise BadRow(f"the image {quoted} is a URL. Pass --fetch-image-urls to download it.")
@@ -111,6 +132,8 @@ class ImageLocator:
 
 
 def _fetch(url: str) -> bytes:
+    import httpx2
+
     deadline, content = time.monotonic() + limits.DOWNLOAD_SECONDS, bytearray()
     headers, timeout = {"User-Agent": "mlx_stable"}, limits.DOWNLOAD_SECONDS
     with httpx2.stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:

@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import xxhash
+
+from mlx_stable import storage
 from mlx_stable.data.text_files import require_shallow
 from mlx_stable.errors import BadRow
 
@@ -25,6 +28,9 @@ class Record:
 
 
 class Table(Protocol):
+    digest: str | None
+    """Of its records. None where they are not ours to read ahead, as in a data set with a transform."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Record: ...
@@ -37,14 +43,16 @@ class SpooledTable:
         self._file, self._folder = file, folder
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the table
         weakref.finalize(self, self._spool.close)
-        self._offsets = array("q", [0])
+        self._offsets, content = array("q", [0]), xxhash.xxh3_128()
         for row, values in records:
             try:
                 require_shallow(values)
             except BadRow as error:
                 values = error
-            self._offsets.append(self._offsets[-1] + self._spool.write(pickle.dumps((row, values))))
+            content.update(record := pickle.dumps((row, values)))
+            self._offsets.append(self._offsets[-1] + self._spool.write(record))
         self._spool.flush()
+        self.digest: str | None = storage.digest_values(file, folder, content.hexdigest())
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -57,6 +65,8 @@ class SpooledTable:
 
 class SequenceTable:
     """A list of dicts, or anything else that can be indexed."""
+
+    digest: str | None = None
 
     def __init__(self, file: str, folder: Path, rows: Sequence[Any]) -> None:
         self._file, self._folder, self._rows = file, folder, rows
@@ -104,6 +114,8 @@ class JoinedTable:
 
     def __init__(self, pieces: list[tuple[Table, range]]) -> None:
         self._pieces = pieces
+        known = [(table.digest, rows) for table, rows in pieces if table.digest]
+        self.digest = storage.digest_values(known) if len(known) == len(pieces) else None
 
     @classmethod
     def of(cls, tables: Iterable[Table]) -> "JoinedTable":

@@ -21,6 +21,7 @@ Records = Iterator[tuple[int, Any]]
 """A row number with its record, or with the `BadRow` that says why there is none."""
 
 _TOO_LONG = f"the row is over the limit of {limits.ROW_BYTES // 10**6} MB. Keep images in files of their own."
+_CONTAINERS = (dict, list, tuple)
 _TOO_DEEP = f"the row nests more than {limits.NESTING} levels deep. Flatten it."
 
 
@@ -42,27 +43,31 @@ def open_text(path: Path) -> TextIO:
 def parse_json(text: str) -> Any:
     """Numbers stay the text they were written as, so an answer of 1.50 keeps its zero."""
     try:
-        return json.loads(
-            text, parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_unique
-        )
+        return _DECODER.decode(text)
     except RecursionError:
         raise BadRow(_TOO_DEEP) from None
 
 
 def require_shallow(value: Any, depth: int = 0) -> None:
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, _CONTAINERS):
         if depth >= limits.NESTING:
             raise BadRow(_TOO_DEEP)
         for item in value.values() if isinstance(value, dict) else value:
-            require_shallow(item, depth + 1)
+            if not isinstance(item, str):
+                require_shallow(item, depth + 1)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record: dict[str, Any] = {}
-    for key, value in pairs:
-        if record.setdefault(key, value) != value:
-            raise BadRow(f"the key {console.excerpt(key)} has two values in one object. Keep one.")
+    if len(record := dict(pairs)) < len(pairs):
+        for key, value in pairs:
+            if record[key] != value:
+                raise BadRow(f"the key {console.excerpt(key)} has two values in one object. Keep one.")
     return record
+
+
+_DECODER = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_unique
+)
 
 
 def _json(path: Path, file: TextIO) -> Records:

@@ -1,5 +1,8 @@
 """config.json, in whichever layout it was saved -> one form that both we and the MLX trees read."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from mlx_stable.errors import InputError
@@ -9,6 +12,26 @@ from mlx_stable.models.base import Config, Implemented, Model
 _LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Transformers warns of RoPE keys in sound, published configs. We check those keys ourselves."""
+    loggers = [
+        logging.getLogger(f"transformers.{name}") for name in ("configuration_utils", "modeling_rope_utils")
+    ]
+
+    def is_not_about_rope(record: logging.LogRecord) -> bool:
+        return "rope_" not in record.getMessage()
+
+    try:
+        for logger in loggers:
+            logger.addFilter(is_not_about_rope)
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_not_about_rope)
+
+
+@quietly()
 def read_config(path: Path, saved: Config, family: type[Model]) -> Config:
     """With transformers' defaults filled in. A feature that is not implemented is an error."""
     from huggingface_hub.errors import StrictDataclassError

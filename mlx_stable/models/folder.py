@@ -88,11 +88,20 @@ class ModelFolder:
             return storage.digest_files(files, bar.advance)
 
     @cached_property
+    def settings_digest(self) -> str:
+        """Of everything but the weights."""
+        files = sorted(
+            f for pattern in (*_SMALL_FILES, "*.py") for f in self.path.glob(pattern) if f.is_file()
+        )
+        return storage.digest_values([file.name for file in files], storage.digest_files(files))
+
+    @cached_property
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=self.trust_remote_code)
+            with configs.quietly():
+                tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=self.trust_remote_code)
             tokenizer.backend_tokenizer  # noqa: B018 - only this kind gives the offsets that locate answers
         except (OSError, ValueError, KeyError, AttributeError, ImportError) as error:
             cause = " ".join(str(error).split()).replace("`trust_remote_code=True`", "--trust-remote-code")

@@ -6,7 +6,6 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.models.rope_utils import initialize_rope
 
 from mlx_stable.models import ops
 from mlx_stable.models.precision import Block
@@ -16,6 +15,8 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 def make_rope(parameters: dict[str, Any], head_width: int, context_length: int) -> nn.Module:
     """From the config and not from the loaded tree, as some of mlx-vlm's families ignore RoPE scaling."""
+    from mlx_lm.models.rope_utils import initialize_rope
+
     scaling = {key: value for key, value in parameters.items() if key != "type" and value is not None}
     return initialize_rope(head_width, parameters["rope_theta"], False, scaling, context_length)
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -22,11 +23,10 @@ Span = tuple[int, int]
 class ChatFormat:
     def __init__(self, tokenizer: Any, today: date) -> None:
         """`today` is what templates that print the date get, so that rows do not change at midnight."""
-        self._tokenizer = tokenizer
-        # Transformers passes a template only plain data, so the date is written into its text.
-        self._template = _CLOCK.sub(
+        self.template = _CLOCK.sub(
             lambda call: json.dumps(today.strftime(call[2])), tokenizer.get_chat_template()
         )
+        self._variables = tokenizer.special_tokens_map | {"tools": None, "documents": None}
         self._wants_parts = {role: self._takes_parts(role) for role in ("system", "user", "assistant")}
         self._lead_in = self._find_lead_in()
 
@@ -51,11 +51,8 @@ class ChatFormat:
 
     def _apply(self, messages: list[dict[str, Any]], add_generation_prompt: bool) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                chat_template=self._template,
+            return _compiled(self.template).render(
+                self._variables, messages=messages, add_generation_prompt=add_generation_prompt
             )
         except (jinja2.TemplateError, TypeError, AttributeError) as error:
             raise BadRow(
@@ -112,6 +109,14 @@ class ChatFormat:
         chat = self.render([question, Turn("assistant", (_MARK,))])
         match = re.match(re.escape(prompt) + r"( *)" + _MARK, chat)
         return match[1] if match else ""
+
+
+@cache
+def _compiled(template: str) -> jinja2.Template:
+    """In transformers' sandbox. Its `apply_chat_template` takes longer to copy a chat than to render it."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template(template)
 
 
 def _message(turn: Turn, as_parts: bool) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """Tokens and pixels from a model's own processor, for a model without a family here."""
 
 import threading
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import date
 
 import numpy as np
 from PIL import Image
+from tokenizers import Encoding
 
 from mlx_stable.data import images as image_files
 from mlx_stable.data.image_index import CheckedImage
@@ -13,8 +16,7 @@ from mlx_stable.models.fallback import FOREIGN_ERRORS
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.images import ImagePlan, shrink_to_fit
 from mlx_stable.options import ProcessingOptions
-from mlx_stable.processing.chat_format import Span
-from mlx_stable.processing.tokens import PlacedImage, RowTokenizer, TokenizedRow
+from mlx_stable.processing.tokens import PlacedImage, RowTokenizer, TokenizedRow, Written
 
 _SPLITTING_SETTINGS = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 
@@ -40,11 +42,11 @@ class ProcessorTokenizer(RowTokenizer):
             for name in switches:
                 setattr(resizer, name, False)
 
-    def _encode(self, text: str, answers: list[Span], images: list[CheckedImage]) -> TokenizedRow:
-        plain = super()._encode(text, answers, [])
-        if not images:
+    def _read(self, written: Written, encoding: Encoding) -> TokenizedRow:
+        plain = super()._read(replace(written, images=()), encoding)
+        if not (images := written.images):
             return plain
-        arrays = self._process(text, images)
+        arrays = self._process(written.text, images)
         token_ids = arrays.pop("input_ids")[0].astype(np.int32)
         arrays.pop("attention_mask", None)
         # The processor only expands image tokens, so each answer is found again, working back from the end.
@@ -68,7 +70,7 @@ class ProcessorTokenizer(RowTokenizer):
         placed = tuple(PlacedImage(image, ImagePlan.whole(image.size), 0, starts[-1]) for image in images)
         return TokenizedRow(token_ids, supervised, placed, tuple(starts), extras=arrays)
 
-    def _process(self, text: str, images: list[CheckedImage]) -> dict[str, np.ndarray]:
+    def _process(self, text: str, images: Sequence[CheckedImage]) -> dict[str, np.ndarray]:
         pictures = []
         for image in images:
             picture = Image.fromarray(image_files.decode(image.read(), image.source.label))

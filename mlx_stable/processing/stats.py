@@ -1,18 +1,20 @@
 """One pass over every row before training: it finds all problems, and measures what batching needs."""
 
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
-from itertools import takewhile
+from itertools import islice, starmap, takewhile
+from typing import Any
 
 import numpy as np
 
 from mlx_stable import console, progress, storage
 from mlx_stable.data.dataset import Examples
-from mlx_stable.data.example import Example
+from mlx_stable.data.example import Example, ImageSource
 from mlx_stable.data.history import RowKeys, row_key, short_hash
-from mlx_stable.data.image_index import CheckedImage, ImageIndex
+from mlx_stable.data.image_index import CheckedImage
 from mlx_stable.errors import BadRow, Problem
 from mlx_stable.processing.sampler import in_batches
 from mlx_stable.processing.tokens import RowTokenizer, TokenizedRow
@@ -33,7 +35,8 @@ _ROW = np.dtype(
     ]
 )
 _IMAGE = np.dtype([("index", "i4"), ("height", "i4"), ("width", "i4"), ("content", "u8")])
-_CHUNK = 16
+_CHUNK = 32
+"""Rows that a worker holds at once, with any images that are embedded in them."""
 
 
 @dataclass
@@ -87,6 +90,19 @@ class DatasetStats:
         owners = np.searchsorted(self._indices, self._image_indices)
         return RowKeys(self.rows["key"], self.images["content"], owners)
 
+    def to_entry(self) -> tuple[dict[str, Any], bytes]:
+        """Of data without problems."""
+        header = {"warnings": list(map(astuple, self.warnings)), "supervised_ids": list(self.supervised_ids)}
+        return header | {"total": self.total}, self.rows.tobytes() + self.images.tobytes()
+
+    @classmethod
+    def from_entry(cls, header: dict[str, Any], values: memoryview) -> "DatasetStats":
+        rows = np.frombuffer(values, _ROW, header["total"])
+        images, warnings = np.frombuffer(values[rows.nbytes :], _IMAGE), header["warnings"]
+        return cls(
+            len(rows), rows, images, [], list(starmap(Problem, warnings)), set(header["supervised_ids"])
+        )
+
     def part(self, chosen: np.ndarray) -> "DatasetStats":
         """The rows that `chosen` marks. What was found of the others still stands."""
         return replace(self, rows=self.rows[chosen], images=self.images[chosen[self.keys.owners]])
@@ -102,22 +118,34 @@ class _Findings:
 
 
 def collect_stats(
-    examples: Examples, images: ImageIndex, tokenizer: RowTokenizer | None, workers: int
+    examples: Examples,
+    check: Callable[[ImageSource], CheckedImage],
+    tokenizer: RowTokenizer | None,
+    workers: int,
 ) -> DatasetStats:
     """Without a tokenizer, only the rows' form and their images are checked."""
 
     def inspect(indices: list[int]) -> _Findings:
-        found = _Findings()
+        found, readable, faults = _Findings(), [], {}
         for index in indices:
             try:
                 example = examples[index]
-                checked = [images.check(source) for source in example.images]
-                row = tokenizer.tokenize(example, checked) if tokenizer else None
+                checked = [check(source) for source in example.images]
+                readable.append(
+                    (index, example, checked, tokenizer.write(example, checked) if tokenizer else [])
+                )
             except BadRow as error:
-                found.problems.append(examples.problem(index, str(error)))
+                faults[index] = str(error)
+        encodings = iter(tokenizer.encode([one for *_, own in readable for one in own]) if tokenizer else [])
+        for index, example, checked, written in readable:
+            try:
+                row = tokenizer.read(written, list(islice(encodings, len(written)))) if tokenizer else None
+            except BadRow as error:
+                faults[index] = str(error)
                 continue
             found.remarks += [(index, remark) for remark in example.remarks]
             _measure(found, index, example, checked, row)
+        found.problems = [examples.problem(index, faults[index]) for index in sorted(faults)]
         return found
 
     result = DatasetStats(len(examples), np.empty(0, _ROW), np.empty(0, _IMAGE), [], [], set())
@@ -156,7 +184,7 @@ def _measure(
     tokens = b"".join(part.token_ids.tobytes() + part.supervised.tobytes() for part in row.sequences)
     content = short_hash(storage.digest(tokens + "".join(digests).encode()))
     length = max(len(part.token_ids) for part in row.sequences)
-    supervised = [int(part.supervised.sum()) for part in row.sequences]
+    supervised = [int(np.count_nonzero(part.supervised)) for part in row.sequences]
     tiles = sum(placed.plan.tiles for placed in row.images)
     counts = length, supervised[0], sum(supervised), len(row.images), tiles
     found.rows.append((index, *counts, row.prefix_length, _image_is_last(example), group, content, key))

@@ -1,10 +1,13 @@
 """`Example` -> token ids and the positions to learn. Runs in workers, on NumPy alone."""
 
 import re
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
 from datetime import date
+from itertools import chain
 
 import numpy as np
+from tokenizers import Encoding
 
 from mlx_stable import console
 from mlx_stable.data.example import Example, Turn
@@ -71,6 +74,18 @@ class TokenizedRow:
         )
 
 
+@dataclass(frozen=True)
+class Written:
+    """One sequence as the text that the tokenizer gets."""
+
+    text: str
+    answers: list[Span] | None
+    """None for plain text, all of which is learned."""
+    images: Sequence[CheckedImage] = ()
+    plans: Sequence[ImagePlan] = ()
+    placeholders: Sequence[Span] = ()
+
+
 class RowTokenizer:
     def __init__(
         self, folder: ModelFolder, options: ProcessingOptions, today: date, learns_prompts: bool = False
@@ -95,12 +110,14 @@ class RowTokenizer:
             raise InputError(f"The tokenizer in {folder.name} lacks {missing[0]}. Use the base model's.")
         controls = {token.content for token in added.values() if token.special} | image_tokens
         self._control_text = re.compile("|".join(map(re.escape, sorted(controls))) or "(?!)")
-        self.stop_ids = folder.stop_token_ids()
+        self.stop_ids, self._folder, self._bos = folder.stop_token_ids(), folder, tokenizer.bos_token
+        self._options = [getattr(options, option.name) for option in fields(ProcessingOptions)]
+        self._slot_id = self._backend.token_to_id(self.recipe.slot_token) if self.recipe else None
         try:
             self._format = ChatFormat(tokenizer, today) if tokenizer.chat_template else None
             if self._format:
-                chat = self._format.render_with_answers([Turn("user", ("?",)), Turn("assistant", ("Yes",))])
-                row = RowTokenizer._encode(self, *chat, [])
+                chat = self._write((Turn("user", ("?",)), Turn("assistant", ("Yes",))), 0, [])
+                row = self._read(chat, *self.encode([chat]))
                 if not (closing := self._control_ids & {int(row.token_ids[row.supervised][-1])}):
                     console.warn(
                         "The model's chat template ends an answer with no token, so the adapter is not "
@@ -110,15 +127,38 @@ class RowTokenizer:
         except BadRow as error:
             raise InputError(f"{folder.name} cannot write even a simple chat: {error}") from error
 
+    @property
+    def settings(self) -> tuple[object, ...]:
+        """All that a row's tokens depend on, besides the row."""
+        template = self._format and self._format.template
+        return self._folder.settings_digest, template, self._options, self.learns_prompts
+
     def tokenize(self, example: Example, images: list[CheckedImage]) -> TokenizedRow:
+        written = self.write(example, images)
+        return self.read(written, self.encode(written))
+
+    def write(self, example: Example, images: list[CheckedImage]) -> list[Written]:
+        """The row's chat, and any rejected one. `encode` takes those of many rows at once."""
         if images and not self.takes_images:
             raise BadRow(
                 "the row has an image, and this model reads only text. Choose a vision-language model."
             )
-        row = self._sequence(example.turns, example.prompt_turns, images)
-        if example.rejected is None:
+        chats = [example.turns] if example.rejected is None else [example.turns, example.rejected]
+        return [self._write(turns, example.prompt_turns, images) for turns in chats]
+
+    def encode(self, written: list[Written]) -> list[Encoding]:
+        wants_bos = [one.answers is None or self._needs_bos(one.text) for one in written]
+        batches = {}
+        for bos in set(wants_bos):
+            texts = [one.text for one, wanted in zip(written, wants_bos, strict=True) if wanted == bos]
+            batches[bos] = iter(self._backend.encode_batch(texts, add_special_tokens=bos))
+        return [next(batches[bos]) for bos in wants_bos]
+
+    def read(self, written: list[Written], encodings: list[Encoding]) -> TokenizedRow:
+        row, *others = (self._truncate(self._read(*pair)) for pair in zip(written, encodings, strict=True))
+        if not others:
             return row
-        rejected = self._sequence(example.rejected, example.prompt_turns, images)
+        (rejected,) = others
         if np.array_equal(row.token_ids, rejected.token_ids):
             cause = "after truncation. Raise --max-seq-length" if row.cut_tokens else "as tokens. Change one"
             raise BadRow(f"the chosen and rejected answers are identical {cause}.")
@@ -134,67 +174,61 @@ class RowTokenizer:
     def decode(self, token_ids: np.ndarray) -> str:
         return self._backend.decode(token_ids.tolist(), skip_special_tokens=False)
 
-    def _sequence(
-        self, turns: tuple[Turn, ...], prompt_turns: int, images: list[CheckedImage]
-    ) -> TokenizedRow:
+    def _write(self, turns: tuple[Turn, ...], prompt_turns: int, images: list[CheckedImage]) -> Written:
         for turn in turns:
             if found := self._control_text.search(turn.text):
                 raise BadRow(
                     f"the text contains {found[0]}, which this model reads as a control token. Reword it."
                 )
         if turns[0].role == "text":
-            return self._truncate(self._plain_text(turns[0]))
+            return Written(turns[0].text, None)
         if self._format is None:
             raise BadRow(
                 "the model has no chat template. Use its Instruct version, or add a chat_template.jinja."
             )
         text, answers = self._format.render_with_answers(turns)
         in_prompt = sum(turn.role == "assistant" for turn in turns[:prompt_turns])
-        return self._truncate(self._encode(text, answers[in_prompt:], images))
-
-    def _plain_text(self, turn: Turn) -> TokenizedRow:
-        ending = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
-        token_ids = np.array(self._backend.encode(turn.text).ids + ending, np.int32)
-        return TokenizedRow(token_ids, np.arange(len(token_ids)) > 0, (), (1,))
+        if not self.recipe:
+            return Written(text, answers[in_prompt:], images)
+        plans = [self.recipe.plan(image.size) for image in images]
+        text, answers, placeholders = _insert_placeholders(self.recipe, text, answers[in_prompt:], plans)
+        return Written(text, answers, images, plans, placeholders)
 
     def _needs_bos(self, text: str) -> bool:
-        return not (self._tokenizer.bos_token and self._tokenizer.bos_token in text)
+        return not (self._bos and self._bos in text)
 
-    def _encode(self, text: str, answers: list[Span], images: list[CheckedImage]) -> TokenizedRow:
-        recipe, plans = self.recipe, [self.recipe.plan(image.size) for image in images if self.recipe]
-        placeholders: list[Span] = []
-        if recipe:
-            text, answers, placeholders = _insert_placeholders(recipe, text, answers, plans)
-        encoding = self._backend.encode(text, add_special_tokens=self._needs_bos(text))
+    def _read(self, written: Written, encoding: Encoding) -> TokenizedRow:
+        if written.answers is None:
+            ending = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
+            token_ids = np.array(encoding.ids + ending, np.int32)
+            return TokenizedRow(token_ids, np.arange(len(token_ids)) > 0, (), (1,))
         token_ids = np.array(encoding.ids, np.int32)
-        starts, ends = np.array(encoding.offsets).T
+        starts, ends = np.fromiter(chain.from_iterable(encoding.offsets), int).reshape(-1, 2).T
+        # Some tokenizers report a token of white space as empty, at the end of that space.
+        starts = starts - (ends <= starts)
 
         def tokens_in(span: Span) -> np.ndarray:
-            # Some tokenizers report a token of white space as empty, at the end of that space.
-            inside = np.where(ends > starts, starts < span[1], starts <= span[1]) & (ends > span[0])
-            return np.flatnonzero(inside)
+            return ((starts < span[1]) & (ends > span[0])).nonzero()[0]
 
         supervised, firsts = np.zeros(len(token_ids), bool), []
-        for span in answers:
+        for span in written.answers:
             inside = tokens_in(span)
             if not len(inside):
                 raise BadRow("the tokenizer drops the whole answer. Reword it.")
             supervised[inside[0] : self._end_of_turn(token_ids, inside[-1]) + 1] = True
             firsts.append(inside[0])
         repeats = np.ones(len(token_ids), int)
-        covered = [tokens_in(span) for span in placeholders]
-        for inside, plan in zip(covered, plans, strict=True):
-            assert recipe is not None
-            slots = inside[token_ids[inside] == self._backend.token_to_id(recipe.slot_token)]
-            repeats[slots] = recipe.run_length(plan)
-        edges = np.concatenate([[0], np.cumsum(repeats)])
+        covered = [tokens_in(span) for span in written.placeholders]
+        for inside, plan in zip(covered, written.plans, strict=True):
+            assert self.recipe is not None
+            repeats[inside[token_ids[inside] == self._slot_id]] = self.recipe.run_length(plan)
+        edges = repeats.cumsum() - repeats
         placed = tuple(
-            PlacedImage(image, plan, int(edges[inside[0]]), int(edges[inside[-1] + 1]))
-            for image, plan, inside in zip(images, plans, covered, strict=True)
+            PlacedImage(image, plan, int(edges[inside[0]]), int(edges[inside[-1]] + repeats[inside[-1]]))
+            for image, plan, inside in zip(written.images, written.plans, covered, strict=True)
         )
-        return TokenizedRow(
-            token_ids.repeat(repeats), supervised.repeat(repeats), placed, tuple(edges[firsts].tolist())
-        )
+        answer_starts = tuple(int(edges[first]) for first in firsts)
+        return TokenizedRow(token_ids.repeat(repeats), supervised.repeat(repeats), placed, answer_starts)
 
     def _end_of_turn(self, token_ids: np.ndarray, last: int) -> int:
         """The control token that closes the answer ending at `last`, or `last` if the template has none."""
@@ -216,6 +250,8 @@ class RowTokenizer:
                 f"truncation to {self.max_length} tokens cuts off the whole answer, as the row has "
                 f"{len(row.token_ids)}. Raise --max-seq-length, or pass --max-image-tokens."
             )
+        if length == len(row.token_ids):
+            return row
         images = tuple(image for image in row.images if image.end <= length)
         cut = (
             len(row.token_ids) - length

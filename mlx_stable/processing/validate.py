@@ -23,7 +23,8 @@ from mlx_stable.processing.earlier_run import adapter_history
 from mlx_stable.processing.holdout import choose_held_out
 from mlx_stable.processing.processor_tokens import ProcessorTokenizer
 from mlx_stable.processing.split import Split
-from mlx_stable.processing.stats import DatasetStats, collect_stats
+from mlx_stable.processing.stats import DatasetStats
+from mlx_stable.processing.stats_cache import cached_stats
 from mlx_stable.processing.tokens import RowTokenizer, Supervision
 
 _LISTED_PER_MESSAGE = 5
@@ -99,7 +100,10 @@ def validate(
     examples = open_examples(options, purpose, supervision.pairs)
     tokenizer = make_tokenizer(options, folder, today, supervision.prompts) if folder else None
     images = ImageIndex(options.cache_path)
-    stats = {role: collect_stats(rows, images, tokenizer, options.workers) for role, rows in examples.items()}
+    stats = {
+        role: cached_stats(rows, images, tokenizer, options.workers, options.cache_path)
+        for role, rows in examples.items()
+    }
 
     def validate_again(then: Options, day: date) -> tuple[dict[str, str], DataHistory]:
         as_released = Supervision(pairs=then.objective != "sft", prompts=then.objective == "orpo")

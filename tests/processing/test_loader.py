@@ -13,7 +13,18 @@ from mlx_stable.data import images
 from mlx_stable.processing.batch import round_up
 from mlx_stable.processing.sampler import Sampler
 from tests import surgery
-from tests.helpers import adapter_vector, losses, make_trainer, picture, write_colours
+from tests.helpers import (
+    adapter_vector,
+    assert_close,
+    loss_and_gradient,
+    losses,
+    make_trainer,
+    picture,
+    random_weights,
+    write_colours,
+)
+from tests.models.test_parity import bound
+from tests.tiny.families import VISION_FAMILIES
 
 
 @given(
@@ -124,3 +135,19 @@ def test_the_cache_keeps_to_its_size(train, tmp_path, capsys):
     assert 0 < sum(entry.stat().st_size for entry in entries(tmp_path)) <= 10_000
     assert result["cache_hits"] == len(entries(tmp_path))
     assert capsys.readouterr().err.count("Raise --cache-size-gb") == 1
+
+
+@pytest.mark.batched_tower
+@pytest.mark.parametrize("name", VISION_FAMILIES)
+def test_images_of_one_shape_get_the_same_features_together_as_alone(models, monkeypatch, name):
+    monkeypatch.setenv("MLX_STABLE_CPU_ROUTES", "0")
+    rows = [
+        {"image": picture(n, (40 + 30 * (n == 2), 30)), "question": "?", "answer": "red"} for n in range(4)
+    ]
+    trainer = make_trainer(model_path=models(name).path, dataset=rows, no_feature_cache=True)
+    assert (trainer.loader.features.images_at_once > 1) == trainer.model.batches_images
+    weights = random_weights(trainer.adapter)
+    together = loss_and_gradient(trainer, [0, 1, 2, 3], weights)
+    trainer.loader.features.images_at_once = 1
+    for found, expected in zip(together, loss_and_gradient(trainer, [0, 1, 2, 3], weights), strict=True):
+        assert_close(found, expected, bound(name))

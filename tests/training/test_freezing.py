@@ -158,7 +158,7 @@ def test_validation_scores_the_ordinary_adapter(train, usual):
 def test_the_user_is_told_when_the_two_ways_disagree(train, capsys):
     train(freeze_image_tokens=True, learning_rate=1e-5)
     assert events("run", "frozen_agrees")
-    train(freeze_image_tokens=True, epochs=15, lr_schedule="constant", overwrite=True)
+    train(freeze_image_tokens=True, epochs=15, lr_schedule="constant", lora_alpha=128, overwrite=True)
     (found,) = events("run", "frozen_disagrees")
     assert found["loss"] > found["frozen_loss"] + 0.05
     assert "--unfrozen-finish 0.2" in capsys.readouterr().err

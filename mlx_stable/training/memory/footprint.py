@@ -9,6 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_stable.adapters.lora import Adapter
+from mlx_stable.models import ops
 from mlx_stable.models.images import Size
 from mlx_stable.models.weights import Leaf
 from mlx_stable.processing import pixels
@@ -115,8 +116,8 @@ class Footprint:
         return self._distinct_images * self._image.features
 
     def most_images_at_once(self, rows: int) -> int:
-        """Past a few thousand patches a GPU is full, and more would only take memory."""
-        if not (self.encodes_images and self.model.batches_images):
+        """A CPU is kept busy by one, and a GPU by a few thousand patches. More would only take memory."""
+        if ops.takes_cpu_routes() or not (self.encodes_images and self.model.batches_images):
             return 1
         return min(rows * self._images, self._distinct_images, measure.MOST_MEASURED_PATCHES // self._patches)
 
