@@ -20,12 +20,10 @@ from benchmarks import common  # isort: skip - before MLX, for its BLAS
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
-from mlx.optimizers import AdamW, clip_grad_norm
+from mlx.optimizers import clip_grad_norm
 from mlx.utils import tree_flatten, tree_map
 
-from benchmarks import memory, random_model, shapes
-from benchmarks.peers import TARGETS
+from benchmarks import memory, mlx_vlm_peer, random_model, shapes
 from benchmarks.techniques import fastest
 from mlx_stable.config import Options
 from mlx_stable.models import attention, cpu_products, ops
@@ -92,21 +90,10 @@ def ours(trainer: Trainer, batch: Any) -> Graphs:
 
 
 def peer(model: Path, batch: Any) -> Graphs:
-    """mlx-vlm's decoder, LoRA layers, loss and optimizer. Its vision tower is left out, as ours is."""
-    from mlx_vlm.trainer.losses.cross_entropy import cross_entropy
-    from mlx_vlm.trainer.peft.utils import get_peft_model
-    from mlx_vlm.utils import load_model
-
-    theirs, optimizer = load_model(model), AdamW(2e-4, bias_correction=True)
-    get_peft_model(theirs, TARGETS, 8, 16, 0.0, verbose=False).train()
-    optimizer.init(theirs.trainable_parameters())
-    token_ids = mx.array(np.stack([row.token_ids for row in batch.rows]))
-    supervised = mx.array(np.stack([row.supervised[1:] for row in batch.rows]))
+    """Its vision tower is left out, as ours is."""
+    optimizer = mlx_vlm_peer.adapt(theirs := mlx_vlm_peer.load(model))
+    loss = mlx_vlm_peer.loss_of(theirs, batch.rows, with_tower=False)
     mx.eval(theirs.parameters(), state := optimizer.state)
-
-    def loss() -> mx.array:
-        logits = theirs.language_model(token_ids[:, :-1]).logits
-        return cross_entropy(logits, token_ids[:, 1:], supervised)[0]
 
     def build() -> tuple[Any, Any]:
         value, gradients = nn.value_and_grad(theirs, loss)()

@@ -87,36 +87,28 @@ def measure(model: Path, data: Path, cache: Path, limit: float) -> list[object]:
 
 
 def measure_peer(model: Path, data: Path, cache: Path, recomputes: bool) -> list[object]:
-    """mlx-vlm's own model, LoRA layers, forward pass and loss, on the same token ids and images."""
     from mlx_vlm.trainer.common.utils import enable_model_gradient_checkpointing
-    from mlx_vlm.trainer.losses.cross_entropy import cross_entropy
-    from mlx_vlm.trainer.peft.utils import get_peft_model
-    from mlx_vlm.utils import load_model
+
+    from benchmarks import mlx_vlm_peer  # Its imports would count in our resident memory.
 
     folder = ModelFolder.open(str(model))
     split = validate(Options(dataset=data, cache_dir=cache), folder, date.today()).splits["train"]
-    rows = [split.tokenize(index) for index in range(4)]
-    theirs = load_model(model)
+    rows, theirs = [split.tokenize(index) for index in range(4)], mlx_vlm_peer.load(model)
     cpu_products.route(theirs)  # Without it, a step would take hours.
-    get_peft_model(theirs, None, 8, 16, 0.0, verbose=False).train()
+    mlx_vlm_peer.adapt(theirs)
     if recomputes:
         enable_model_gradient_checkpointing(theirs)
-    token_ids = mx.array(np.stack([row.token_ids for row in rows]))
-    height, width = (
-        side // folder.config["vision_config"]["patch_size"] for side in rows[0].images[0].plan.tile
-    )
-    patch = 2 * 3 * folder.config["vision_config"]["patch_size"] ** 2
-    pixels, grids = mx.zeros((4 * height * width, patch), mx.bfloat16), mx.array([[1, height, width]] * 4)
-    supervised = mx.array(np.stack([row.supervised[1:] for row in rows]))
-
-    def loss() -> mx.array:
-        logits = theirs(token_ids[:, :-1], pixels, None, image_grid_thw=grids).logits
-        return cross_entropy(logits, token_ids[:, 1:], supervised)[0]
-
     mx.set_memory_limit(0)  # As in our plan, MLX may not allocate ahead.
-    mx.eval(nn.value_and_grad(theirs, loss)())
+    mx.eval(nn.value_and_grad(theirs, mlx_vlm_peer.loss_of(theirs, rows, with_tower=True))())
     how = "mlx-vlm" + (" with gradient checkpointing" if recomputes else "")
-    return [token_ids.shape[1], "", *gigabytes(mx.get_peak_memory(), common.resident_bytes()), "", "", how]
+    return [
+        len(rows[0].token_ids),
+        "",
+        *gigabytes(mx.get_peak_memory(), common.resident_bytes()),
+        "",
+        "",
+        how,
+    ]
 
 
 def gigabytes(*sizes: int) -> list[str]:

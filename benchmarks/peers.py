@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median, median_low
 from typing import Any
@@ -37,17 +37,23 @@ class Bench:
     work: Path
     model: Path
     unsloth_python: str | None
+    runs: int
 
-    def ours(self, data: Path, epochs: int, batch_size: int = 4, **options: Any) -> Result:
-        usual = {"model_path": self.model, "dataset": data, "lr_schedule": "constant", "warmup": 0}
-        run, lines = common.ours(
-            self.work, **usual, **SETTINGS, epochs=epochs, batch_size=batch_size, **options
-        )
-        steps = median(line["step_seconds"] for line in lines)
+    def ours(
+        self, data: Path, epochs: int, batch_size: int = 4, cold: bool = False, **options: Any
+    ) -> Result:
+        """The median of the runs. With `cold`, each starts with an empty cache."""
+        options |= {"model_path": self.model, "dataset": data, "lr_schedule": "constant", "warmup": 0}
+        seconds = []
+        for _ in range(self.runs):
+            if cold:
+                shutil.rmtree(self.work / "cache", ignore_errors=True)
+            run, lines = common.ours(self.work, **SETTINGS, epochs=epochs, batch_size=batch_size, **options)
+            seconds.append(run.seconds)
         return Result(
-            run.seconds,
+            median(seconds),
             self.score(data, "ours", options.get("objective", "sft")),
-            steps,
+            median(line["step_seconds"] for line in lines),
             lines[-1]["peak_memory_bytes"],
         )
 
@@ -104,9 +110,6 @@ class Bench:
         )
         return score_model(options).scores["adapter"]["loss"]
 
-    def empty_the_cache(self) -> None:
-        shutil.rmtree(self.work / "cache", ignore_errors=True)
-
 
 def line(name: str, own: Result, peers: dict[str, Result]) -> list[str]:
     def cell(result: Result) -> str:
@@ -138,10 +141,12 @@ def whole_commands(bench: Bench, arguments: argparse.Namespace) -> Iterator[list
             bench.work / "trash", (chat(image, TRASH_PROMPT, label) for image, label in photos)
         )
     if "trashnet" in arguments.only:
-        bench.empty_the_cache()
-        cold, warm, peers = bench.ours(trash, 3), bench.ours(trash, 3), bench.peers(trash, 3)
+        cold, warm, peers = bench.ours(trash, 3, cold=True), bench.ours(trash, 3), bench.peers(trash, 3)
         yield line(f"TrashNet, {len(photos)} photos, 3 epochs, empty cache", cold, peers)
         yield line("the same, run again", warm, peers)
+        replace(bench, runs=1).ours(trash, 1, freeze_image_tokens=True)  # Fills the cache of prefixes.
+        frozen = bench.ours(trash, 3, freeze_image_tokens=True)
+        yield line("run again, with `--freeze-image-tokens`", frozen, peers)
     if "vqa-rad" in arguments.only:
         rows = scan_questions(arguments.data / "vqa-rad", arguments.scans)
         names = {row["image_name"] for row in rows}
@@ -156,10 +161,9 @@ def whole_commands(bench: Bench, arguments: argparse.Namespace) -> Iterator[list
             f"VQA-RAD, {len(rows)} questions on {len(names)} images, 1 epoch, empty cache": {},
             "the same with `--group-by-image`": {"group_by_image": True},
         }.items():
-            bench.empty_the_cache()
-            yield line(name, bench.ours(data, 1, **options), peers)
+            yield line(name, bench.ours(data, 1, cold=True, **options), peers)
     if "once" in arguments.only:
-        own = bench.ours(trash, 1, no_feature_cache=True)
+        own = bench.ours(trash, 1, cold=True, no_feature_cache=True)
         yield line(f"TrashNet, {len(photos)} photos seen once, cache off", own, bench.peers(trash, 1))
 
 
@@ -189,7 +193,7 @@ def steps(bench: Bench, arguments: argparse.Namespace) -> Iterator[list[str]]:
         own = bench.ours(data, 1, 2, objective="dpo", no_feature_cache=True)
         yield cells("DPO, 2 TrashNet pairs a step, cache off", own, bench.mlx_vlm(data, 1, 2, "dpo"))
     if "vocabulary" in arguments.only:
-        small = Bench(bench.work, common.small_model(bench.work / "wide", 256, 4, 152_064), None)
+        small = Bench(bench.work, common.small_model(bench.work / "wide", 256, 4, 152_064), None, 1)
         data = write_rows(bench.work / "long", [chat(None, "Go", "one two three four " * 509)] * 2)
         name = "4 layers of width 256, 152k vocabulary, 2,048 tokens, all but the first few supervised"
         yield cells(name, small.ours(data, 1, 1), small.mlx_vlm(data, 1, 1))
@@ -204,9 +208,11 @@ def main() -> None:
     parser.add_argument(
         "--scans", type=int, default=4, help="VQA-RAD images, of those with the median number of questions"
     )
+    parser.add_argument("--runs", type=int, default=3, help="of ours, whose median counts")
     arguments = parser.parse_args()
+    common.avoid_cpu_routes()
     with tempfile.TemporaryDirectory() as work:
-        bench = Bench(Path(work), common.real_model(Path(work)), arguments.unsloth_python)
+        bench = Bench(Path(work), common.real_model(Path(work)), arguments.unsloth_python, arguments.runs)
         peers = ["mlx-vlm", *["unsloth-zoo"] * bool(arguments.unsloth_python)]
         header = ["whole command", "ours", *peers, "against the faster"]
         for titles, rows in (

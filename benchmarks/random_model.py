@@ -38,9 +38,11 @@ def make(
     layers: int | None = None,
     settings: Path | None = None,
     tower_layers: int | None = None,
+    quantized: bool = True,
 ) -> Path:
     """`settings` is a checkpoint's folder, for its tokenizer and processor. Otherwise there are stand-ins."""
-    config = copy.deepcopy(config) | {"quantization": QUANTIZATION, "dtype": "bfloat16"}
+    quantization = {"quantization": QUANTIZATION} if quantized else {}
+    config = copy.deepcopy(config) | quantization | {"dtype": "bfloat16"}
     if layers:
         text = config.get("text_config", config)
         text["num_hidden_layers"] = layers
@@ -70,12 +72,14 @@ def make(
     nn.quantize(
         model.module,
         **QUANTIZATION,
-        class_predicate=lambda path, part: hasattr(part, "to_quantized") and not model.is_visual(path),
+        class_predicate=lambda path, part: (
+            quantized and hasattr(part, "to_quantized") and not model.is_visual(path)
+        ),
     )
     random = np.random.default_rng(0)
     named = [pair for pair in model.module.named_modules() if not (is_tied and pair[0] == model.head_path)]
     write_shards(target, [([], partial(_tensors, *pair, random)) for pair in named], Weights(), "mlx")
-    storage.write_json(target / "config.json", model.export_config(config) | {"quantization": QUANTIZATION})
+    storage.write_json(target / "config.json", model.export_config(config) | quantization)
     return target
 
 
