@@ -81,7 +81,7 @@ def generation(work: Path, _: Path | None) -> Lines:
 
     def ours() -> None:
         prompts = (Prompt.of(trainer.model, trainer.loader.load([n]), n, TOKENS) for n in range(ANSWERS))
-        done = list(generate(trainer.model, prompts, (), trainer.memory.plan.strategy.answers_at_once))
+        done = list(generate(trainer.model, prompts, (), ANSWERS))
         assert sum(len(answer.token_ids) for answer in done) == ANSWERS * TOKENS
 
     with trainer.memory.in_force(), trainer.adapter.turned_off():
