@@ -35,7 +35,11 @@ PROMPT_FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w -]*)\}")
 """`{column}` in --prompt. Other braces, as in a JSON example, stay as they are."""
 
 
-@lru_cache(1024, typed=True)
 def canonical(name: object) -> str:
     """`Image Path`, `image-path` and `image_path` are one name."""
-    return re.sub(r"[\s-]+", "_", str(name).strip().casefold())
+    return _folded(str(name))
+
+
+@lru_cache(1024)
+def _folded(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())

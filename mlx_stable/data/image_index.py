@@ -38,12 +38,19 @@ class ImageIndex:
             "digest TEXT, height INT, width INT",
         )
         self._known = LookupTable(path, "images", columns, "every image is checked anew")
+        self._faults: dict[tuple[str, str], str] = {}
 
     def check(self, source: ImageSource) -> CheckedImage:
         if known := self._known.get(key := _key(source)):
             return CheckedImage(source, known[0], known[1:])
+        if fault := self._faults.get((key, source.label)):
+            raise BadRow(fault)
         content = images.read_bytes(source)
-        image = CheckedImage(source, storage.digest(content), images.verified_size(content, source.label))
+        try:
+            image = CheckedImage(source, storage.digest(content), images.verified_size(content, source.label))
+        except BadRow as error:
+            self._faults[key, source.label] = str(error)
+            raise
         self._known.put(key, image.digest, *image.size)
         return image
 

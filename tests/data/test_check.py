@@ -32,6 +32,7 @@ BAD = [
         {"prompt": "Q", "chosen": "so " * 300 + "A", "rejected": "so " * 300 + "B"},
         "identical after truncation",
     ),
+    ({"messages": [{"role": [], "content": "Q"}]}, "role"),
     ("[" * 50 + "]" * 50, "levels deep"),
     ("[" * 100_000, "levels deep"),
 ]

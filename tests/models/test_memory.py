@@ -83,9 +83,10 @@ def test_the_chunked_gated_delta_rule_equals_mlxs():
     def theirs(queries, keys, values, log_decays, strengths):
         return mx.fast.gated_delta_update(queries, keys, values, mx.exp(log_decays), strengths)[0]
 
-    for found, expected in zip(
-        with_gradients(gated_delta.gated_delta, *arrays), with_gradients(theirs, *arrays), strict=True
-    ):
+    def ours(*arrays):
+        return gated_delta.gated_delta(*arrays)[0]
+
+    for found, expected in zip(with_gradients(ours, *arrays), with_gradients(theirs, *arrays), strict=True):
         assert_close(found, expected)
 
 

@@ -130,7 +130,7 @@ def test_compiling_pays_only_for_many_steps_of_few_shapes(models, longest, steps
     lengths = np.random.default_rng(0).integers(4, longest, 240)
     rows = [{"question": "is " * int(length), "answer": "red"} for length in lengths]
     trainer = make_trainer(model_path=models("llama").path, dataset=rows)
-    assert repays_compiling(trainer.loader.split.stats.rows, trainer.sampler, steps) == pays
+    assert repays_compiling(trainer.loader.split.stats.rows, trainer.sampler, steps, frozen=False) == pays
 
 
 def test_chunked_log_probs_equal_the_whole_matrix(monkeypatch):
