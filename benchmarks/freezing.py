@@ -15,7 +15,7 @@ from benchmarks.peers import trash_photos
 
 WAYS: dict[str, dict[str, Any]] = {
     "ordinary": {},
-    "frozen": {"freeze_image_tokens": True, "unfrozen_finish": 0},
+    "frozen": {"freeze_image_tokens": True},
     "frozen, with a finish of 10%": {"freeze_image_tokens": True, "unfrozen_finish": 0.1},
 }
 Rows = list[dict[str, Any]]

@@ -21,7 +21,6 @@ from mlx_stable.training.scorer import Scorer
 
 FLAG = "--freeze-image-tokens"
 WORTH_MENTIONING = 0.8
-_DEFAULT_FINISH, _UPDATES_WITHOUT_A_FINISH = 0.1, 50
 _RATIO, _MARGIN = 1.2, 0.05
 """The two losses disagree when the ordinary one is higher by both."""
 
@@ -50,8 +49,7 @@ def frozen_updates(options: TrainingOptions, total: int) -> int:
     """How many updates come before the ordinary ones of the finish."""
     if not options.freeze_image_tokens:
         return 0
-    if (finish := options.unfrozen_finish) is None:
-        finish = _DEFAULT_FINISH if total > _UPDATES_WITHOUT_A_FINISH else 0
+    finish = options.unfrozen_finish or 0
     if (ordinary := math.ceil(finish * total) if finish < 1 else int(finish)) >= total:
         raise InputError(
             f"--unfrozen-finish {finish:g} leaves none of the run's {console.plural(total, 'update')} "
@@ -125,7 +123,7 @@ def compare(scorer: Scorer, prefixes: PrefixSource, most_rows: int, log: Log) ->
     )
     details = {"loss": ordinary, "frozen_loss": frozen}
     if ordinary is None or (frozen is not None and ordinary > max(_RATIO * frozen, frozen + _MARGIN)):
-        fix = f"These disagree. Train again with --unfrozen-finish 0.2, or without {FLAG}."
+        fix = f"These disagree. Train again without {FLAG}, or try --unfrozen-finish 0.2."
         log.warn("frozen_disagrees", f"{message} {fix}", **details)
     else:
         log.note("frozen_agrees", message, **details)

@@ -241,7 +241,7 @@ def test_the_plan_and_the_probe_say_what_it_saves(usual, train, capsys):
     )
 
 
-def test_a_long_run_has_a_finish_unless_it_is_turned_off(usual):
+def test_a_run_has_a_finish_only_if_it_is_asked_for(usual):
     options = make_trainer(**usual, freeze_image_tokens=True).options
-    assert [freezing.frozen_updates(options, total) for total in (50, 100)] == [50, 90]
-    assert freezing.frozen_updates(replace(options, unfrozen_finish=0), 100) == 100
+    assert [freezing.frozen_updates(options, total) for total in (50, 100)] == [50, 100]
+    assert freezing.frozen_updates(replace(options, unfrozen_finish=0.1), 100) == 90
