@@ -90,8 +90,7 @@ def generation(work: Path, _: Path | None) -> Lines:
     processor.tokenizer.stopping_criteria.reset([0])
 
     def peer() -> None:
-        sizes = {"prefill_batch_size": ANSWERS, "completion_batch_size": ANSWERS}
-        done = mlx_vlm.batch_generate(theirs, processor, prompts=questions, max_tokens=TOKENS, **sizes)
+        done = mlx_vlm.batch_generate(theirs, processor, prompts=questions, max_tokens=TOKENS)
         assert done.stats.generation_tokens == ANSWERS * TOKENS, done.stats
 
     yield line(

@@ -76,6 +76,8 @@ def _prediction_line(sides: dict[str, Answer]) -> str:
 def _caveat(seen: int | None, rows: int, is_complete: bool) -> str:
     if seen is None:
         return "It is unknown whether the adapter was trained on these rows: it has no record of its data."
+    if rows == 1:
+        return f"This row was {'' if seen else 'not '}seen in training."
     if seen == 0:
         return f"None of these {rows:,} rows was seen in training."
     return (
