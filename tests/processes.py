@@ -34,6 +34,9 @@ def _run(command, arguments, log, environment, signal_at):
     import importlib
 
     os.environ.update(environment)
+    # The tests themselves may run under nohup or in the background, where these are ignored.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Like most users, a child has no torch, and transformers starts much sooner without it.
     sys.modules["torch"] = None
     importlib.import_module("mlx_stable")  # Before MLX, for its BLAS.
