@@ -39,6 +39,7 @@ class ImageIndex:
         )
         self._known = LookupTable(path, "images", columns, "every image is checked anew")
         self._faults: dict[tuple[str, str], str] = {}
+        """So that a broken image is decoded once, however many rows use it."""
 
     def check(self, source: ImageSource) -> CheckedImage:
         if known := self._known.get(key := _key(source)):

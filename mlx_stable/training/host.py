@@ -77,7 +77,10 @@ def is_out_of_memory(error: RuntimeError) -> bool:
 
 @contextmanager
 def wiring(size: int) -> Iterator[None]:
-    """Keep up to `size` bytes from being paged out. Raising this limit has been tied to kernel panics."""
+    """Keep up to `size` bytes from being paged out.
+
+    Raising this limit has been tied to kernel panics, so only --wired-memory asks for it.
+    """
     if size and not mx.metal.is_available():
         console.warn("--wired-memory has no effect here: only macOS wires a GPU's memory.")
     if not (size and mx.metal.is_available()):
