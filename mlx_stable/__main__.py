@@ -5,7 +5,7 @@ import sys
 
 from mlx_stable import __version__, command, console, lora
 
-COMMANDS = ("lora", "check", "probe", "eval", "predict", "export", "doctor")
+COMMANDS = ("lora", "sweep", "check", "probe", "eval", "predict", "export", "doctor")
 
 
 def main() -> int:

@@ -52,19 +52,11 @@ def train(*, callbacks: Any = (), **options: Any) -> TrainResult:
     `dataset` may also be a `datasets.Dataset` or a list of dicts. Each callback gets every line of
     metrics.jsonl as it is written.
     """
-    from mlx_stable.reporting.callbacks import import_trackers, reporting
-    from mlx_stable.training.checkpointing.run import open_run
-    from mlx_stable.training.trainer import Trainer
+    from mlx_stable.running import train_and_assess
 
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks must be a list of functions.")
-    given = config.gather(options, config.names_in(TrainOptions))
-    import_trackers(given.get("report_to"))  # A missing package should show before the model loads.
-    with open_run(given) as run:
-        trainer = Trainer(run.options, run.group, run.today, run.recorded_plan)
-        trainer.load(run)
-        with reporting(run.folder, trainer.options, trainer.total_steps, trainer.data) as reporters:
-            return trainer.train(run, [*reporters, *callbacks] if run.group.is_leader else [])
+    return train_and_assess(config.gather(options, config.names_in(TrainOptions)), callbacks)
 
 
 @_takes(_EvalKeywords)

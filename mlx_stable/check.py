@@ -1,4 +1,4 @@
-"""Check every row of a data set, without loading any weights."""
+"""Check every row of a data set, without training."""
 
 import sys
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import command, config
+from mlx_stable import command, config, console
 from mlx_stable.options import CheckOptions, DataOptions, ProcessingOptions
 
 EXAMPLE = "mlx-stable check --dataset photos/ --model-path HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -22,21 +22,27 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(given: dict[str, Any]) -> command.Result:
-    from mlx_stable.diagnostics import data_summary
+    from mlx_stable.diagnostics import data_summary, suspects
     from mlx_stable.models.folder import ModelFolder
     from mlx_stable.processing.validate import validate
+    from mlx_stable.reporting import suspects as listing
     from mlx_stable.training.objectives import objective_class
 
     options = config.Options(**config.gather(given, NAMES))
-    options.require("dataset")
+    options.require("dataset", *(["model_path"] if options.suspects else []))
+    page = suspects.page_path(options) if options.suspects else None
     folder = ModelFolder.from_options(options) if options.model_path else None
     data = validate(options, folder, date.today(), "check", objective_class(options).supervision)
     summary = data_summary.summarise(data)
-    data_summary.show(data, summary)
+    data_summary.show(data, summary, options.task)
     if options.preview:
         data_summary.write_previews(data, Path(options.preview).expanduser())
     if options.dump:
         data_summary.write_dump(data, Path(options.dump).expanduser())
+    if page and folder:
+        listing.show(found := suspects.find(options, folder, data, page))
+        summary |= listing.summarise(found) | {"suspects_path": str(page)}
+        console.say(f"\nPictures: {page}")
     can_go_on = options.skip_bad_rows and all(len(split.stats.rows) for split in data.splits.values())
     return command.Result(summary, 2 if data.problems and not can_go_on else 0)
 

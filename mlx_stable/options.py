@@ -49,6 +49,14 @@ class DataOptions:
     prompt: str | None = _option(None, "the question for rows that have none; {name} inserts a column")
     answer_column: str | None = _option(None, "the column to learn, if its name is unusual")
     image_column: str | None = _option(None, "the image column, or several with commas, if unusual")
+    task: Literal["auto", "text", "label", "json", "detection"] = _option(
+        "auto", "how answers are scored; auto looks at them"
+    )
+    classes: Names | None = _option(None, "the labels, or classes of boxes, to keep, with commas")
+    box_format: Literal["xywh", "xyxy", "cxcywh"] | None = _option(None, "of an 'objects' column's boxes")
+    box_frame: Literal["auto", "upright", "stored"] = _option(
+        "auto", "whether boxes were drawn after or before a photo's EXIF rotation"
+    )
     ignore_columns: Names | None = _option(
         None, "columns and keys that do not matter, with commas", free=True
     )
@@ -104,6 +112,8 @@ class ValidationOptions:
     validate_every: int | None = _option(None, "updates between validations; an epoch if unset", least=1)
     early_stopping: int | None = _option(None, "stop after this many validations with no gain", least=1)
     samples: int = _option(4, "validation rows to answer before and after", free=True, least=0)
+    score_rows: int = _option(200, "validation rows to score beside the baselines", free=True, least=0)
+    best_by: Literal["loss", "score"] = _option("loss", "keep the lowest loss, or the task's best score")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,6 +191,7 @@ class RunOptions:
 class CheckOptions:
     preview: StrPath | None = _option(None, "a folder to write each image to, as the model gets it")
     dump: StrPath | None = _option(None, "a JSONL file to write each row to, with what is learned apart")
+    suspects: bool = _option(False, "encode the images, and list likely wrong labels and near-duplicates")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,7 @@ from mlx_stable.errors import InputError
 CHECKPOINT_FILES = ("state.json", "optimizer.safetensors", "adapters.safetensors", "adapter_config.json")
 CHECKPOINT_STAGING = storage.PARTIAL_SUFFIX
 EXPORT_MANIFEST = "export.json"
+CLASSIFIER_SIGNATURE = "mlx_stable_classifier"
 PREVIEW_SIGNATURE = ("Software", "mlx_stable")
 
 _HEAD_BYTES = 1 << 16
@@ -140,7 +141,9 @@ _SIGNATURES: dict[str, Callable[[Path], bool]] = {
     r"adapters\.safetensors": _is_adapter,
     r"metrics\.jsonl": _is_log,
     r"predictions\.jsonl": _is_predictions,
-    r"report\.html": lambda path: _REPORT_POLICY in _head(path)[:300],
+    r"classifier\.safetensors": lambda path: CLASSIFIER_SIGNATURE.encode() in _head(path)[:100],
+    r"sweep\.json": lambda path: _has_keys(path, "trials"),
+    r"(report|suspects)\.html": lambda path: _REPORT_POLICY in _head(path)[:300],
     r"export\.json": lambda path: _has_keys(path, "exported_files"),
     r"events\.out\.tfevents\..*": lambda path: b"data_wait_seconds" in _head(path),
     r"\d+-\d+\.png": lambda path: "\0".join(PREVIEW_SIGNATURE).encode() in _head(path)[:200],

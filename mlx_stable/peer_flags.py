@@ -32,7 +32,6 @@ _REWORKED = (
 )
 _ALWAYS: dict[str, tuple[tuple[Any, ...], str]] = {
     "train": ((True,), "To score without training, use mlx-stable eval."),
-    "task": (("vlm",), "Only text and images can be trained on."),
     "optimizer": (("adam", "adamw"), "The optimizer is AdamW, which is Adam unless you give --weight-decay."),
     "beta1": ((0.9,), "AdamW's betas are 0.9 and 0.999."),
     "beta2": ((0.999,), "AdamW's betas are 0.9 and 0.999."),
@@ -98,7 +97,9 @@ def translate(given: Mapping[str, Any], command: str, allowed: Collection[str]) 
     path = flags.pop("config", None)
     saved = config.read_file(path) if path else {}
     both = saved | flags
-    if not (both.keys() & set(NAMES) or _is_peer_schedule(both.get("lr_schedule"))):
+    if not (
+        both.keys() & set(NAMES) or _is_peer_schedule(both.get("lr_schedule")) or both.get("task") == "vlm"
+    ):
         return {name: value for name, value in given.items() if name not in NAMES}
     try:
         saved = config.gather_saved(_Translation(saved, both).ours)
@@ -155,6 +156,8 @@ class _Translation:
         elif name in _NOT_APPLIED:
             if _MET_WHEN.get(name) is not value:
                 console.warn(f"{config.flag(name)} is not applied. {_NOT_APPLIED[name]}")
+        elif (name, value) == ("task", "vlm"):  # mlx-vlm's word for what we always do.
+            del self.ours[name]
         elif name == "lr_schedule" and _is_peer_schedule(value):
             self._schedule(config.parse_yaml(value) if isinstance(value, str) else value)
         elif name in _REWORKED:

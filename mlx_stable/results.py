@@ -1,6 +1,24 @@
 """What the public functions return. Each is a plain dict, and is also what the command's `--json` prints."""
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
+
+
+class Gain(TypedDict):
+    gain: float
+    interval: list[float]
+    """The two ends of a paired 95% interval."""
+
+
+class Verdict(TypedDict):
+    learned: bool
+    """Whether the adapter is clearly better than both baselines, on rows that it was not trained on."""
+    message: str
+    score: str
+    """The key of the score that was compared."""
+    over_base: Gain
+    over_constant: Gain
+    unchanged_by_swap: float | None
+    """The share of a few answers that stayed the same with another row's images."""
 
 
 class TrainResult(TypedDict):
@@ -22,6 +40,11 @@ class TrainResult(TypedDict):
     peak_memory_bytes: int
     """MLX's own arrays, from the time that the plan was made."""
     output_path: str
+    task: str
+    verdict: Verdict | None
+    """None without validation rows that have answers."""
+    scores: dict[str, dict[str, Any]]
+    """On the validation rows, for "base", "adapter", "constant" and any "ridge"."""
 
 
 class Scores(TypedDict):
@@ -34,6 +57,19 @@ class Scores(TypedDict):
     exact_match_interval: tuple[float, float] | None
     character_error_rate: float | None
     confusion: dict[str, dict[str, int]] | None
+    anls: NotRequired[float | None]
+    accuracy: NotRequired[float | None]
+    macro_f1: NotRequired[float | None]
+    per_class: NotRequired[dict[str, dict[str, float]] | None]
+    parse_rate: NotRequired[float | None]
+    field_accuracy: NotRequired[float | None]
+    fields: NotRequired[dict[str, dict[str, float | None]] | None]
+    precision: NotRequired[float | None]
+    recall: NotRequired[float | None]
+    f1: NotRequired[float | None]
+    f1_ignoring_labels: NotRequired[float | None]
+    mean_iou: NotRequired[float | None]
+    count_error: NotRequired[float | None]
 
 
 class EvalResult(Scores):
@@ -45,5 +81,10 @@ class EvalResult(Scores):
     """Rows that are in the adapter's training data. None if it is unknown."""
     base: Scores
     adapter: NotRequired[Scores]
+    constant: Scores
+    ridge: NotRequired[Scores]
+    task: str
+    constant_answer: str
+    verdict: Verdict | None
     predictions_path: str
     report_path: str

@@ -16,6 +16,7 @@ from tests.helpers import ROOT, command, flags, succeed, updates
 
 LAYERS = [
     "data",
+    "tasks",
     "models",
     "adapters",
     "processing",
@@ -26,6 +27,7 @@ LAYERS = [
     "reporting",
     "exporting",
     "diagnostics",
+    "sweeping",
 ]
 
 

@@ -165,7 +165,11 @@ def read_settings(folder: Path) -> dict[str, Any]:
     saved = storage.read_json_object(path) if (path := folder / SETTINGS_FILE).exists() else {}
     if saved:
         storage.require_known_format(path, saved, FORMAT_VERSION)
-    return {key: saved[key] for key in ("preprocessing", "usual_prompt") if isinstance(saved.get(key), dict)}
+    return {
+        key: saved[key]
+        for key in ("preprocessing", "usual_prompt", "task")
+        if isinstance(saved.get(key), dict)
+    }
 
 
 def _is_peft(config: dict[str, Any]) -> bool:

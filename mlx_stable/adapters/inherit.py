@@ -9,17 +9,12 @@ from mlx_stable.adapters.files import SavedAdapter, read_settings
 from mlx_stable.errors import InputError
 from mlx_stable.options import StrPath
 
-SAVED_SETTINGS = (
-    "no_image_splitting",
-    "max_image_size",
-    "max_image_tokens",
-    "max_seq_length",
-    "ignore_columns",
-    "prompt",
-    "answer_column",
-    "image_column",
+_INHERITED = (
+    *("no_image_splitting", "max_image_size", "max_image_tokens", "max_seq_length"),
+    *("ignore_columns", "classes"),
 )
-_COLUMNS = SAVED_SETTINGS[5:]
+_COLUMNS = ("prompt", "answer_column", "image_column")
+SAVED_SETTINGS = (*_INHERITED, *_COLUMNS)
 _SHAPE = ("target_modules", "lora_layers", "train_vision", "train_projector")
 
 
@@ -38,7 +33,7 @@ def with_adapter(given: dict[str, Any]) -> dict[str, Any]:
         if given.get(name, value) != value:
             has = "decides which modules are adapted" if name in _SHAPE else f"has {value}"
             raise InputError(f"{config.flag(name)} conflicts with --adapter-path, which {has}. Leave it out.")
-    inherited = {name: value for name, value in saved.settings.items() if name in SAVED_SETTINGS[:5]}
+    inherited = {name: value for name, value in saved.settings.items() if name in _INHERITED}
     if base := saved.config.get("base_model") or saved.config.get("base_model_name_or_path"):
         inherited["model_path"] = base
     try:
@@ -51,7 +46,7 @@ def with_adapter(given: dict[str, Any]) -> dict[str, Any]:
 def with_exported(given: dict[str, Any], model: Path) -> dict[str, Any]:
     """Where the model is a merged export, with the image settings that its adapter had."""
     saved = {} if "adapter_path" in given else read_settings(model).get("preprocessing", {})
-    return config.gather({name: saved.get(name) for name in SAVED_SETTINGS[:5]}, config.FIELDS) | given
+    return config.gather({name: saved.get(name) for name in _INHERITED}, config.FIELDS) | given
 
 
 def saved_columns(adapter_path: StrPath | None) -> dict[str, str]:

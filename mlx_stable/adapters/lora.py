@@ -181,6 +181,11 @@ class Adapter:
         mx.eval(self.identity_weights)
         self.installed = self.identity_weights
 
+    def detach(self, model: nn.Module) -> None:
+        """Leave the base model as it was."""
+        self.install(self.identity_weights)
+        model.update_modules(tree_unflatten([(name, layer.linear) for name, layer in self.layers.items()]))
+
     def initial_weights(self, seed: int) -> mx.array:
         """PEFT's initialisation: A is uniform and B is zero, so training starts from the base model."""
         random = np.random.default_rng(seed)

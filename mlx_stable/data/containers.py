@@ -11,7 +11,7 @@ from typing import Any
 from mlx_stable import progress
 from mlx_stable.data import annotations, image_folders, split_names, text_files, workbooks
 from mlx_stable.data.tables import ArrowTable, JoinedTable, SequenceTable, SpooledTable, Table
-from mlx_stable.errors import InputError, Problem, UnusableData
+from mlx_stable.errors import InputError, Problem
 
 Splits = dict[str, Callable[[], Table]]
 
@@ -20,12 +20,15 @@ _IN_MEMORY = "the in-memory data set"
 
 
 class Container:
-    def __init__(self, dataset: Any, encoding: str | None = None) -> None:
+    def __init__(self, dataset: Any, encoding: str | None = None, wants_boxes: bool = False) -> None:
+        """With `wants_boxes`, a folder's boxes come before any table or classes that it also has."""
         is_path = isinstance(dataset, str | os.PathLike)
         self.name = os.fspath(dataset) if is_path else _IN_MEMORY
         with reading(self.name):
             splits = (
-                _on_disk_or_hub(self.name, encoding) if is_path else _in_memory(_IN_MEMORY, Path(), dataset)
+                _on_disk_or_hub(self.name, encoding, wants_boxes)
+                if is_path
+                else _in_memory(_IN_MEMORY, Path(), dataset)
             )
         self.splits: Splits = {name: cache(load) for name, load in splits.items()}
 
@@ -114,9 +117,13 @@ def _through_datasets(name: str, folder: Path, function: str, *arguments: Any, *
     return _in_memory(name, folder, loaded)
 
 
-def _on_disk_or_hub(name: str, encoding: str | None) -> Splits:
+def _on_disk_or_hub(name: str, encoding: str | None, wants_boxes: bool) -> Splits:
     path = Path(name).expanduser()
+    if path.suffix in annotations.yolo.SETTINGS_SUFFIXES and path.is_file():
+        return _of_boxes("YOLO", path.parent, list(image_folders.walk(path.parent)), encoding)
     if path.is_dir():
+        if wants_boxes and (kind := annotations.kind_of(path, files := list(image_folders.walk(path)), True)):
+            return _of_boxes(kind, path, files, encoding)
         return _folder(path, encoding)
     if path.exists():
         return {"train": partial(_file, path, path.parent, encoding)}
@@ -137,6 +144,8 @@ def _file(path: Path, folder: Path, encoding: str | None) -> Table:
             str(path), folder, "load_dataset", "parquet", data_files=glob.escape(str(path)), split="train"
         )
         return splits["train"]()
+    if annotations.may_be_coco(path) and (document := annotations.coco.load(path)):
+        return annotations.coco.read_file(path, document).table("train")
     remarks: list[str] = []
     is_workbook = path.suffix.lower() == ".xlsx"
     table = SpooledTable(
@@ -144,6 +153,12 @@ def _file(path: Path, folder: Path, encoding: str | None) -> Table:
     )
     table.warnings += [Problem(str(path), None, remark) for remark in remarks]
     return table
+
+
+def _of_boxes(kind: str, folder: Path, files: list[Path], encoding: str | None) -> Splits:
+    with progress.phase(f"Reading {folder}"):
+        rows = annotations.read(kind, folder, files, encoding)
+    return {split: partial(rows.table, split) for split in rows.by_split}
 
 
 def _folder(folder: Path, encoding: str | None, above: frozenset[Path] = frozenset()) -> Splits:
@@ -162,11 +177,10 @@ def _folder(folder: Path, encoding: str | None, above: frozenset[Path] = frozens
         return {split: partial(joined, shards) for split, shards in named.items()}
     files = list(image_folders.walk(folder, above))
     has_table = any(is_table(file) and split_names.of_file(file) == "train" for file in files)
-    if not by_split and (kind := annotations.kind_of(folder, files)) and (kind == "COCO" or not has_table):
-        raise UnusableData(
-            f"{folder} is a {kind} data set, with boxes or masks, and not a folder of classes. "
-            "Write a train.jsonl that gives each image's answer as text."
-        )
+    kind = annotations.kind_of(folder, files, wants_boxes=False)
+    # Label Studio puts a notes.json beside YOLO's files.
+    if kind and by_split.keys() <= {"notes"} and (kind == "COCO" or not has_table):
+        return _of_boxes(kind, folder, files, encoding)
     pictures = image_folders.pictures_among(files)
     contents = [file.relative_to(folder).parts for file in (*pictures, *filter(is_table, files))]
     subfolders = sorted({folder / parts[0] for parts in contents if parts[1:]})

@@ -1,12 +1,13 @@
 """A split as a list of examples."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 from mlx_stable.data.columns import canonical
 from mlx_stable.data.example import Example
+from mlx_stable.data.fields import Ledger
 from mlx_stable.data.row_format import RowFormat
 from mlx_stable.data.tables import Table
 from mlx_stable.data.values import LISTS
@@ -32,6 +33,24 @@ class Examples:
         rows = (self.table[index].values for index in range(0, len(self), len(self) // _SAMPLED_ROWS + 1))
         cells = (cell for row in rows if isinstance(row, Mapping) for cell in row.items())
         return {canonical(name) for name, value in cells if isinstance(value, LISTS) and len(value) != 1}
+
+    @cached_property
+    def box_classes(self) -> tuple[str, ...] | None:
+        """Those of every row, whatever --classes keeps. None unless the first readable row has boxes.
+
+        They take a pass of their own, since no row's default prompt can be written without them.
+        """
+        reading, labels = self.row_format.boxes, None
+        for values in (self.table[index].values for index in range(len(self))):
+            with suppress(BadRow):
+                if isinstance(values, Mapping):
+                    row = (ledger := Ledger(frozenset(self.row_format.ignored))).open(values)
+                    if reading.applies_to(row) and not self.row_format.answer_column:
+                        labels = labels or set[str]()
+                        labels |= {box.label for box in reading.read(row, ledger).boxes}
+            if labels is None and isinstance(values, Mapping):
+                break
+        return None if labels is None else tuple(sorted(labels))
 
     def problem(self, index: int, message: str) -> Problem:
         record = self.table[int(index)]

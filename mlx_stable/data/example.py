@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mlx_stable.data.boxes import Annotation
+
 
 @dataclass(frozen=True)
 class ImageSource:
@@ -60,6 +62,14 @@ class Example:
     """False for a row that is only to be answered. A stand-in then holds the answer's place."""
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The row's other columns, under the names that the user gave them."""
+    annotation: Annotation | None = None
+    """Boxes to find. The last turn then only describes them, since each model has its own way."""
+
+    @property
+    def answer(self) -> str:
+        """The last one that is learned. Plain text has none."""
+        learned = (turn for turn in reversed(self.turns) if turn.is_learned and turn.role == "assistant")
+        return next((turn.text for turn in learned if self.has_answer), "")
 
     @property
     def images(self) -> list[ImageSource]:

@@ -18,6 +18,7 @@ class CheckedImage:
     digest: str
     size: tuple[int, int]
     """Height and width, upright."""
+    orientation: int = 1
 
     def read(self) -> bytes:
         """The bytes that `digest` describes, so that nothing is ever cached under another content's key."""
@@ -35,24 +36,25 @@ class ImageIndex:
     def __init__(self, cache_dir: Path) -> None:
         path, columns = (
             cache_dir / f"images-v{images.DECODER_VERSION}.sqlite",
-            "digest TEXT, height INT, width INT",
+            "digest TEXT, height INT, width INT, orientation INT",
         )
-        self._known = LookupTable(path, "images", columns, "every image is checked anew")
+        self._known = LookupTable(path, "oriented_images", columns, "every image is checked anew")
         self._faults: dict[tuple[str, str], str] = {}
         """So that a broken image is decoded once, however many rows use it."""
 
     def check(self, source: ImageSource) -> CheckedImage:
         if known := self._known.get(key := _key(source) + (f"#{source.page}" if source.page else "")):
-            return CheckedImage(source, known[0], known[1:])
+            return CheckedImage(source, known[0], known[1:3], known[3])
         if fault := self._faults.get((key, source.label)):
             raise BadRow(fault)
         content = images.read_bytes(source)
         try:
-            image = CheckedImage(source, storage.digest(content), images.verified_size(content, source.label))
+            size = images.verified_size(content, source.label)
         except BadRow as error:
             self._faults[key, source.label] = str(error)
             raise
-        self._known.put(key, image.digest, *image.size)
+        image = CheckedImage(source, storage.digest(content), size, images.orientation(content, source.label))
+        self._known.put(key, image.digest, *image.size, image.orientation)
         return image
 
     def remembering(self) -> Callable[[ImageSource], CheckedImage]:

@@ -66,6 +66,12 @@ def verified_size(content: bytes, label: str) -> tuple[int, int]:
         return (width, height) if is_sideways else (height, width)
 
 
+def orientation(content: bytes, label: str) -> int:
+    """The EXIF tag by which `decode` turns the stored pixels."""
+    with _opened(content, label) as image:
+        return tag if (tag := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(1, 9) else 1
+
+
 def to_rgb(image: Image.Image) -> Image.Image:
     image.load()
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:

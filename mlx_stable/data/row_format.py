@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mlx_stable.console import excerpt
-from mlx_stable.data import chats, columns, pictures, tools
+from mlx_stable.console import excerpt, plural
+from mlx_stable.data import chats, columns, objects, pictures, tools
+from mlx_stable.data.boxes import Annotation
 from mlx_stable.data.content import read_content
 from mlx_stable.data.drafts import (
     Draft,
@@ -50,6 +51,9 @@ class RowFormat:
     answers_are_optional: bool = False
     usual: UsualPrompt | None = None
     """Given when rows are only asked. Whatever a row says of its own answer then has no effect."""
+    boxes: objects.BoxReading = field(default_factory=objects.BoxReading)
+    classes: tuple[str, ...] = ()
+    """The labels, or the classes of boxes, to keep. All, if empty."""
 
     def asking(self, usual: UsualPrompt) -> "RowFormat":
         prompt = {"prompt": usual.as_option} if usual.question else {}
@@ -119,6 +123,7 @@ class _RowReader:
         self.table = TableRow(self.row, self.ledger, holds_lists)
         self.answer_column = row_format.answer_column or self._saved_column("answer_column")
         self.image_column = row_format.image_column or self._saved_column("image_column")
+        self.annotation: Annotation | None = None
 
     def _saved_column(self, setting: str) -> str | None:
         names = self.format.saved.get(setting)
@@ -128,7 +133,7 @@ class _RowReader:
     def example(self, side: str | None = None) -> Example:
         """`side` is the column with one answer of a preference pair."""
         found = self._pictures()
-        drafts = self._side(side) if side else self._chat() or self._table_row(bool(found))
+        drafts = self._side(side) if side else self._boxes() or self._chat() or self._table_row(bool(found))
         last, usual = drafts[-1], self.format.usual
         if usual and last.role == "text":
             raise BadRow(
@@ -146,6 +151,8 @@ class _RowReader:
         else:
             self._require_wanted(drafts)
             self._add_reasoning(drafts)
+        if has_answer:
+            self._require_class(drafts[-1].text)
         definitions = self._tools(drafts)
         if found and drafts[0].role == "text":
             raise BadRow("the row has an image, and no question for it. Give one with --prompt.")
@@ -162,8 +169,13 @@ class _RowReader:
             columns={
                 n: v for n, v in self.record.values.items() if columns.canonical(n) not in self.row.used
             },
+            annotation=self.annotation,
         )
         require_few_images(len(example.images))
+        if self.annotation and len(example.images) != 1:
+            raise BadRow(
+                f"the row has boxes and {plural(len(example.images), 'image')}. Give it exactly one."
+            )
         return example
 
     def _turn(self, draft: Draft) -> Turn:
@@ -196,6 +208,19 @@ class _RowReader:
         if (question := self.table.question(self.format.prompt, self.format.saved.get("prompt"))) is None:
             raise BadRow(_NEEDS_PROMPT)
         return self.table.exchange(question, column)
+
+    def _boxes(self) -> list[Draft]:
+        if self.answer_column or not self.format.boxes.applies_to(self.row):
+            return []
+        if self.format.usual:
+            self.row.take(objects.COLUMN)
+            return []
+        self.annotation = self.format.boxes.read(self.row, self.ledger).keeping(self.format.classes)
+        if (question := self.table.question(self.format.prompt, self.format.saved.get("prompt"))) is None:
+            raise BadRow(
+                "the row has boxes, and the first row has none. Put such rows in a file of their own."
+            )
+        return [*self.table.exchange(question, None), Draft("assistant", [self.annotation.text])]
 
     def _chat(self) -> list[Draft]:
         if self.answer_column or not self.row.filled(columns.CHAT):
@@ -255,6 +280,11 @@ class _RowReader:
             )
         if all(turn.is_context for turn in drafts if turn.role in ("assistant", "text")):
             raise UnwantedRow("every answer is marked as not to be learned, so the row is left out.")
+
+    def _require_class(self, answer: str) -> None:
+        classes = [name.casefold() for name in self.format.classes]
+        if classes and not self.annotation and answer.strip().casefold() not in classes:
+            raise UnwantedRow("the answer is not among --classes, so the row is left out.")
 
     def _add_reasoning(self, drafts: list[Draft]) -> None:
         last, column = drafts[-1], self.row.filled(columns.REASONING)

@@ -27,6 +27,11 @@ def of_file(file: Path) -> str:
     return SPLITS[words[0]] if words else stem
 
 
+def in_name(name: str) -> str | None:
+    """The split that a name such as `instances_val2017` is of."""
+    return found[0] if (found := _parse(name)) else None
+
+
 def of_folders(folders: list[Path], loose: set[Path]) -> dict[str, list[Path]]:
     """The folders of each split, or nothing if they are classes. `loose` ones hold images and no table."""
     parsed = {folder: found for folder in folders if (found := _parse(folder.name))}

@@ -85,21 +85,31 @@ class ArrowTable(SequenceTable):
     """A `datasets.Dataset`, with its images left encoded and its class labels as names."""
 
     def __init__(self, file: str, folder: Path, dataset: Any) -> None:
-        import datasets
-
         if dataset.format["type"] != "custom":  # A user's own transform must still see decoded images.
             dataset = dataset.with_format(None)  # A copy, so the caller's features stay as they were.
             _stop_decoding(dataset.features)
         super().__init__(file, folder, dataset)
-        features = dataset.features.items()
-        self._classes = {name: kind.names for name, kind in features if isinstance(kind, datasets.ClassLabel)}
+        self._features = {name: kind for name, kind in dataset.features.items() if _has_classes(name, kind)}
 
     def __getitem__(self, index: int) -> Record:
         record = super().__getitem__(index)
-        for column, names in self._classes.items():
-            if isinstance(number := record.values.get(column), int):
-                record.values[column] = names[number] if 0 <= number < len(names) else None
+        for column in self._features.keys() & record.values.keys():
+            record.values[column] = _with_names(record.values[column], self._features[column])
         return record
+
+
+def _has_classes(column: str, feature: Any) -> bool:
+    return hasattr(feature, "names") or column == "objects"
+
+
+def _with_names(value: Any, feature: Any) -> Any:
+    if isinstance(value, list) and hasattr(feature, "feature"):
+        return [_with_names(item, feature.feature) for item in value]
+    if isinstance(value, dict) and isinstance(feature, dict):
+        return {key: _with_names(item, feature.get(key)) for key, item in value.items()}
+    if isinstance(value, int) and hasattr(feature, "names"):
+        return feature.names[value] if 0 <= value < len(feature.names) else None
+    return value
 
 
 def _stop_decoding(feature: Any) -> None:

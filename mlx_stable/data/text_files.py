@@ -88,7 +88,7 @@ def _json_document(path: Path, file: TextIO) -> list[Any] | None:
     except BadRow as error:
         raise InputError(f"{path}: {error}") from error
     if isinstance(document, dict) and {"images", "annotations"} <= document.keys():
-        raise InputError(f"{path} holds COCO annotations, which cannot be read. Write a row for each image.")
+        raise InputError(f"{path} holds COCO annotations, and no image is listed. Export it again, as .json.")
     if isinstance(document, dict) and not columns.KNOWN & set(map(columns.canonical, document)):
         lists = [value for value in document.values() if isinstance(value, list)]
         if len(lists) == 1:

@@ -14,8 +14,11 @@ from PIL import Image, PngImagePlugin
 from mlx_stable import console, ownership, progress, storage
 from mlx_stable.data import images
 from mlx_stable.errors import BadRow, InputError
-from mlx_stable.processing import row_text
+from mlx_stable.processing import box_answers, row_text
+from mlx_stable.processing.split import Split
 from mlx_stable.processing.validate import ValidatedData, list_problems
+from mlx_stable.reporting.pictures import EXPECTED_COLOUR, draw_boxes
+from mlx_stable.tasks import describe_task
 
 _SHOWN_ROWS = 3
 
@@ -39,6 +42,8 @@ def summarise(data: ValidatedData) -> dict[str, Any]:
         "problems": [asdict(problem) for problem in data.problems],
         "warnings": [asdict(warning) for warning in data.warnings],
         "splits": splits,
+        "task": data.task.name,
+        "classes": list(data.task.classes),
     }
 
 
@@ -47,7 +52,7 @@ def _spread(values: np.ndarray) -> dict[str, int]:
     return dict(zip(("least", "median", "95th", "most"), quantiles, strict=True))
 
 
-def show(data: ValidatedData, summary: dict[str, Any]) -> None:
+def show(data: ValidatedData, summary: dict[str, Any], asked_task: str) -> None:
     for role, split in summary["splits"].items():
         counts = (
             console.plural(split["usable_rows"], "usable row"),
@@ -61,6 +66,7 @@ def show(data: ValidatedData, summary: dict[str, Any]) -> None:
             )
     train = data.splits["train"]
     if len(train.stats.rows):
+        console.say(f"\n{describe_task(data.task, asked_task)}")
         console.say("\nSample rows, with what is learned in [[double brackets]]:")
     for index in train.stats.spread(_SHOWN_ROWS):
         console.stdout.print(row_text.marked(train, index))
@@ -102,7 +108,7 @@ def write_dump(data: ValidatedData, path: Path) -> None:
 
 
 def write_previews(data: ValidatedData, folder: Path) -> None:
-    """`<row>-<n>.png`: upright RGB, before resizing. Other splits than the first get a subfolder."""
+    """`<row>-<n>.png`: upright RGB with any boxes, before resizing. Later splits get a subfolder."""
     for role, split in data.splits.items():
         examples, target = split.examples, folder if role == "train" else folder / Path(role).name
         used: set[int | None] = set()
@@ -113,6 +119,7 @@ def write_previews(data: ValidatedData, folder: Path) -> None:
             with examples.blaming(index):
                 for number, source in enumerate(examples[index].images, 1):
                     pixels = images.decode(images.read_bytes(source), source.label)
+                    pixels = _with_boxes(pixels, split, index) if examples[index].annotation else pixels
                     try:
                         target.mkdir(parents=True, exist_ok=True)
                         _write_preview(target / f"{name}-{number}.png", pixels)
@@ -120,6 +127,13 @@ def write_previews(data: ValidatedData, folder: Path) -> None:
                         raise InputError(
                             f"Cannot write to {target}: {error}. Choose another --preview."
                         ) from error
+
+
+def _with_boxes(pixels: np.ndarray, split: Split, index: int) -> np.ndarray:
+    example, picture = split.examples[index], Image.fromarray(pixels)
+    scene = box_answers.scene_of(example, split.checked_images(example), None)
+    draw_boxes(picture, (scene and scene.boxes) or (), EXPECTED_COLOUR)
+    return np.asarray(picture)
 
 
 def _write_preview(path: Path, pixels: np.ndarray) -> None:

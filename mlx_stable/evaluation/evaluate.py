@@ -1,18 +1,21 @@
-"""Scores a base model and its adapter side by side."""
+"""Scores an adapter beside its base model and the baselines."""
 
 from dataclasses import dataclass
 from datetime import date
-from typing import Any
+from pathlib import Path
 
 from mlx_stable import console
 from mlx_stable.config import Options
 from mlx_stable.errors import InputError
-from mlx_stable.evaluation import text_scores
-from mlx_stable.inference.answers import Answer
+from mlx_stable.evaluation import classifier_file
+from mlx_stable.evaluation.assessment import Assessment
+from mlx_stable.evaluation.scored_task import task_to_score
 from mlx_stable.inference.model import InferenceModel
 from mlx_stable.models.folder import ModelFolder
+from mlx_stable.processing import pooling
 from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.validate import ValidatedData, validate
+from mlx_stable.tasks import describe_task
 from mlx_stable.training import host
 from mlx_stable.training.callbacks import Log
 from mlx_stable.training.distributed import ProcessGroup
@@ -28,9 +31,7 @@ from mlx_stable.training.stability.preflight import promote_inexact_blocks
 class Evaluation:
     data: ValidatedData
     scored_rows: int
-    scores: dict[str, dict[str, Any]]
-    """For "base", and then for any "adapter"."""
-    answers: dict[str, list[Answer]]
+    assessment: Assessment
 
 
 def score_model(options: Options) -> Evaluation:
@@ -42,6 +43,8 @@ def score_model(options: Options) -> Evaluation:
     kind, folder, group = objective_class(options), ModelFolder.from_options(options), ProcessGroup()
     data = validate(options, folder, date.today(), "score", kind.supervision)
     data.require_usable(options.skip_bad_rows)
+    found = Assessment(task_to_score(options, folder, data))
+    console.note(describe_task(found.task, options.task))
     require_room_for_weights(options, folder)
     inference, split = InferenceModel(options, folder, resident=False), data.splits["train"]
     model, adapter, loader = (
@@ -58,19 +61,20 @@ def score_model(options: Options) -> Evaluation:
         console.note(memory.plan.describe())
     scorer, rows = Scorer(objective, loader, group, memory), split.stats.by_length()
     answered = [index for index in rows if split.examples[index].has_answer]
-    result = Evaluation(data, len(answered), {}, {})
+    if cut := int((split.stats.rows["supervised"] > options.max_new_tokens + 1).sum()):
+        console.warn(
+            f"The right answers of {console.plural(cut, 'row')} are over --max-new-tokens. Raise it."
+        )
+    classifier = None
+    if options.adapter_path and found.task.choices and pooling.is_possible(loader):
+        features = classifier_file.features_id(folder, options)
+        classifier = classifier_file.load(Path(options.adapter_path).expanduser(), features)
     with host.staying_awake(), memory.in_force():
         promote_inexact_blocks(objective, loader, group, rows[:1], memory.log)
         memory.encode_first([(loader, rows)])
         for side, weights in sides.items():
-            if adapter and weights is not None:
-                adapter.install(weights)
-            answers = scorer.answer(sorted(rows), options.max_new_tokens, f"Answering ({side})")
-            losses = scorer(answered, f"Scoring ({side})") if answered else {"loss": None}
-            pairs = [
-                (given.answer, text_scores.closest(given.answer, [given.expected, *given.accepted]))
-                for given in answers
-                if given.expected is not None
-            ]
-            result.answers[side], result.scores[side] = answers, losses | text_scores.score(pairs)
-    return result
+            found.ask(side, scorer, sorted(rows), options.max_new_tokens, weights)
+            found.losses[side] = scorer(answered, f"Scoring ({side})") if answered else {"loss": None}
+        found.add_baselines(classifier, pooling.pooled_features(loader, rows) if classifier else {})
+    found.conclude(split.stats.rows, data.seen_in_training("train"))
+    return Evaluation(data, len(answered), found)

@@ -77,6 +77,7 @@ def write(
         (target / "chat_template.jinja").write_text(template, encoding="utf-8")
     amend("generation_config.json", lambda own: own | {"eos_token_id": _with_stops(own, stop_ids)})
     kept = {"preprocessing": saved.settings, "usual_prompt": asdict(earlier_run.usual_prompt(saved))}
+    kept |= {"task": saved.config["task"]} if "task" in saved.config else {}
     storage.write_json(target / SETTINGS_FILE, {"format_version": FORMAT_VERSION} | kept)
 
 

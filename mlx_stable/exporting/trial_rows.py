@@ -14,8 +14,8 @@ from mlx_stable.errors import BadRow, InputError
 from mlx_stable.inference import sample_chat
 from mlx_stable.inference.model import InferenceModel
 from mlx_stable.processing import earlier_run
+from mlx_stable.processing.opening import open_examples
 from mlx_stable.processing.tokens import RowTokenizer
-from mlx_stable.processing.validate import open_examples
 
 Trial = list[tuple[Example, list[CheckedImage]]]
 

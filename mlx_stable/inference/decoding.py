@@ -1,5 +1,6 @@
 """The logits of each row's next token: from a key-value cache, or by running the whole row again."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
@@ -23,9 +24,13 @@ class Prompt:
     text_start: int
     """No image comes after this token."""
     max_new_tokens: int
+    choices: Sequence[np.ndarray] = ()
+    """The tokens of answers whose probabilities are wanted."""
 
     @classmethod
-    def of(cls, model: Model, batch: Batch, number: int, max_new_tokens: int) -> "Prompt":
+    def of(
+        cls, model: Model, batch: Batch, number: int, max_new_tokens: int, choices: Sequence[np.ndarray] = ()
+    ) -> "Prompt":
         """What comes before the last answer of a one-row batch."""
         row, end = batch.rows[0], batch.rows[0].answer_starts[-1]
         row = replace(row, rejected=None, images=tuple(placed for placed in row.images if placed.end <= end))
@@ -34,7 +39,7 @@ class Prompt:
         extras = {n: v[:, :end] if v.shape == (1, len(row.token_ids)) else v for n, v in row.extras.items()}
         sequence = replace(sequence, token_ids=row.token_ids[:end], extras=extras)
         text_start = row.images[-1].end if row.images else 0
-        return cls(number, sequence, identities(model, row)[:end], text_start, max_new_tokens)
+        return cls(number, sequence, identities(model, row)[:end], text_start, max_new_tokens, choices)
 
 
 class Decoding(Protocol):
@@ -43,6 +48,9 @@ class Decoding(Protocol):
 
     def step(self, tokens: mx.array) -> mx.array:
         """Add a token to every slot. Returns the (slots, vocabulary) logits of the next."""
+
+    def go_on(self, continuations: Sequence[np.ndarray]) -> mx.array:
+        """The logits after each token of these, end to end, if each followed the prompt last started."""
 
     def keep(self, slots: list[int]) -> None:
         """Drop the other slots."""
@@ -91,6 +99,12 @@ class _Cached:
         inputs = model.weights.run(model.input_modules, partial(model.embed_tokens, tokens[:, None]))
         return model.project(model.hidden_states(inputs, layout=layout))
 
+    def go_on(self, continuations: Sequence[np.ndarray]) -> mx.array:
+        assert self._previous is not None
+        return self._model.row_logits(
+            [EncodedSequence(ids, past=self._previous.past) for ids in continuations]
+        )
+
     def keep(self, slots: list[int]) -> None:
         self._cache.keep(slots)
 
@@ -102,19 +116,30 @@ class _Uncached:
         self._model, self._rows = model, dict[int, EncodedSequence]()
 
     def start(self, slot: int, prompt: Prompt) -> mx.array:
-        self._rows[slot] = replace(prompt.sequence)
-        return self._logits(self._rows[slot])
+        self._rows[slot] = self._started = prompt.sequence
+        return self._logits(prompt.sequence)
 
     def step(self, tokens: mx.array) -> mx.array:
-        for row, token in zip(self._rows.values(), np.array(tokens), strict=True):
-            by_token = {n: v for n, v in row.extras.items() if v.shape == (1, len(row.token_ids))}
-            row.extras = row.extras | {n: np.pad(v, [(0, 0), (0, 1)], "edge") for n, v in by_token.items()}
-            row.token_ids = np.append(row.token_ids, token)
+        rows = zip(self._rows.items(), np.array(tokens)[:, None], strict=True)
+        self._rows = {slot: _extended(row, token) for (slot, row), token in rows}
         return mx.concatenate([self._logits(row) for row in self._rows.values()])
+
+    def go_on(self, continuations: Sequence[np.ndarray]) -> mx.array:
+        return mx.concatenate(
+            [self._logits(_extended(self._started, ids), len(ids)) for ids in continuations]
+        )
 
     def keep(self, slots: list[int]) -> None:
         self._rows = dict(enumerate(self._rows[slot] for slot in slots))
 
-    def _logits(self, row: EncodedSequence) -> mx.array:
-        mx.eval(logits := self._model.row_logits([row], mx.array([-1])))
+    def _logits(self, row: EncodedSequence, last: int = 1) -> mx.array:
+        mx.eval(logits := self._model.row_logits([row], mx.arange(-last, 0)))
         return logits
+
+
+def _extended(row: EncodedSequence, tokens: np.ndarray) -> EncodedSequence:
+    by_token = {name: v for name, v in row.extras.items() if v.shape == (1, len(row.token_ids))}
+    extras = row.extras | {
+        name: np.pad(v, [(0, 0), (0, len(tokens))], "edge") for name, v in by_token.items()
+    }
+    return replace(row, token_ids=np.append(row.token_ids, tokens), extras=extras)

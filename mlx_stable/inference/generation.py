@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 import numpy as np
 
+from mlx_stable.inference import choices
 from mlx_stable.inference.decoding import Prompt, decoding_for
 from mlx_stable.inference.sampling import Sampling
 from mlx_stable.models.base import Model
@@ -22,6 +23,8 @@ class Completion:
     """Without the token that ended it."""
     log_probability: float = 0.0
     """Of the tokens with the one that ended them, as the model gave it before any sampling filter."""
+    probabilities: list[float] = field(default_factory=list)
+    """Of its prompt's choices."""
 
 
 def generate(
@@ -45,9 +48,10 @@ def generate(
     def admit(slot: int, tokens: mx.array, scores: mx.array) -> Completion | None:
         if (prompt := next(waiting, None)) is None:
             return None
-        first = choose(decoding.start(slot, prompt), [(prompt.number, 0)])
-        tokens[slot : slot + 1], scores[slot : slot + 1] = first
-        return Completion(prompt.number, prompt.max_new_tokens)
+        logits = decoding.start(slot, prompt)
+        tokens[slot : slot + 1], scores[slot : slot + 1] = choose(logits, [(prompt.number, 0)])
+        weighed = choices.probabilities(logits, prompt.choices, decoding.go_on) if prompt.choices else []
+        return Completion(prompt.number, prompt.max_new_tokens, probabilities=weighed)
 
     tokens, scores = mx.zeros(rows_at_once, mx.int32), mx.zeros(rows_at_once)
     slots = [admit(slot, tokens, scores) for slot in range(rows_at_once)]

@@ -38,6 +38,16 @@ class InferenceModel:
         self.adapter: Adapter | None = saved.attach(self.model) if saved else None
         self.stopwatch = Stopwatch()
 
+    def start_again(self, options: Options, today: date) -> None:
+        """For another run on the same weights, which stay loaded."""
+        if self.adapter:
+            self.adapter.detach(self.model.module)
+        self._options, self._today, self.model.precision.promoted = options, today, frozenset()
+        saved = SavedAdapter.open(options.adapter_path) if options.adapter_path else None
+        self.adapter = saved.attach(self.model) if saved else None
+        for name in ("tokenizer", "features", "scores"):
+            vars(self).pop(name, None)
+
     def require_adapter(self) -> Adapter:
         """The adapter that was loaded, or else a new one."""
         if self.adapter is None:

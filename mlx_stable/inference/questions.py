@@ -1,7 +1,7 @@
 """Answers rows that have no answer yet. `predict` and `generate` both come here."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from mlx_stable.adapters.files import SavedAdapter, read_settings
@@ -11,17 +11,19 @@ from mlx_stable.data.image_index import ImageIndex
 from mlx_stable.data.tables import Table
 from mlx_stable.data.usual_prompt import UsualPrompt
 from mlx_stable.errors import BadRow, InputError
+from mlx_stable.inference.answers import choice_ids
 from mlx_stable.inference.decoding import Prompt
 from mlx_stable.inference.generation import GREEDY, Completion, generate
 from mlx_stable.inference.sampling import Sampling
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing import earlier_run
 from mlx_stable.processing.loader import FetchedBatch, Loader
+from mlx_stable.processing.opening import make_row_format
 from mlx_stable.processing.sampler import in_batches
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.stats import collect_stats
 from mlx_stable.processing.tokens import RowTokenizer
-from mlx_stable.processing.validate import make_row_format
+from mlx_stable.tasks.base import Scene
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Reply:
     answer: str = ""
     log_probability: float | None = None
     error: str = ""
+    probabilities: Mapping[str, float] = field(default_factory=dict)
+    scene: Scene | None = None
 
 
 def usual_prompt(options: Options, folder: ModelFolder) -> UsualPrompt:
@@ -84,15 +88,21 @@ def replies(
     rows_at_once: int,
     sampling: Sampling = GREEDY,
     on_text: Callable[[str], None] | None = None,
+    choices: Sequence[str] = (),
 ) -> Iterator[Reply]:
     """In the order of `rows`. `on_text` gets an answer each time that it grows."""
     model, tokenizer = loader.features.model, loader.split.require_tokenizer()
-    finished: dict[int, Reply] = {}
+    finished, scenes = dict[int, Reply](), dict[int, Scene]()
 
     def prompts(batches: Iterator[FetchedBatch]) -> Iterator[Prompt]:
         for batch in map(loader.assemble, batches):
             for number, index in enumerate(batch.indices):
-                yield Prompt.of(model, batch.only(number), index, max_new_tokens)
+                if len(images := batch.rows[number].images) == 1:
+                    scenes[index] = Scene(images[0].image.size, images[0].plan.resizes[-1])
+                weighed = []
+                with suppress(BadRow):  # Its photo has gone since it was read, which need not matter.
+                    weighed = choice_ids(loader.split, index, choices)
+                yield Prompt.of(model, batch.only(number), index, max_new_tokens, weighed)
 
     def watch(row: Completion) -> None:
         if on_text:
@@ -104,5 +114,8 @@ def replies(
         for index in rows:
             while index not in finished and index not in loader.errors and (done := next(completions, None)):
                 text = tokenizer.answer_text(done.token_ids)
-                finished[done.number] = Reply(done.number, text, done.log_probability)
+                weights = dict(zip(choices, done.probabilities, strict=False))
+                finished[done.number] = Reply(
+                    done.number, text, done.log_probability, "", weights, scenes.pop(done.number, None)
+                )
             yield finished.pop(index) if index in finished else Reply(index, error=loader.errors.pop(index))

@@ -60,6 +60,8 @@ class Model:
     recipe: ClassVar[type[ImageRecipe] | None] = None
     chat_template: ClassVar[str | None] = None
     """For a family whose checkpoints come without one."""
+    box_style: ClassVar[str] = "plain"
+    """How it was taught to write boxes: a key of `tasks.box_styles.STYLES`."""
     transformers_type: ClassVar[str | None] = None
     """Transformers' `model_type`, where mlx-vlm's conversions have another."""
     overridden_settings: ClassVar[Config] = {}

@@ -61,6 +61,12 @@ class ModelFolder:
         return self.family.takes_images and self.family.recipe is None and bool(self.image_settings)
 
     @property
+    def box_style(self) -> str:
+        """The Docling models share SmolVLM's family, and are known by their vocabulary."""
+        knows_doctags = self.tokenizer.backend_tokenizer.token_to_id("<doctag>") is not None
+        return "doctags" if knows_doctags else self.family.box_style
+
+    @property
     def context_length(self) -> int:
         return self.config["text_config"].get("max_position_embeddings") or _UNSTATED_CONTEXT
 

@@ -31,17 +31,18 @@ def as_cell(value: Any) -> str:
 
 
 class AnswerFile:
-    def __init__(self, path: Path, columns: Iterable[str]) -> None:
+    def __init__(self, path: Path, columns: Iterable[str], added: Iterable[str] = ()) -> None:
+        """`columns` come from the input, and `added` ones from the task."""
         self.path, self._is_csv = path, path.suffix.lower() == ".csv"
-        self._columns = [*columns, *RESULT_COLUMNS]
+        self._inputs = list(columns)
+        self._columns = [*self._inputs, *RESULT_COLUMNS, *added]
         self._origin = path.with_name(f".{path.name}.json")
         """Says what gave the answers, for which a CSV file has no place."""
         self._is_torn = False
 
     def key(self, row: Row) -> int:
         """Known by its input's cells, whether it is read back or yet to be answered."""
-        names = self._columns[: -len(RESULT_COLUMNS)]
-        return hash(tuple(as_cell(row.get(name)) for name in names))
+        return hash(tuple(as_cell(row.get(name)) for name in self._inputs))
 
     @contextmanager
     def claimed(self, settings: str, overwrite: bool) -> Iterator[None]:
@@ -141,6 +142,6 @@ class AnswerFile:
             names = next(csv.reader([first]))
             if not any_columns:
                 return names == list(map(as_cell, self._columns))
-            return names[:1] == ["file"] and tuple(names[-len(RESULT_COLUMNS) :]) == RESULT_COLUMNS
+            return names[:1] == ["file"] and "\0".join(RESULT_COLUMNS) in "\0".join(names)
         is_torn = not first.endswith("\n") and self._origin.exists()
         return first.startswith('{"file": ') and (is_torn or all(f'"{n}": ' in first for n in RESULT_COLUMNS))

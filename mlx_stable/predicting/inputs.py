@@ -1,6 +1,6 @@
 """What `predict` is given -> rows, and the cells that name each in the output."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,11 @@ from mlx_stable.errors import BadRow, InputError
 
 RESULT_COLUMNS = ("answer", "confidence", "error")
 _PHOTOS = "the photos"
+
+
+def task_column(name: str) -> str:
+    """A field of a JSON answer may have any name."""
+    return f"answer_{name}" if name in ("file", *RESULT_COLUMNS) or name.startswith("answer_") else name
 
 
 def read(inputs: Sequence[str], options: Options) -> Table:
@@ -56,7 +61,7 @@ def _of_photos(names: list[str]) -> Table:
     return SpooledTable(_PHOTOS, Path(), enumerate(({"image": Path(name)} for name in names), 1))
 
 
-def cells(record: Record, image_column: str | None) -> dict[str, Any]:
+def cells(record: Record, image_column: str | None, added: Collection[str]) -> dict[str, Any]:
     """`file`, and then the row's own columns. One that has a name of ours gets `input_` before it."""
     values = record.values if isinstance(record.values, Mapping) else {}
     if record.file == _PHOTOS:
@@ -65,7 +70,7 @@ def cells(record: Record, image_column: str | None) -> dict[str, Any]:
     for name, value in values.items():
         if name != "file" or value != own["file"]:
             name = str(name)
-            while name in own or name in RESULT_COLUMNS:
+            while name in own or name in RESULT_COLUMNS or name in added:
                 name = f"input_{name}"
             own[name] = _writable(value)
     return own

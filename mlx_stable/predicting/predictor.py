@@ -14,6 +14,7 @@ from mlx_stable.adapters.files import SavedAdapter
 from mlx_stable.config import Options, names_in
 from mlx_stable.data.history import DataHistory
 from mlx_stable.data.tables import ChosenRows, Table
+from mlx_stable.data.values import as_json
 from mlx_stable.errors import InputError
 from mlx_stable.inference import questions
 from mlx_stable.inference.model import InferenceModel
@@ -22,8 +23,12 @@ from mlx_stable.models.folder import ModelFolder
 from mlx_stable.options import ProcessingOptions
 from mlx_stable.predicting import inputs
 from mlx_stable.predicting.answer_file import AnswerFile
+from mlx_stable.processing.earlier_run import recorded_task
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.validate import ValidatedData, make_tokenizer
+from mlx_stable.tasks.base import Answer
+from mlx_stable.tasks.detection import Detection
+from mlx_stable.tasks.text import Text
 from mlx_stable.training import host
 from mlx_stable.training.callbacks import Log
 from mlx_stable.training.distributed import ProcessGroup
@@ -42,13 +47,16 @@ class Predictor:
         self._tokenizer = make_tokenizer(options, folder, date.today())
         self._format = questions.as_questions(table, options, folder).row_format
         self._image_column = options.image_column or self._format.saved.get("image_column")
+        self._task = recorded_task(options, folder) or Text((), "")
+        self._added = list(map(inputs.task_column, self._task.columns))
         self.errors: list[str] = []
         """The first few."""
         self.counts = {"rows": len(table), "answered": 0, "errors": 0, "answered_before": 0}
 
     def to_terminal(self, streams: bool, keeps: bool) -> list[dict[str, Any]]:
         """With `keeps`, nothing is printed, and the rows are returned."""
-        kept, shown = [], ""
+        # A model's own numbers for boxes would mean nothing to the reader.
+        kept, shown, has_boxes = [], "", isinstance(self._task, Detection)
 
         def stream(text: str) -> None:
             nonlocal shown
@@ -57,6 +65,8 @@ class Predictor:
                 shown = text
 
         def show(row: dict[str, Any]) -> None:
+            if has_boxes and not keeps:
+                row = row | {"answer": as_json(row["boxes"], "a box")}
             if keeps:
                 kept.append(row)
             elif len(self._table) == 1 and not row["error"]:
@@ -66,12 +76,15 @@ class Predictor:
                 console.say(f"{row['file'] or f'row {number}'}: {row['answer']} ({row['confidence']:.0%})")
 
         rows = range(len(self._table))
-        self._answer(self._check(rows), rows, show, stream if streams and len(rows) == 1 else None)
+        self._answer(
+            self._check(rows), rows, show, stream if streams and len(rows) == 1 and not has_boxes else None
+        )
         return kept
 
     def to_file(self, path: Path, overwrite: bool) -> None:
         everything = range(len(self._table))
-        file = AnswerFile(path, dict.fromkeys(name for index in everything for name in self._cells(index)))
+        own = dict.fromkeys(name for index in everything for name in self._cells(index))
+        file = AnswerFile(path, own, self._added)
         with file.claimed(self._settings(), overwrite):
             written = Counter((file.key(row), bool(row.get("error"))) for row in file.rows())
 
@@ -93,7 +106,12 @@ class Predictor:
             self._answer(split, rest, file.append, known=known)
 
     def _cells(self, index: int) -> dict[str, Any]:
-        return inputs.cells(self._table[index], self._image_column)
+        return inputs.cells(self._table[index], self._image_column, self._added)
+
+    def _parsed(self, reply: Reply) -> dict[str, Any]:
+        row = Answer(answer=reply.answer, probabilities=reply.probabilities, scene=reply.scene)
+        values = {} if reply.error else self._task.cells(row)
+        return {inputs.task_column(name): values.get(name) for name in self._task.columns}
 
     def _check(self, rows: Sequence[int]) -> Split:
         examples = questions.as_questions(ChosenRows(self._table, rows), self._options, self._folder)
@@ -135,7 +153,8 @@ class Predictor:
             )
             answer = None if reply.error else reply.answer
             if reply.index not in known:
-                write(cells | {"answer": answer, "confidence": confidence, "error": reply.error or None})
+                outcome = {"answer": answer, "confidence": confidence, "error": reply.error or None}
+                write(cells | outcome | self._parsed(reply))
 
         def emit_faults_before(place: int) -> None:
             while faults and faults[-1][0] < place:
@@ -149,7 +168,9 @@ class Predictor:
             def work() -> None:
                 nonlocal done
                 at_once, limit = memory.plan.strategy.answers_at_once, self._options.max_new_tokens
-                found = questions.replies(loader, usable[done:], limit, at_once, on_text=on_text)
+                found = questions.replies(
+                    loader, usable[done:], limit, at_once, on_text=on_text, choices=self._task.choices
+                )
                 for reply in found if on_text else progress.track(found, "Answering", len(usable) - done):
                     emit_faults_before(reply.index)
                     emit(reply)

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from mlx_stable.data.example import Turn
+from mlx_stable.data.reasoning import MARKUP
 from mlx_stable.errors import BadRow, InputError
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.chat_format import MARK, ChatFormat
-from mlx_stable.processing.thoughts import MARKUP
 
 _OF_MEDIA = re.compile(
     r"((start|begin|end)_of_)?(image|img|video|audio|vision)(_(start|end|pad|soft_token|break|line_break|patch))?"

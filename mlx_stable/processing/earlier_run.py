@@ -7,14 +7,16 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import config, ownership, storage
-from mlx_stable.adapters.files import SavedAdapter
+from mlx_stable import config, ownership, storage, tasks
+from mlx_stable.adapters.files import SavedAdapter, read_settings
 from mlx_stable.config import Options
 from mlx_stable.data.columns import PROMPT_FIELD
 from mlx_stable.data.history import DataHistory
 from mlx_stable.data.usual_prompt import UsualPrompt
 from mlx_stable.errors import InputError
+from mlx_stable.models.folder import ModelFolder
 from mlx_stable.options import StrPath
+from mlx_stable.tasks.base import Task
 
 ValidateAgain = Callable[[Options, date], tuple[dict[str, str], DataHistory]]
 """Gives the fingerprints and the record that a run with these options would have."""
@@ -36,6 +38,13 @@ def usual_prompt(adapter: SavedAdapter) -> UsualPrompt:
         return UsualPrompt.from_json(adapter.config.get("usual_prompt"))
     has_fields = any(match[1] for match in PROMPT_FIELD.finditer(prompt))
     return UsualPrompt("" if has_fields else PROMPT_FIELD.sub(lambda brace: brace[0][0], prompt))
+
+
+def recorded_task(options: Options, folder: ModelFolder | None = None) -> Task | None:
+    """That of the adapter, or else of a model that is a merged export."""
+    if options.adapter_path:
+        return tasks.from_record(SavedAdapter.open(options.adapter_path).config.get("task"))
+    return tasks.from_record(read_settings(folder.path).get("task")) if folder else None
 
 
 def run_options(run: dict[str, Any]) -> Options:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from mlx_stable.data.dataset import Examples
-from mlx_stable.data.image_index import ImageIndex
+from mlx_stable.data.example import Example
+from mlx_stable.data.image_index import CheckedImage, ImageIndex
 from mlx_stable.processing.stats import DatasetStats
 from mlx_stable.processing.tokens import RowTokenizer, TokenizedRow
 
@@ -21,8 +22,15 @@ class Split:
         assert self.tokenizer is not None
         return self.tokenizer
 
+    @property
+    def box_style(self) -> str:
+        return self.tokenizer.box_style if self.tokenizer else "plain"
+
+    def checked_images(self, example: Example) -> list[CheckedImage]:
+        return [self.images.check(source) for source in example.images]
+
     def tokenize(self, index: int) -> TokenizedRow:
         example = self.examples[index]
-        images = [self.images.check(source) for source in example.images]
+        images = self.checked_images(example)
         self.stats.require_unchanged(index, images)
         return self.require_tokenizer().tokenize(example, images)

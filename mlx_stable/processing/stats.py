@@ -15,7 +15,9 @@ from mlx_stable.data.dataset import Examples
 from mlx_stable.data.example import Example, ImageSource
 from mlx_stable.data.history import RowKeys, row_key, short_hash
 from mlx_stable.data.image_index import CheckedImage
+from mlx_stable.data.reasoning import final_answer
 from mlx_stable.errors import BadRow, Problem, UnwantedRow
+from mlx_stable.processing import box_answers
 from mlx_stable.processing.sampler import in_batches
 from mlx_stable.processing.tokens import RowTokenizer, TokenizedRow
 
@@ -32,6 +34,7 @@ _ROW = np.dtype(
         ("group", "u8"),
         ("content", "u8"),
         ("key", "u8"),
+        ("answer", "u8"),
     ]
 )
 _IMAGE = np.dtype([("index", "i4"), ("height", "i4"), ("width", "i4"), ("content", "u8")])
@@ -141,6 +144,8 @@ def collect_stats(
             try:
                 example = examples[index]
                 checked = [check(source) for source in example.images]
+                of_boxes = box_answers.remarks(example, checked, tokenizer.recipe if tokenizer else None)
+                example = replace(example, remarks=(*example.remarks, *of_boxes)) if of_boxes else example
                 readable.append(
                     (index, example, checked, tokenizer.write(example, checked) if tokenizer else [])
                 )
@@ -192,9 +197,9 @@ def _measure(
     digests = [image.digest for image in images]
     found.images += [(index, *image.size, short_hash(image.digest)) for image in images]
     group = short_hash(storage.digest_values(digests or index))
-    key = row_key(example, digests)
+    keys = row_key(example, digests), short_hash(storage.digest(final_answer(example.answer).encode()))
     if row is None:
-        found.rows.append((index, 0, 0, 0, len(images), 0, 0, False, group, 0, key))
+        found.rows.append((index, 0, 0, 0, len(images), 0, 0, False, group, 0, *keys))
         return
     tokens = b"".join(part.token_ids.tobytes() + part.supervised.tobytes() for part in row.sequences)
     content = short_hash(storage.digest(tokens + "".join(digests).encode()))
@@ -202,7 +207,7 @@ def _measure(
     supervised = [int(np.count_nonzero(part.supervised)) for part in row.sequences]
     tiles = sum(placed.plan.tiles for placed in row.images)
     counts = length, supervised[0], sum(supervised), len(row.images), tiles
-    found.rows.append((index, *counts, row.prefix_length, _image_is_last(example), group, content, key))
+    found.rows.append((index, *counts, row.prefix_length, _image_is_last(example), group, content, *keys))
     found.supervised_ids.update(row.token_ids[row.supervised].tolist())
     if row.cut_tokens:
         lost = "whole images and the end of the chat" if row.cut_images else "the end of an answer"

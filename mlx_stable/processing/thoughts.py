@@ -5,21 +5,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mlx_stable.data.example import Turn
+from mlx_stable.data.reasoning import FRAMES, MARKUP
 from mlx_stable.errors import BadRow
 from mlx_stable.processing.chat_format import MARK, ChatFormat
 
-_FRAMES = (("<|channel>thought\n", "\n<channel|>"), ("[THINK]", "[/THINK]"), ("<think>\n", "\n</think>\n\n"))
-"""The last serves a template that knows none."""
-MARKUP = [(opening.strip(), closing.strip()) for opening, closing in _FRAMES]
 _EMPTY = re.compile("(" + "|".join(rf"{re.escape(a)}\s*{re.escape(b)}" for a, b in MARKUP) + r")\s*\Z")
-_UP_TO_THE_ANSWER = re.compile(".*(" + "|".join(re.escape(closing) for _, closing in MARKUP) + r")\s*", re.S)
 _QUESTION, _THOUGHT = Turn("user", ("\ue000question\ue001",)), "\ue000thought\ue001"
 _ANSWER = Turn("assistant", (MARK,))
-
-
-def final_answer(text: str) -> str:
-    """Without the reasoning that leads to it."""
-    return _UP_TO_THE_ANSWER.sub("", text, 1) if _UP_TO_THE_ANSWER.match(text) else text
 
 
 def empty_thought_before(text: str, position: int) -> str:
@@ -64,8 +56,8 @@ class Thoughts:
     def _find_frame(self) -> tuple[str, str]:
         chat = self._chat.render([_QUESTION, replace(_ANSWER, reasoning=_THOUGHT)], enable_thinking=True)
         own = re.search(f"{_QUESTION.text}{re.escape(self.header)}(.*){_THOUGHT}(.*){MARK}", chat, re.S)
-        known = (frame for frame in _FRAMES if frame[1].strip() in self._chat.template)
-        return (own[1], own[2]) if own else next(known, _FRAMES[-1])
+        known = (frame for frame in FRAMES if frame[1].strip() in self._chat.template)
+        return (own[1], own[2]) if own else next(known, FRAMES[-1])
 
     def _find_prompted(self) -> str:
         prompt = self._chat.render([_QUESTION], add_generation_prompt=True, enable_thinking=False)

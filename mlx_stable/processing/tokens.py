@@ -14,9 +14,11 @@ from mlx_stable.errors import BadRow, InputError
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.images import ImagePlan, ImageRecipe
 from mlx_stable.options import ProcessingOptions
+from mlx_stable.processing import box_answers
 from mlx_stable.processing.chat_format import ChatFormat, Tools
 from mlx_stable.processing.chat_writer import ChatWriter, Span
 from mlx_stable.processing.control_tokens import ControlTokens
+from mlx_stable.tasks.box_styles import STYLES
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,7 @@ class RowTokenizer:
             folder.image_recipe(options),
             options.max_seq_length or folder.context_length,
         )
+        self.box_style, self._answer_ids = folder.box_style, dict[str, np.ndarray]()
         self.takes_images = bool(self.recipe or folder.needs_processor)
         # A prompt that attends both ways can see the very tokens that it would be asked to predict.
         self.learns_prompts = learns_prompts and not folder.family.two_way_prompt
@@ -148,8 +151,17 @@ class RowTokenizer:
             raise BadRow(
                 "the row has an image, and this model reads only text. Choose a vision-language model."
             )
-        chats = [example.turns] if example.rejected is None else [example.turns, example.rejected]
-        return [self._write(turns, example.tools, images) for turns in chats]
+        scene = box_answers.scene_of(example, images, self.recipe) if example.annotation else None
+        chats = [box_answers.with_boxes_written(example, scene, STYLES[self.box_style]), example.rejected]
+        return [self._write(turns, example.tools, images) for turns in chats if turns]
+
+    def answer_ids(self, text: str) -> np.ndarray:
+        """The tokens that are learned for this answer, with the one that ends it."""
+        if text not in self._answer_ids:
+            written = self._write((Turn("user", ("?",)), Turn("assistant", (text,))), (), [])
+            row = self._read(written, *self.encode([written]))
+            self._answer_ids[text] = row.token_ids[row.supervised]
+        return self._answer_ids[text]
 
     def encode(self, written: list[Written]) -> list[Encoded]:
         pieces = [

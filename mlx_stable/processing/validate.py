@@ -1,38 +1,32 @@
-"""Opens the data that the options name, and checks every row. `check` reports it; training requires it."""
+"""Checks every row of the data that the options name. `check` reports it; training requires it."""
 
 from dataclasses import dataclass, replace
 from datetime import date
-from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
 from mlx_stable import console
-from mlx_stable.adapters.inherit import saved_columns
 from mlx_stable.config import Options
-from mlx_stable.data.columns import canonical
-from mlx_stable.data.containers import Container
 from mlx_stable.data.dataset import Examples
 from mlx_stable.data.history import DataHistory
 from mlx_stable.data.image_index import ImageIndex
-from mlx_stable.data.locator import ImageLocator
-from mlx_stable.data.row_format import RowFormat
-from mlx_stable.data.tables import Table
 from mlx_stable.errors import InputError, Problem, UnusableData
 from mlx_stable.models.folder import ModelFolder
-from mlx_stable.options import split_columns
+from mlx_stable.processing.answer_key import fit_task
 from mlx_stable.processing.earlier_run import adapter_history
 from mlx_stable.processing.holdout import choose_held_out
+from mlx_stable.processing.opening import Purpose, open_examples
 from mlx_stable.processing.processor_tokens import ProcessorTokenizer
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.stats import DatasetStats
 from mlx_stable.processing.stats_cache import cached_stats
 from mlx_stable.processing.tokens import RowTokenizer, Supervision
+from mlx_stable.tasks.base import Task
+from mlx_stable.tasks.text import Text
 
 _LISTED_PER_MESSAGE = 5
 _ANSWERS = Supervision()
-
-Purpose = Literal["train", "check", "score", "export"]
+_UNKNOWN_TASK = Text((), "")
 
 
 @dataclass
@@ -41,6 +35,10 @@ class ValidatedData:
     """By role: "train" for the split that the command works on, any "validation", then any other."""
     history: DataHistory
     """Of the adapter: as it was given, or as it will be after training on this data."""
+    task: Task = _UNKNOWN_TASK
+    """What the training rows make. Data that is only scored has none of its own."""
+    left_unscored: Split | None = None
+    """The rows of that data which the adapter was trained on."""
 
     def seen_in_training(self, role: str) -> int | None:
         """How many of these rows the adapter is trained on. None if that is not known."""
@@ -100,7 +98,7 @@ def validate(
     supervision: Supervision = _ANSWERS,
 ) -> ValidatedData:
     """To "check" takes in every split, and to "score" just one, whose rows may lack answers."""
-    examples = open_examples(options, purpose, supervision.pairs)
+    examples = open_examples(options, purpose, supervision.pairs, folder.box_style if folder else "plain")
     tokenizer = make_tokenizer(options, folder, today, supervision.prompts) if folder else None
     images = ImageIndex(options.cache_path)
     stats = {
@@ -117,7 +115,7 @@ def validate(
         data = validate(then, folder, day, "train", as_released)
         return data.fingerprints, data.history
 
-    history = adapter_history(options, validate_again)
+    history, everything = adapter_history(options, validate_again), stats["train"]
     if purpose != "score":
         if (held := _rows_to_hold_out(options, stats["train"], history)).any():
             held_out = replace(stats["train"].part(held), problems=[], warnings=[], left_out=0)
@@ -131,9 +129,13 @@ def validate(
         stats["train"] = _rows_to_score(stats["train"], history)
     for role in list(stats)[1:]:
         _warn_of_overlap(examples[role], stats[role], history)
-    return ValidatedData(
-        {role: Split(examples[role], stats[role], images, tokenizer) for role in stats}, history
-    )
+    splits = {role: Split(examples[role], stats[role], images, tokenizer) for role in stats}
+    if purpose != "score":
+        return ValidatedData(splits, history, fit_task(splits["train"], options.task, is_training=True))
+    if stats["train"] is everything:
+        return ValidatedData(splits, history)
+    trained = replace(splits["train"], stats=everything.part(history.was_seen(everything.keys)))
+    return ValidatedData(splits, history, left_unscored=trained)
 
 
 def _remark_on_template(tokenizer: RowTokenizer) -> None:
@@ -180,70 +182,12 @@ def _rows_to_hold_out(options: Options, found: DatasetStats, history: DataHistor
     return held
 
 
-def open_examples(options: Options, purpose: Purpose, pairs: bool = False) -> dict[str, Examples]:
-    row_format = make_row_format(options, purpose, pairs)
-    return {role: Examples(table, row_format) for role, table in _tables(options, purpose).items()}
-
-
-def make_row_format(options: Options, purpose: Purpose, pairs: bool = False) -> RowFormat:
-    cache_dir = options.cache_path
-    if options.image_root is not None and not Path(options.image_root).expanduser().is_dir():
-        raise InputError(f"--image-root {options.image_root} is not a folder. Check the path.")
-    locator = ImageLocator(
-        Path(options.image_root).expanduser() if options.image_root else None,
-        cache_dir / "downloads" if options.fetch_image_urls else None,
-    )
-    return RowFormat(
-        locator,
-        options.prompt,
-        options.answer_column,
-        options.image_column,
-        saved_columns(options.adapter_path),
-        tuple(map(canonical, split_columns(options.ignore_columns))),
-        wants_pairs=pairs,
-        only_checking=purpose in ("check", "export"),
-        answers_are_optional=purpose == "score",
-    )
-
-
 def make_tokenizer(
     options: Options, folder: ModelFolder, today: date, learns_prompts: bool = False
 ) -> RowTokenizer:
     return (ProcessorTokenizer if folder.needs_processor else RowTokenizer)(
         folder, options, today, learns_prompts
     )
-
-
-def _tables(options: Options, purpose: Purpose) -> dict[str, Table]:
-    container = Container(options.dataset, options.encoding)
-    preferred = ["validation", "test"] if purpose == "score" else []
-    tables = {
-        "train": container.select(options.split, next(filter(container.find_split, preferred), "train"))
-    }
-    if options.validation_dataset is not None:
-        tables["validation"] = Container(options.validation_dataset, options.encoding).select(
-            options.validation_split, "validation"
-        )
-    elif options.validation_split is not None:
-        tables["validation"] = container.select(options.validation_split, "train")
-    elif (
-        purpose != "score"
-        and not options.validation_fraction
-        and (own := container.find_split("validation"))
-        and own not in (options.split or "")
-        and len(container.splits) > 1
-    ):
-        tables["validation"] = container.select(own, own)
-    if purpose == "check" and options.split is None:
-        for name in container.splits:
-            if (table := container.select(name, name)) not in tables.values():
-                tables.setdefault(name, table)
-    for role, table in tables.items():
-        if not len(table):
-            raise InputError(
-                f"The {role} data from {container.name} has no rows. Check the file, and any slice of it."
-            )
-    return tables
 
 
 def _warn_of_overlap(examples: Examples, held_out: DatasetStats, history: DataHistory) -> None:

@@ -10,15 +10,16 @@ from typing import Any
 from mlx_stable import console
 from mlx_stable.config import Options
 from mlx_stable.errors import InputError
+from mlx_stable.evaluation.assessment import Assessment
 from mlx_stable.options import Names, split_names
-from mlx_stable.processing.validate import ValidatedData
 from mlx_stable.reporting import report
+from mlx_stable.reporting.pictures import Thumbnails
 from mlx_stable.training.callbacks import Callback
 from mlx_stable.training.checkpointing.run_folder import REPORT_FILE, RunFolder
 
 _TRACKERS = {"tensorboard": "tensorboardX", "wandb": "wandb"}
 _REFRESH_SECONDS = 30
-_REFRESH_EVENTS = ("validation", "finished", "interrupted", "diverged")
+_REFRESH_EVENTS = ("validation", "finished", "verdict", "interrupted", "paused", "diverged")
 
 
 def import_trackers(report_to: Names | None) -> dict[str, Any]:
@@ -35,20 +36,13 @@ def import_trackers(report_to: Names | None) -> dict[str, Any]:
 
 
 @contextmanager
-def reporting(
-    folder: RunFolder | None, options: Options, total_steps: int, data: ValidatedData
-) -> Iterator[list[Callback]]:
-    """The log first, so that the others find each line in it. Only rank 0 has a folder."""
-    if folder is None:
+def reporting(writer: "ReportWriter | None", options: Options) -> Iterator[list[Callback]]:
+    """The log first, so that the others find each line in it. Only rank 0 has a writer."""
+    if writer is None:
         yield []
         return
-    thumbnails = report.Thumbnails(
-        data.splits["validation"].examples if "validation" in data.splits else None
-    )
-    callbacks: list[Callback] = [
-        folder.log,
-        _ReportWriter(folder, str(options.model_path), total_steps, thumbnails),
-    ]
+    folder = writer.folder
+    callbacks: list[Callback] = [folder.log, writer]
     libraries = import_trackers(options.report_to)
     with ExitStack() as stack:
         if library := libraries.get("tensorboard"):
@@ -78,11 +72,12 @@ def _scalars(record: dict[str, Any]) -> tuple[int, dict[str, float]]:
 
 
 @dataclass
-class _ReportWriter:
+class ReportWriter:
     folder: RunFolder
     title: str
     total_steps: int
-    thumbnails: report.Thumbnails
+    thumbnails: Thumbnails
+    assessment: Assessment | None = None
     _due: float = 0.0
 
     def __call__(self, record: dict[str, Any]) -> None:
@@ -90,8 +85,10 @@ class _ReportWriter:
         if started < self._due and record.get("event") not in _REFRESH_EVENTS:
             return
         records = self.folder.read_log()
-        summary, cards = report.run_summary(records, self.total_steps), report.sample_cards(records)
-        page = report.page(self.title, summary, cards, self.thumbnails, records)
+        summary = report.run_summary(records, self.total_steps)
+        lead = record["message"] if record.get("event") == "verdict" else summary
+        rest = "" if lead is summary else summary
+        page = report.page(self.title, lead, rest, self.assessment, self.thumbnails, records)
         try:
             report.write(self.folder.path / REPORT_FILE, page)
         except InputError as error:  # The report is not worth a night's training.

@@ -1,72 +1,25 @@
 """report.html: one file, with no script and nothing to fetch. The template escapes every value."""
 
-import base64
-import io
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
-from PIL import Image
 
 from mlx_stable import console, ownership
-from mlx_stable.data import images
-from mlx_stable.data.dataset import Examples
-from mlx_stable.errors import BadRow, InputError, Problem
-from mlx_stable.evaluation.text_scores import matches
-from mlx_stable.inference.answers import Answer
+from mlx_stable.errors import InputError, Problem
+from mlx_stable.evaluation.assessment import Assessment
+from mlx_stable.evaluation.audit import MOST_LISTED, Audit
+from mlx_stable.reporting import cards
 from mlx_stable.reporting.charts import Series, chart
+from mlx_stable.reporting.pictures import Thumbnails
+from mlx_stable.reporting.scores import Table, tables
 
 Records = list[dict[str, Any]]
 
-MAX_CARDS = 48
 _MAX_BAD_ROWS = 500
 _MAX_TEXT = 600
-_ENDINGS = {"finished": "Finished", "interrupted": "Interrupted", "diverged": "Diverged"}
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[object]]
-
-
-@dataclass(frozen=True)
-class Card:
-    row: Answer
-    answers: dict[str, str]
-    """By label, with the one that counts last."""
-
-    def judge(self, answer: str) -> str:
-        if self.row.expected is None:
-            return ""
-        return "right" if matches(answer, self.row.expected, *self.row.accepted) else "wrong"
-
-
-class Thumbnails:
-    def __init__(self, examples: Examples | None) -> None:
-        self._examples, self._made = examples, dict[int, list[Markup]]()
-
-    def of_row(self, index: int) -> list[Markup]:
-        """JPEGs in base64. An image that is no longer readable is left out."""
-        if index not in self._made and self._examples is not None:
-            try:
-                self._made[index] = [
-                    _jpeg(images.read_bytes(one)) for one in self._examples[index].images[:4]
-                ]
-            except BadRow:
-                self._made[index] = []
-        return self._made.get(index, [])
-
-
-def _jpeg(content: bytes) -> Markup:
-    picture, buffer = Image.fromarray(images.decode(content, "the image")), io.BytesIO()
-    picture.thumbnail((320, 240))
-    picture.save(buffer, "JPEG", quality=80)
-    return Markup(base64.b64encode(buffer.getvalue()).decode())
+_ENDINGS = {"finished": "Finished", "interrupted": "Interrupted", "diverged": "Diverged", "paused": "Paused"}
 
 
 def _shorten(value: object) -> object:
@@ -85,29 +38,32 @@ _TEMPLATES = jinja2.Environment(
 
 
 def page(
-    title: str,
-    summary: str,
-    cards: list[Card],
-    thumbnails: Thumbnails,
-    records: Records,
-    tables: Sequence[Table] = (),
+    title: str, lead: str, summary: str, found: Assessment | None, thumbnails: Thumbnails, records: Records
 ) -> str:
+    """Until there is an assessment, the samples of the log stand in for its rows."""
+
     def both(name: str) -> dict[str, Series]:
         return {"training": _series(records, name), "validation": _series(records, f"validation_{name}")}
 
     charts = [
         chart("Loss", both("loss")),
+        chart("Validation score", {"": _series(records, "validation_score")}),
         chart("Reward accuracy", both("reward_accuracy")),
         chart("Reward margin", both("reward_margin")),
         chart("Gradient norm", {"": _series(records, "grad_norm")}, logarithmic=True),
         chart("Loss scale", {"": _series(records, "loss_scale")}, logarithmic=True),
     ]
+    rows = found.answers.get(found.subject, []) if found else []
     return _TEMPLATES.get_template("report.html.jinja").render(
         title=title,
+        lead=Markup.escape(console.printable(lead)),
+        learned=found and found.verdict and found.verdict["learned"],
         summary=summary,
-        tables=tables,
-        cards=sorted(cards, key=lambda card: card.judge([*card.answers.values()][-1]) != "wrong")[:MAX_CARDS],
-        card_count=len(cards),
+        tables=tables(found.scores, found.subject) if found and rows else [],
+        cards=cards.of_assessment(found) if found and rows else cards.of_samples(records),
+        row_count=len(rows),
+        audit=found and found.audit,
+        most_listed=MOST_LISTED,
         thumbnails=thumbnails,
         charts=list(filter(None, charts)),
         time=_time(records),
@@ -115,27 +71,27 @@ def page(
     )
 
 
+def audit_page(found: Audit, thumbnails: Thumbnails) -> str:
+    summary = "" if found.suspects or found.near_duplicates else "Nothing was found."
+    return _TEMPLATES.get_template("report.html.jinja").render(
+        title="Photos to look at",
+        summary=summary,
+        audit=found,
+        most_listed=MOST_LISTED,
+        thumbnails=thumbnails,
+    )
+
+
 def write(path: Path, html: str) -> None:
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         ownership.write(path, html.encode(), durable=False)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def sample_cards(records: Records) -> list[Card]:
-    sampled = [record["samples"] for record in records if record.get("samples")]
-    if len(sampled) < 2:
-        return [
-            Card(Answer(**sample), {"Before": sample["answer"]}) for samples in sampled for sample in samples
-        ]
-    before = {sample["index"]: {"Before": sample["answer"]} for sample in sampled[0]}
-    return [
-        Card(Answer(**one), before.get(one["index"], {}) | {"After": one["answer"]}) for one in sampled[-1]
-    ]
-
-
 def run_summary(records: Records, total_steps: int) -> str:
-    last = records[-1] if records else {}
+    last = next((record for record in reversed(records) if record.get("event") != "verdict"), {})
     step, status = last.get("step", last.get("after_step", 0)), _ENDINGS.get(last.get("event", ""), "Running")
     sentences = [f"{status} at step {step:,} of {total_steps:,}."]
     losses = dict(_series(records, "validation_loss"))
@@ -169,7 +125,7 @@ def _time(records: Records) -> Table:
 
 def _events(records: Records) -> Table:
     rows, bad_rows = [], 0
-    for record in (record for record in records if "message" in record):
+    for record in (record for record in records if "message" in record and record["event"] != "verdict"):
         event, words = record["event"], record["message"]
         bad_rows += event == "bad_row"
         if event in ("bad_row", "data_warning"):

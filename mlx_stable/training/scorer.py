@@ -1,6 +1,7 @@
 """Mean metrics and answers for rows, with no gradient. Validation, `eval` and the guard all use it."""
 
 import math
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,9 +9,10 @@ from functools import partial
 import mlx.core as mx
 
 from mlx_stable import progress
-from mlx_stable.inference.answers import Answer, answer_rows
+from mlx_stable.inference.answers import answer_rows
 from mlx_stable.processing.loader import FetchedBatch, Loader
 from mlx_stable.processing.sampler import in_batches
+from mlx_stable.tasks.base import Answer
 from mlx_stable.training.distributed import ProcessGroup
 from mlx_stable.training.memory.manager import MemoryManager
 from mlx_stable.training.objectives.base import Objective, Totals
@@ -30,12 +32,19 @@ class Scorer:
         means = {name: float(total / count) for name, total in totals.items()}
         return {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
 
-    def answer(self, rows: list[int], max_new_tokens: int, label: str, brief: bool = False) -> list[Answer]:
+    def answer(
+        self,
+        rows: list[int],
+        max_new_tokens: int,
+        label: str,
+        choices: Sequence[str] = (),
+        brief: bool = False,
+    ) -> list[Answer]:
         """On this rank alone."""
 
         def attempt() -> list[Answer]:
             at_once = self.memory.plan.strategy.answers_at_once
-            return answer_rows(self.objective.model, self.loader, rows, max_new_tokens, at_once, label, brief)
+            return answer_rows(self.loader, rows, max_new_tokens, at_once, label, choices, brief)
 
         return self.memory.retrying(attempt)
 

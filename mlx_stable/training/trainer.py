@@ -1,8 +1,9 @@
 """A training run, from top to bottom: set up, `train`, `train_step`."""
 
+import math
 import time
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from datetime import date
 from itertools import chain, islice, pairwise
@@ -20,6 +21,7 @@ from mlx_stable.processing.sampler import Sampler
 from mlx_stable.processing.stopwatch import DATA_STAGES
 from mlx_stable.processing.validate import validate
 from mlx_stable.results import TrainResult
+from mlx_stable.tasks import describe_task, with_task_defaults
 from mlx_stable.training import freezing, host
 from mlx_stable.training.callbacks import Callback, Log
 from mlx_stable.training.checkpointing import manifest
@@ -47,20 +49,33 @@ _COMPARED_ROWS = 32
 
 class Trainer:
     def __init__(
-        self, options: Options, group: ProcessGroup, today: date, recorded_plan: dict[str, Any] | None = None
+        self,
+        options: Options,
+        group: ProcessGroup,
+        today: date,
+        recorded_plan: dict[str, Any] | None = None,
+        settled: Collection[str] | None = None,
+        inference: InferenceModel | None = None,
     ) -> None:
-        """Builds each component once. All the data is checked before any weight is read."""
-        self.options, self.group, self.log = options, group, Log()
+        """Builds each component once. All the data is checked before any weight is read.
+
+        The task may give a default to any option that is not among the `settled` ones, if those are named.
+        """
+        self.options, self.group, self.log, self.stop = options, group, Log(), host.StopRequest()
         options.require("model_path", "dataset")
         objective, folder = objective_class(options), ModelFolder.from_options(options)
         self.data = validate(options, folder, today, "train", objective.supervision)
         self.data.require_usable(options.skip_bad_rows)
         require_rows_to_validate(options, self.data)
+        if settled is not None:
+            self.options = options = with_task_defaults(options, self.data.task, settled)
         if advice := blas.advice():
             console.warn(advice)
 
         budget.require_room_for_weights(options, folder)
-        self.inference = InferenceModel(options, folder, today, resident=False)
+        if inference:
+            inference.start_again(options, today)
+        self.inference = inference or InferenceModel(options, folder, today, resident=False)
         self.model, self.adapter = self.inference.model, self.inference.require_adapter()
         self.objective = objective(options, self.model, self.adapter, self.inference.scores)
         self.loader = Loader(self.data.splits["train"], self.inference.features, options.workers)
@@ -114,7 +129,15 @@ class Trainer:
         if held_out:
             scorer = replace(scorer, loader=replace(self.loader, split=held_out))
             seen = self.data.seen_in_training("validation")
-            self.validator = Validator(options, scorer, self.sampler.updates_per_epoch, seen, self.log)
+            longest = max(int(one.rows["supervised"].max()) for one in (stats, held_out.stats))
+            limit = min(options.max_new_tokens, longest + longest // 2 + 4)
+            self.validator = Validator(
+                options, scorer, self.sampler.updates_per_epoch, seen, self.log, self.data.task, limit
+            )
+
+    @classmethod
+    def of(cls, run: Run, inference: InferenceModel | None = None) -> "Trainer":
+        return cls(run.options, run.group, run.today, run.recorded_plan, run.settled, inference)
 
     def load(self, run: Run) -> None:
         """Start the run's folder, or take up its latest checkpoint."""
@@ -130,14 +153,34 @@ class Trainer:
         self.model.precision.promoted = frozenset(self.state.progress.promoted)
 
     def train(self, run: Run, callbacks: Sequence[Callback]) -> TrainResult:
-        started, state = time.perf_counter(), self.state
+        started = time.perf_counter()
+        with self._training(run, callbacks):
+            self._loop(run)
+            self._compare_with_frozen()
+        return self._conclude(run, time.perf_counter() - started)
+
+    def train_part(
+        self, run: Run, callbacks: Sequence[Callback], share: float
+    ) -> tuple[float | None, float | None]:
+        """Pause at a checkpoint after this share of the run. Returns the validation loss, and any score."""
+        assert self.validator is not None
+        with self._training(run, callbacks):
+            self._loop(run, leaving=self.total_steps - math.ceil(share * self.total_steps))
+            metrics = self.validator.measure()
+        self.log.record("paused")
+        return metrics["loss"], metrics.get("score")
+
+    @contextmanager
+    def _training(self, run: Run, callbacks: Sequence[Callback]) -> Iterator[None]:
+        """Whatever goes wrong inside, the work so far is saved."""
+        state = self.state
         self.log.callbacks, self.log.step = callbacks, state.progress.step
         self.group.before_giving_up = lambda: run.save_after_failure(state)
         with self.memory.in_force():
             self._begin(run)
             try:
-                with host.deferring_signals() as stop:
-                    self._loop(run, stop)
+                with host.deferring_signals() as self.stop:
+                    yield
             except UnstableTrainingError as error:
                 raise UnstableTrainingError(f"{error} {self._keep_last_good(run, str(error))}") from None
             except Interrupted:
@@ -148,9 +191,9 @@ class Trainer:
             except BaseException:
                 console.note(run.save_after_failure(state))
                 raise
-        return self._conclude(run, time.perf_counter() - started)
 
-    def _loop(self, run: Run, stop: host.StopRequest) -> None:
+    def _loop(self, run: Run, leaving: int = 0) -> None:
+        """Until the run is finished, or only `leaving` updates are left."""
         state, last_batch = self.state, None
         every = max(self.total_steps // _PLAIN_LINES, 1)
         with (
@@ -161,9 +204,11 @@ class Trainer:
             while True:
                 if state.progress.step and self.validator and self._will_validate:
                     self.validator.validate(state)
-                    self._checkpoint(run, stop)
+                    self._checkpoint(run)
                 if self._is_finished:
                     break
+                if self._updates_left <= leaving and state.progress.is_sound:
+                    return run.save(state)
                 started, last_batch, (update, upcoming) = time.monotonic(), None, next(pairs)
                 if status := self.train_step(update, upcoming if self._updates_left > 1 else None):
                     bar.advance(status=status)
@@ -171,10 +216,9 @@ class Trainer:
                         bar.print_line()
                 last_batch = update.last_batch
                 self.divergence.require_stable(state.progress, self.guard.last_fault, self._is_finished)
-                self._checkpoint(run, stop, time.monotonic() - started)
+                self._checkpoint(run, time.monotonic() - started)
         self.divergence.require_sound_ending(state, last_batch)
-        run.save(state)
-        self._compare_with_frozen()
+        return run.save(state)
 
     def train_step(self, update: Update, upcoming: Update | None = None) -> str | None:
         """Make one update and log it. Returns its figures, or None if it had to be skipped."""
@@ -276,6 +320,7 @@ class Trainer:
         size = f"{self.state.weights.size:,} weights on {console.plural(len(self.sampler.rows), 'row')}"
         length, dtype = console.plural(self.total_steps, "update"), self.model.precision.dtype_name
         console.note(f"Training {size}: {length}, {dtype} on {self.group.devices}.")
+        console.note(describe_task(self.data.task, self.options.task))
         console.note(self.describe_plan())
         host.advise_of_the_watchdog()
         if counters.position == 0:
@@ -306,12 +351,12 @@ class Trainer:
         rows = next(self.sampler.updates())[: self.memory.rows_at_once * self.group.size]
         preflight.promote_inexact_blocks(self.objective, self.loader, self.group, rows, self.log)
 
-    def _checkpoint(self, run: Run, stop: host.StopRequest, update_seconds: float = 0.0) -> None:
+    def _checkpoint(self, run: Run, update_seconds: float = 0.0) -> None:
         """Save if it is time to, and stop if a signal asked for that."""
         counters = self.state.progress
         if self._is_finished and not self._will_validate:
             return
-        if number := max(self.group.gather(stop.number or 0)):
+        if number := max(self.group.gather(self.stop.number or 0)):
             run.save(self.state)
             self.log.record("interrupted")
             raise Interrupted(number, f"Saved step {counters.step}; --resume continues from it.")
@@ -341,7 +386,8 @@ class Trainer:
         counters, step = self.state.progress, self.state.adapter_weights()[1]
         if self._has_stalled:
             self.log.warn("stopped_early", f"Stopped early: validation has not improved since step {step}.")
-        if counters.best_loss is not None and counters.best_loss >= (counters.baseline_loss or float("inf")):
+        has_no_gain = (counters.best_loss or 0) >= (counters.baseline_loss or float("inf"))
+        if has_no_gain and self.options.best_by == "loss":
             message = "The adapter is no better on the validation data than the model that it started from."
             self.log.warn("no_gain", f"{message} Try a lower --learning-rate, or more data.")
         self.log.record("finished", adapter_step=step)
@@ -362,4 +408,7 @@ class Trainer:
             planned_memory_bytes=self.memory.planned_bytes,
             peak_memory_bytes=self.memory.peak_so_far(),
             output_path=str(run.path),
+            task=self.data.task.name,
+            verdict=None,
+            scores={},
         )

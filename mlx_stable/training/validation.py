@@ -1,14 +1,16 @@
 """Validates during a run, and keeps track of the best weights."""
 
+import math
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from typing import Any
 
 from mlx_stable import console
 from mlx_stable.config import Options
 from mlx_stable.errors import InputError
-from mlx_stable.inference.answers import Answer
 from mlx_stable.options import ValidationOptions
 from mlx_stable.processing.validate import ValidatedData
+from mlx_stable.tasks.base import Task, share
 from mlx_stable.training.callbacks import Log
 from mlx_stable.training.checkpointing.state import Progress, State
 from mlx_stable.training.scorer import Scorer
@@ -16,13 +18,21 @@ from mlx_stable.training.scorer import Scorer
 
 def require_rows_to_validate(options: ValidationOptions, data: ValidatedData) -> None:
     wants_samples = options.samples not in (0, ValidationOptions.samples)
-    if "validation" not in data.splits and (
-        options.early_stopping or options.validate_every or wants_samples
-    ):
+    is_wanted = (
+        options.early_stopping or options.validate_every or wants_samples or options.best_by == "score"
+    )
+    if is_wanted and "validation" not in data.splits:
         raise InputError(
-            "--early-stopping, --validate-every and --samples need validation data. "
+            "--early-stopping, --validate-every, --best-by and --samples need validation data. "
             "Give --validation-dataset or --validation-fraction."
         )
+    if options.best_by == "score" and not options.score_rows:
+        raise InputError("--best-by score needs rows to score. Raise --score-rows above 0.")
+
+
+def standing(loss: float | None, score: float | None) -> tuple[float, float]:
+    """Higher is better: any score decides, and then the loss. A loss that is not finite comes last."""
+    return (-math.inf, -math.inf) if loss is None else (score or 0.0, -loss)
 
 
 @dataclass
@@ -32,6 +42,20 @@ class Validator:
     updates_per_epoch: int
     seen_in_training: int | None
     log: Log
+    task: Task
+    longest_answer: int
+    """In tokens. A model that rambles is cut off well past the longest answer of the data."""
+
+    def measure(self) -> dict[str, float | None]:
+        """Of the installed weights. With --best-by score, "score" is the task's."""
+        stats, group = self.scorer.loader.split.stats, self.scorer.group
+        metrics = self.scorer(stats.by_length(), "Validating")
+        if self.options.best_by == "score":
+            rows = stats.spread(self.options.score_rows)[group.rank :: group.size]
+            answers = self.scorer.answer(rows, self.longest_answer, "Answering", self.task.choices)
+            tallies = [one for own in group.gather(list(map(self.task.tally, answers))) for one in own]
+            metrics["score"] = share(sum(one[0] for one in tallies), sum(one[1] for one in tallies))
+        return metrics
 
     def is_due(self, progress: Progress, finished: bool) -> bool:
         every = self.options.validate_every
@@ -40,10 +64,12 @@ class Validator:
 
     def validate(self, state: State) -> None:
         progress, started = state.progress, time.perf_counter()
-        metrics = self.scorer(self.scorer.loader.split.stats.by_length(), "Validating")
-        loss, best = metrics["loss"], progress.best_loss
+        metrics = self.measure()
+        loss, score = metrics["loss"], metrics.get("score")
         # Step 0 is never the best: that would be no adapter at all.
-        is_best = progress.step > 0 and loss is not None and (best is None or loss < best)
+        is_best = progress.step > 0 and standing(loss, score) > standing(
+            progress.best_loss, progress.best_score
+        )
         figures = [f"{name} {'not finite' if v is None else f'{v:.4f}'}" for name, v in metrics.items()]
         if self.seen_in_training:
             figures.append(f"with {console.plural(self.seen_in_training, 'row')} seen in training")
@@ -56,22 +82,29 @@ class Validator:
             progress.baseline_loss = loss
         elif is_best:
             progress.best_loss, progress.best_step, progress.validations_without_gain = loss, progress.step, 0
-            state.best_weights = state.weights
+            state.best_weights, progress.best_score = state.weights, score
         else:
             progress.validations_without_gain += 1
         self.log.record(
             "validation",
             **{f"validation_{name}": value for name, value in metrics.items()},
             is_best=is_best,
-            samples=[asdict(sample) for sample in samples],
+            samples=samples,
             seconds=time.perf_counter() - started,
         )
 
-    def _samples(self) -> list[Answer]:
+    def _samples(self) -> list[dict[str, Any]]:
         options = self.options
         rows = self.scorer.loader.split.stats.spread(options.samples)
         samples = self.scorer.answer(rows, options.max_new_tokens, "Answering samples", brief=True)
         for sample in samples:
             answer, expected = console.excerpt(sample.answer), console.excerpt(sample.expected)
             console.note(f"  row {sample.row}: {answer} for {expected}")
-        return samples
+        return [
+            {
+                name: getattr(sample, name)
+                for name in ("index", "file", "row", "question", "expected", "answer")
+            }
+            | {"accepted": list(sample.accepted), "correct": self.task.is_right(sample)}
+            for sample in samples
+        ]

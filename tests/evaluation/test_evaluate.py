@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlx_stable.evaluation import text_scores
 from mlx_stable.processing import pixels
+from mlx_stable.tasks import text_scores
 from tests.helpers import QUESTION, assert_close, read_jsonl, succeed, write_colours, write_jsonl
 
 
@@ -26,13 +26,14 @@ def test_scores():
 
 
 @given(st.text("abé", max_size=5), st.text("abé", max_size=5))
-def test_edit_distance_equals_its_definition(first, second):
+def test_the_character_error_rate_equals_its_definition(first, second):
     def naive(a, b):
         if not a or not b:
             return len(a + b)
         return min(naive(a[1:], b) + 1, naive(a, b[1:]) + 1, naive(a[1:], b[1:]) + (a[0] != b[0]))
 
-    assert text_scores.edit_distance(first, second) == naive(first, second)
+    rate = text_scores.score([(first, second)])["character_error_rate"]
+    assert rate == naive(first, second) / max(len(second), 1)
 
 
 @pytest.fixture

@@ -1,8 +1,11 @@
 from html.parser import HTMLParser
 from pathlib import Path
 
-from mlx_stable.inference.answers import Answer
+from mlx_stable.evaluation.assessment import Assessment
 from mlx_stable.reporting import report
+from mlx_stable.reporting.pictures import Thumbnails
+from mlx_stable.tasks.base import Answer
+from mlx_stable.tasks.text import Text
 from tests.helpers import picture, succeed, write_jsonl
 
 
@@ -52,7 +55,5 @@ def test_the_reports_are_self_contained_and_markup_stays_text(train):
 
 def test_mistakes_come_first():
     rows = [Answer(n, "rows.jsonl", n + 1, "?", "yes", answer) for n, answer in enumerate(["yes", "no"])]
-    html = report.page(
-        "", "", [report.Card(row, {"After": row.answer}) for row in rows], report.Thumbnails(None), []
-    )
+    html = report.page("", "", "", Assessment(Text((), "yes"), {"base": rows}), Thumbnails({}), [])
     assert html.index("Row 2") < html.index("Row 1")

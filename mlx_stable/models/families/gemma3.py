@@ -61,6 +61,7 @@ class GemmaDecoder(Model):
 
 class Gemma3(GemmaDecoder, MergingModel):
     recipe = Gemma3Recipe
+    box_style = "gemma"
 
     @classmethod
     def adapt_config(cls, config: Config) -> None:

@@ -61,6 +61,7 @@ class Gemma4Recipe(ImageRecipe):
 
 class Gemma4(GemmaDecoder, MergingModel):
     recipe = Gemma4Recipe
+    box_style = "gemma"
     projector_paths = ("embed_vision",)
     idle_paths = ("audio_tower", "embed_audio")
     names: ClassVar[dict[str, str]] = {

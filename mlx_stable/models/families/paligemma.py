@@ -24,6 +24,7 @@ class PaliGemmaRecipe(FixedSizeRecipe):
 
 class PaliGemma(GemmaDecoder, MergingModel):
     recipe = PaliGemmaRecipe
+    box_style = "paligemma"
     two_way_prompt = True
     chat_template = (
         "{% if messages | map(attribute='role') | list not in (['user'], ['user', 'assistant']) %}"

@@ -13,6 +13,8 @@ from mlx_stable.models.images import ImagePlan
 
 
 class Qwen25VL(Qwen2VL):
+    box_style = "qwen2.5"
+
     def tower_attention(
         self, index: int, module: nn.Module, x: mx.array, angles: mx.array, plan: ImagePlan
     ) -> mx.array:

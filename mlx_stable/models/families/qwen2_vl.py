@@ -70,6 +70,7 @@ class QwenRecipe(ImageRecipe):
 
 class Qwen2VL(MergingModel):
     recipe = QwenRecipe
+    box_style = "qwen2"
     projector_paths: ClassVar[tuple[str, ...]] = ("vision_tower.merger",)
     names: ClassVar[dict[str, str]] = {
         "model.language_model.": "language_model.model.",

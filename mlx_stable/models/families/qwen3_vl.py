@@ -17,6 +17,7 @@ _MLP = ("linear_fc1", "linear_fc2")
 
 
 class Qwen3VL(Qwen2VL):
+    box_style = "qwen3"
     projector_paths = ("vision_tower.merger", "vision_tower.deepstack_merger_list")
     default_sections: ClassVar[list[int]] = [24, 20, 20]
 

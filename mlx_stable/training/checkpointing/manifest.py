@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mlx_stable import __version__, config, console, storage
-from mlx_stable.adapters.inherit import SAVED_SETTINGS, saved_columns
+from mlx_stable.adapters.inherit import SAVED_SETTINGS
 from mlx_stable.config import Options
 from mlx_stable.data.usual_prompt import UsualPrompt
 from mlx_stable.errors import InputError, UnusableData
@@ -41,10 +41,7 @@ def describe(
     ranks: int,
 ) -> dict[str, Any]:
     """`resolved` is what each "auto" chose."""
-    options, start = settings.to_json(), np.array(model.require_adapter().installed)
-    for name in _PATHS:  # So that a resume works from any directory.
-        if options.get(name) and Path(options[name]).expanduser().exists():
-            options[name] = str(Path(options[name]).expanduser().absolute())
+    options, start = with_absolute_paths(settings.to_json()), np.array(model.require_adapter().installed)
     libraries = {name: version(name) for name in ("mlx", "mlx-lm", "mlx-vlm", "transformers", "datasets")}
     return {
         "format_version": FORMAT_VERSION,
@@ -66,6 +63,12 @@ def describe(
     }
 
 
+def with_absolute_paths(options: dict[str, Any]) -> dict[str, Any]:
+    """So that a resume works from any directory."""
+    paths = {name: Path(options[name]).expanduser() for name in _PATHS if options.get(name)}
+    return options | {name: str(path.absolute()) for name, path in paths.items() if path.exists()}
+
+
 def _sample_rows(split: Split) -> list[list[Any]]:
     """The text of a few rows, with None for an image, so that an export can be judged without the data."""
     return [
@@ -80,18 +83,15 @@ def _sample_rows(split: Split) -> list[list[Any]]:
 def provenance(manifest: dict[str, Any], model: Model, data: ValidatedData) -> dict[str, Any]:
     """What an adapter's config says of its origin, so that inference can prepare images the same way."""
     settings = {name: manifest["options"][name] for name in SAVED_SETTINGS}
-    settings |= {
-        name: value
-        for name, value in saved_columns(manifest["options"]["adapter_path"]).items()
-        if not settings[name]
-    }
     train = data.splits["train"]
+    settings |= {name: value for name, value in train.examples.row_format.saved.items() if not settings[name]}
     return {
         "base_model": manifest["base_model"],
         "preprocessing": settings,
         "usual_prompt": asdict(
             UsualPrompt.of([train.examples[row].turns for row in train.stats.spread(_COMPARED_PROMPTS)])
         ),
+        "task": data.task.to_record(),
         "base_quantization": model.quantized_at_load,
         "data_history": data.history.to_json(),
     }

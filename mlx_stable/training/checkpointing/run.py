@@ -53,7 +53,7 @@ def open_run(given: dict[str, Any]) -> Iterator["Run"]:
         if saved is not None:
             options, today = manifest.options_for_resume(saved, given), saved["date"]
         try:
-            yield Run(options, group, date.fromisoformat(today), folder, saved)
+            yield Run(options, group, date.fromisoformat(today), folder, saved, frozenset(given))
         except UnusableData as error:
             if saved is None or saved.get("reading_version") == manifest.READING_VERSION:
                 raise
@@ -86,7 +86,10 @@ class Run:
         today: date,
         folder: RunFolder | None,
         saved: dict[str, Any] | None,
+        given: frozenset[str],
     ) -> None:
+        self.settled = given if saved is None else None
+        """The options that the user set. None on a resume, where run.json settles them all."""
         self.options, self.group, self.today, self.folder, self.saved = options, group, today, folder, saved
         self.path = Path(options.output_path).expanduser()
         self.extended_from: int | None = None

@@ -16,8 +16,9 @@ from mlx_stable.training.checkpointing import checkpoints
 RUN_FILE = "run.json"
 LOG_FILE = "metrics.jsonl"
 REPORT_FILE = "report.html"
+CLASSIFIER_FILE = "classifier.safetensors"
 CHECKPOINTS = "checkpoints"
-_OWN_FILES = (files.WEIGHTS_FILE, files.CONFIG_FILE, LOG_FILE, REPORT_FILE, RUN_FILE)
+_OWN_FILES = (files.WEIGHTS_FILE, files.CONFIG_FILE, LOG_FILE, REPORT_FILE, CLASSIFIER_FILE, RUN_FILE)
 _DERIVED = ("tensorboard/events.out.tfevents.*", "eval/predictions.jsonl", f"eval/{REPORT_FILE}")
 """These would be taken for the next run's."""
 

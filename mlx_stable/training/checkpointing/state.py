@@ -31,6 +31,7 @@ class Progress:
     validated_step: int | None = None
     baseline_loss: float | None = None
     best_loss: float | None = None
+    best_score: float | None = None
     best_step: int | None = None
     validations_without_gain: int = 0
 

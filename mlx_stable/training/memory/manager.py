@@ -44,7 +44,8 @@ class MemoryManager:
     def in_force(self) -> Iterator[None]:
         """Until `load_decoder`, only the tower may stay in memory."""
         model, plan = self.planner.footprint.model, self.plan
-        model.weights.keep(model.visual_modules if plan.strategy.keeps_tower else [])
+        if plan.strategy.encodes_first:
+            model.weights.keep(model.visual_modules if plan.strategy.keeps_tower else [])
         spare = min((plan.budget_bytes - plan.planned_bytes) // 2, plan.planned_bytes)
         with (
             host.limiting_buffers(spare),

@@ -57,7 +57,7 @@ class Planner:
             objective.model.require("--gradient-checkpointing")
         compiles = trained is not None and may_compile(options.compile, objective.model, trained.spec)
         others = [split for split in data.splits.values() if split is not loader.split]
-        generates = trained is None or (others and options.samples)
+        generates = trained is None or (others and (options.samples or options.score_rows))
         footprint = Footprint(
             objective,
             trained,

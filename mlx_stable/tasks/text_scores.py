@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+from rapidfuzz.distance import Levenshtein
 
-from mlx_stable.processing.thoughts import final_answer
+from mlx_stable.data.reasoning import final_answer
 
 MAX_CLASSES = 12
 OTHER = "(other)"
@@ -38,13 +38,10 @@ def wilson_interval(right: int, total: int) -> tuple[float, float]:
     return max(centre - margin, 0.0), min(centre + margin, 1.0)
 
 
-def edit_distance(first: str, second: str) -> int:
-    codes, steps = np.array(list(map(ord, second)), int), np.arange(len(second) + 1)
-    costs = steps
-    for character in first:
-        costs = np.append(costs[0] + 1, np.minimum(costs[1:] + 1, costs[:-1] + (codes != ord(character))))
-        costs = np.minimum.accumulate(costs - steps) + steps  # Insertions, along the whole line at once.
-    return int(costs[-1])
+def similarity(answer: str, expected: str) -> float:
+    """One answer's part of ANLS, as DocVQA has it: under a half, it is no mere misreading."""
+    value = Levenshtein.normalized_similarity(normalise(answer), normalise(expected))
+    return value if value > 0.5 else 0.0
 
 
 def score(pairs: list[tuple[str, str]]) -> dict[str, Any]:
@@ -52,23 +49,24 @@ def score(pairs: list[tuple[str, str]]) -> dict[str, Any]:
     if not pairs:
         return dict.fromkeys(["exact_match", "exact_match_interval", "character_error_rate", "confusion"])
     right = sum(matches(*pair) for pair in pairs)
+    classes = {normalise(expected) for _, expected in pairs}
     texts = [[unicodedata.normalize("NFC", final_answer(text)).strip() for text in pair] for pair in pairs]
     return {
         "exact_match": right / len(pairs),
         "exact_match_interval": wilson_interval(right, len(pairs)),
-        "character_error_rate": sum(edit_distance(*pair) for pair in texts)
+        "character_error_rate": sum(Levenshtein.distance(*pair) for pair in texts)
         / max(sum(len(pair[1]) for pair in texts), 1),
-        "confusion": _confusion(pairs),
+        "confusion": confusion(pairs) if len(classes) <= min(MAX_CLASSES, len(pairs) - 1) else None,
     }
 
 
-def _confusion(pairs: list[tuple[str, str]]) -> dict[str, dict[str, int]] | None:
-    """Counts by expected and then given answer, when the expected ones are a few classes that repeat."""
+def confusion(pairs: list[tuple[str, str]], labels: Sequence[str] = ()) -> dict[str, dict[str, int]]:
+    """Counts by expected and then given answer. Those of `labels` that were given are told apart too."""
     classes = sorted({normalise(expected) for _, expected in pairs})
-    if len(classes) > MAX_CLASSES or len(classes) == len(pairs):
-        return None
+    named = {*classes, *set(map(normalise, labels)) & {normalise(answer) for answer, _ in pairs}}
     counts = Counter(
-        (normalise(expected), normalise(answer) if normalise(answer) in classes else OTHER)
+        (normalise(expected), normalise(answer) if normalise(answer) in named else OTHER)
         for answer, expected in pairs
     )
-    return {expected: {given: counts[expected, given] for given in [*classes, OTHER]} for expected in classes}
+    columns = [*sorted(named), OTHER]
+    return {expected: {given: counts[expected, given] for given in columns} for expected in classes}

@@ -1,0 +1,63 @@
+"""Folders of images with boxes: telling them from folders of classes, and reading them."""
+
+import re
+from pathlib import Path
+
+from mlx_stable.data import images
+from mlx_stable.data.annotations import coco, voc, yolo
+from mlx_stable.data.annotations.rows import Rows
+from mlx_stable.errors import UnusableData
+
+_READERS = {"COCO": coco.read, "Pascal VOC": voc.read, "YOLO": yolo.read}
+_LAYOUT_NAME = re.compile(
+    r"(jpeg|png)?(images?|imgs?)|photos|data|obj(_train_data)?|(train|val|valid|test)[a-z]*_?\d*"
+    r"|masks?|annotations?|labels?|segmentation\w*"
+)
+_MASKS = re.compile(r"masks?|annotations?|labels?|segmentation\w*")
+_FILES_OPENED = 20
+
+
+def read(kind: str, folder: Path, files: list[Path], encoding: str | None) -> Rows:
+    if kind not in _READERS:
+        raise UnusableData(
+            f"{folder} is a {kind} data set, with masks, and not a folder of classes. "
+            "Export its objects as boxes, in COCO, Pascal VOC or YOLO."
+        )
+    pictures = [file for file in files if file.suffix.lower() in images.SUFFIXES]
+    if not (rows := _READERS[kind](folder, files, pictures, encoding)).by_split:
+        raise UnusableData(f"{folder} looks like {kind}, and no image in it has boxes. Check its layout.")
+    return rows
+
+
+def may_be_coco(file: Path) -> bool:
+    head = _head(file) if file.suffix.lower() == ".json" else b""
+    is_one_object = head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") and not re.search(rb"\}\s*\{", head)
+    return is_one_object and bool(coco.HEAD.search(head))
+
+
+def kind_of(folder: Path, files: list[Path], wants_boxes: bool) -> str | None:
+    """The name of the format, if these files are such a data set."""
+    homes = {file.parent for file in files if file.suffix.lower() in images.SUFFIXES}
+    if not homes:
+        return None
+
+    def heads(suffix: str) -> list[bytes]:
+        own = [file for file in files if file.suffix.lower() == suffix]
+        return [_head(file) for file in own[:: len(own) // _FILES_OPENED + 1]]
+
+    if any(yolo.LINES.fullmatch(head.rpartition(b"\n")[0] or head) for head in heads(".txt")):
+        return "YOLO"
+    names = {home.name.casefold() for home in homes - {folder}}
+    if sum(not _LAYOUT_NAME.fullmatch(name) for name in names) > 1 and not wants_boxes:
+        return None  # Real classes, whatever lies beside them.
+    if any(b"<annotation" in head for head in heads(".xml")):
+        return "Pascal VOC"
+    if any(map(coco.HEAD.search, heads(".json"))):
+        return "COCO"
+    is_masked = any(map(_MASKS.fullmatch, names)) and all(map(_LAYOUT_NAME.fullmatch, names))
+    return "segmentation" if is_masked and len(names) > 1 else None
+
+
+def _head(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(1 << 14)

@@ -1,0 +1,99 @@
+"""COCO: one JSON file for each split."""
+
+import json
+import re
+from collections import defaultdict
+from functools import partial
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from mlx_stable import console
+from mlx_stable.data import split_names
+from mlx_stable.data.annotations.rows import Rows
+from mlx_stable.data.boxes import Annotation, Box, declared_size
+from mlx_stable.errors import BadRow, InputError
+
+HEAD = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[\s*\{')
+_TRIED_NAMES = 20
+
+
+def load(path: Path) -> dict[str, Any] | None:
+    """None for any other kind of JSON."""
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Mend it, or export it again.") from error
+    return document if isinstance(document, dict) and {"images", "annotations"} <= document.keys() else None
+
+
+def read(folder: Path, files: list[Path], pictures: list[Path], encoding: str | None) -> Rows:
+    rows, found = Rows(folder), [file for file in files if file.suffix.lower() == ".json"]
+    # COCO itself has captions and keypoints for the same images.
+    for path in [file for file in found if file.name.startswith("instances")] or found:
+        if document := load(path):
+            add(rows, path, document, split_names.in_name(path.stem) or rows.split_of(path) or "train")
+    if all(isinstance(row, dict) for own in rows.by_split.values() for row in own):
+        listed = {folder / row["image"] for own in rows.by_split.values() for row in own}
+        rows.remark_on(set(pictures) - listed, "an image that no annotation file lists is left out.")
+    return rows
+
+
+def read_file(path: Path, document: dict[str, Any]) -> Rows:
+    """Its images are looked for around it."""
+    rows = Rows(path.parent.parent if path.parent.name.casefold() == "annotations" else path.parent)
+    add(rows, path, document, "train")
+    return rows
+
+
+def add(rows: Rows, path: Path, document: dict[str, Any], split: str) -> None:
+    try:
+        names = {category["id"]: category["name"] for category in document.get("categories", ())}
+        by_image = defaultdict(list)
+        for entry in document["annotations"]:
+            by_image[entry["image_id"]].append(dict(entry))
+        files = [PureWindowsPath(image["file_name"]).as_posix() for image in document["images"]]
+        numbers = [image["id"] for image in document["images"]]
+        strays = by_image.keys() - set(numbers)
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"an entry lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{path} is not laid out as COCO is ({cause}). Export it again.") from error
+    if len(set(numbers)) < len(numbers):
+        raise InputError(f"{path} gives two images the same id, so their boxes are mixed. Export it again.")
+    if strays:
+        count = console.plural(len(strays), "image")
+        rows.remarks.append(f"{path.name} has boxes for {count} that it does not list. They are left out.")
+    if any(entry.get("segmentation") or entry.get("keypoints") for entry in document["annotations"]):
+        rows.remarks.append(f"only the boxes of {path.name} are learned, and not its masks or keypoints.")
+    home = _home(rows, path, files[:_TRIED_NAMES])
+    for image, name in zip(document["images"], files, strict=True):
+        source = f"{path.name}, image {console.excerpt(image['id'])}"
+        places = (home / own for own in (name.lstrip("/"), Path(name).name) if home)
+        picture = next(filter(Path.is_file, places), name)
+        rows.add(split, source, picture, partial(_annotation, image, by_image[image["id"]], names, source))
+
+
+def _annotation(image: Any, entries: list[dict[str, Any]], names: dict[Any, Any], source: str) -> Annotation:
+    boxes = []
+    for entry in entries:
+        if not isinstance(number := entry.get("category_id"), int | str) or number not in names:
+            raise BadRow(f"the category {console.excerpt(number)} is not among 'categories'. Add it.")
+        boxes.append(Box.read(names[number], entry.get("bbox"), "xywh", entry.get("iscrowd") == 1))
+    size = declared_size(image.get("height"), image.get("width"))
+    return Annotation(tuple(boxes), size, fix=f"Correct it in {source}")
+
+
+def _home(rows: Rows, path: Path, names: list[str]) -> Path | None:
+    """The folder that has most of these images. Splits may share names, so the file's own wins a tie."""
+    split = split_names.in_name(path.stem) or rows.split_of(path)
+    folders = [path.parent, rows.folder, *sorted(rows.folder.glob("*/")), *sorted(rows.folder.glob("*/*/"))]
+    folders += sorted(path.parent.parent.glob("*/")) if path.parent != rows.folder else []
+
+    def fit(home: Path) -> tuple[int, int, bool]:
+        whole, bare = (sum((home / spell(name)).is_file() for name in names) for spell in (str, _last_part))
+        return max(whole, bare), whole, rows.split_of(home / "image") == split
+
+    return best if fit(best := max(folders, key=fit))[0] else None
+
+
+def _last_part(name: str) -> str:
+    return Path(name).name

@@ -1,0 +1,46 @@
+"""What the readers of detection folders share: rows, their splits, and their tables."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlx_stable import console
+from mlx_stable.data import objects, split_names
+from mlx_stable.data.boxes import Annotation
+from mlx_stable.data.tables import SpooledTable, Table
+from mlx_stable.errors import BadRow, Problem
+
+
+@dataclass
+class Rows:
+    folder: Path
+    by_split: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    remarks: list[str] = field(default_factory=list)
+
+    def add(self, split: str, source: str, image: Path | str, read: Callable[[], Annotation]) -> None:
+        """`source` says where the boxes are written."""
+        name = image.relative_to(self.folder) if isinstance(image, Path) else image
+        try:
+            self.by_split[split].append({"image": str(name), objects.COLUMN: read()})
+        except BadRow as error:
+            self.by_split[split].append(BadRow(f"in {source}, {error}"))
+
+    def remark_on(self, files: Iterable[Path], what: str) -> None:
+        if found := sorted(files):
+            example = found[0].relative_to(self.folder)
+            self.remarks.append(
+                f"{what} This goes for {console.plural(len(found), 'image')}, such as {example}."
+            )
+
+    def split_of(self, file: Path) -> str | None:
+        """By the innermost folder that is named as one."""
+        folders = reversed(file.relative_to(self.folder).parent.parts)
+        return next(filter(None, map(split_names.in_name, folders)), None)
+
+    def table(self, split: str) -> Table:
+        name = str(self.folder) if len(self.by_split) == 1 else f"{self.folder} ({split})"
+        table = SpooledTable(name, self.folder, enumerate(self.by_split[split], 1))
+        table.warnings += [Problem(str(self.folder), None, remark) for remark in self.remarks]
+        return table

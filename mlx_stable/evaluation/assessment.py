@@ -1,0 +1,65 @@
+"""An adapter's answers beside those of the baselines, with their scores and the verdict."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_stable.evaluation.audit import Audit, Vectors
+from mlx_stable.evaluation.ridge import Ridge
+from mlx_stable.evaluation.swap import Swap, swap_images
+from mlx_stable.evaluation.verdict import Comparison
+from mlx_stable.results import Verdict
+from mlx_stable.tasks.base import Answer, Task
+from mlx_stable.training.scorer import Scorer
+
+
+@dataclass
+class Assessment:
+    task: Task
+    answers: dict[str, list[Answer]] = field(default_factory=dict)
+    """For "base", any "adapter", "constant" and any "ridge", of the same rows."""
+    losses: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    swap: Swap | None = None
+    verdict: Verdict | None = None
+    audit: Audit = field(default_factory=Audit)
+
+    @property
+    def subject(self) -> str:
+        return "adapter" if "adapter" in self.answers else "base"
+
+    @property
+    def scores(self) -> dict[str, dict[str, Any]]:
+        """Every side has the same keys, though only a model has a loss."""
+        unknown = dict.fromkeys(self.losses.get("base", ()))
+        return {
+            side: self.losses.get(side, unknown) | self.task.scores(rows)
+            for side, rows in self.answers.items()
+        }
+
+    def ask(self, side: str, scorer: Scorer, rows: list[int], limit: int, weights: mx.array | None) -> None:
+        """Leaves the `weights` installed."""
+        if (adapter := scorer.objective.adapter) and weights is not None:
+            adapter.install(weights)
+        self.answers[side] = scorer.answer(rows, limit, f"Answering ({side})", self.task.choices)
+        if side == "adapter":
+            scored = [row for row in self.answers[side] if row.expected is not None]
+            self.swap = swap_images(self.task, scorer, scored, limit)
+
+    def add_baselines(self, classifier: Ridge | None, vectors: Vectors) -> None:
+        rows = self.answers["base"]
+        self.answers["constant"] = list(map(self.task.by_constant, rows))
+        if classifier and rows and all(row.index in vectors for row in rows):
+            self.answers["ridge"] = [
+                replace(row, answer=classifier.label(vectors[row.index]), probabilities={}) for row in rows
+            ]
+
+    def conclude(self, rows: np.ndarray, seen_in_training: int | None) -> None:
+        """`rows` are the split's statistics."""
+        scored = {side: [a for a in own if a.expected is not None] for side, own in self.answers.items()}
+        if scored.get("adapter"):
+            groups = rows["group"][np.searchsorted(rows["index"], [row.index for row in scored["adapter"]])]
+            self.verdict = Comparison(
+                self.task, scored, groups.tolist(), self.swap, seen_in_training
+            ).verdict()

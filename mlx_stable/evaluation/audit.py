@@ -1,0 +1,118 @@
+"""What the image features say of the data: likely wrong labels, and near-duplicates across splits."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mlx_stable.evaluation import ridge
+from mlx_stable.evaluation.ridge import Ridge
+from mlx_stable.processing.answer_key import unanswered
+from mlx_stable.processing.loader import Loader
+from mlx_stable.processing.pooling import MOST_ROWS, pooled_features
+from mlx_stable.processing.split import Split
+from mlx_stable.tasks.base import Task
+from mlx_stable.tasks.label import Label
+
+Vectors = Mapping[int, np.ndarray]
+
+MOST_LISTED = 40
+_LEAST_SIMILARITY = 0.95
+_COMPARED_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class Photo:
+    split: str
+    index: int
+    file: str
+    row: int | None
+    image: str
+
+
+@dataclass(frozen=True)
+class Suspect:
+    photo: Photo
+    label: str
+    suggested: str
+    doubt: float
+    """The leave-one-out score of the best other label, less that of its own. Above 0, the other wins."""
+
+
+@dataclass(frozen=True)
+class NearDuplicate:
+    photo: Photo
+    training_photo: Photo
+    similarity: float
+
+
+@dataclass
+class Audit:
+    vectors: dict[str, Vectors] = field(default_factory=dict)
+    classifier: Ridge | None = None
+    suspects: list[Suspect] = field(default_factory=list)
+    near_duplicates: list[NearDuplicate] = field(default_factory=list)
+
+
+def audit(task: Task, loaders: Mapping[str, Loader], only_cached: bool) -> Audit:
+    result, splits = Audit(), {role: loader.split for role, loader in loaders.items()}
+    if isinstance(task, Label) or len(loaders) > 1:
+        for role, loader in loaders.items():
+            result.vectors[role] = pooled_features(loader, loader.split.stats.spread(MOST_ROWS), only_cached)
+    if not (train := result.vectors.get("train")):
+        return result
+    if isinstance(task, Label):
+        result.classifier, result.suspects = _classify(task, splits, result.vectors)
+    for role in list(splits)[1:]:
+        result.near_duplicates += [
+            NearDuplicate(_photo(splits, role, index), _photo(splits, "train", other), similarity)
+            for index, other, similarity in _near_duplicates(result.vectors[role], train)
+        ]
+    result.near_duplicates.sort(key=lambda pair: -pair.similarity)
+    return result
+
+
+def _classify(
+    task: Label, splits: Mapping[str, Split], vectors: Mapping[str, Vectors]
+) -> tuple[Ridge | None, list[Suspect]]:
+    """Only where every row asks the same, as otherwise the image does not decide the label."""
+    rows = [row for index in vectors["train"] if (row := unanswered(splits["train"], index)) and row.expected]
+    labels = [task.class_of(row.expected or "") for row in rows]
+    if len({row.question for row in rows}) != 1 or not 1 < len(set(labels)) < len(labels):
+        return None, []
+    classifier, scores = ridge.fit(np.stack([vectors["train"][row.index] for row in rows]), labels)
+    is_own = np.array(labels)[:, None] == np.array(classifier.classes)
+    others = np.where(is_own, -np.inf, scores)
+    doubts = others.max(1) - scores[is_own]
+    return classifier, [
+        Suspect(
+            _photo(splits, "train", rows[place].index),
+            labels[place],
+            classifier.classes[others[place].argmax()],
+            float(doubts[place]),
+        )
+        for place in np.argsort(-doubts, kind="stable")[:MOST_LISTED]
+        if doubts[place] > 0
+    ]
+
+
+def _near_duplicates(held_out: Vectors, train: Vectors) -> list[tuple[int, int, float]]:
+    """By the cosine of standardised features, since what all the photos share would swamp the rest."""
+    if not held_out:
+        return []
+    both = np.stack([*train.values(), *held_out.values()])
+    both = (both - both.mean(0)) / (both.std(0) + 1e-12)
+    both /= np.linalg.norm(both, axis=1, keepdims=True) + 1e-12
+    known, others, found = both[: len(train)], list(train), []
+    for start in range(0, len(held_out), _COMPARED_AT_ONCE):
+        similarities = both[len(train) + start :][:_COMPARED_AT_ONCE] @ known.T
+        for index, line in zip(list(held_out)[start:], similarities, strict=False):
+            if line.max() >= _LEAST_SIMILARITY:
+                found.append((index, others[line.argmax()], min(float(line.max()), 1.0)))
+    return found
+
+
+def _photo(splits: Mapping[str, Split], role: str, index: int) -> Photo:
+    examples = splits[role].examples
+    place = examples.problem(index, "")
+    return Photo(role, index, place.file, place.row, examples[index].images[0].name)

@@ -1,0 +1,45 @@
+"""classifier.safetensors: a run's ridge classifier, kept so that `eval` needs no training rows."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from mlx_stable import ownership, storage
+from mlx_stable.config import Options
+from mlx_stable.evaluation.ridge import Ridge
+from mlx_stable.models.folder import ModelFolder
+from mlx_stable.training.checkpointing.run_folder import CLASSIFIER_FILE
+
+FORMAT_VERSION = 1
+
+
+def features_id(folder: ModelFolder, options: Options) -> str:
+    """A classifier holds only for the tower and the image settings that it was fitted on."""
+    settings = options.no_image_splitting, options.max_image_size, options.max_image_tokens
+    return storage.digest_values(folder.fingerprint, settings)
+
+
+def save(folder: Path, ridge: Ridge, features: str) -> None:
+    tensors = {"weights": ridge.weights, "bias": ridge.bias}
+    header = {"format_version": FORMAT_VERSION, "features": features, "classes": ridge.classes}
+    content = safetensors.numpy.save(
+        {name: np.ascontiguousarray(value, np.float32) for name, value in tensors.items()},
+        {ownership.CLASSIFIER_SIGNATURE: json.dumps(header)},
+    )
+    ownership.write(folder / CLASSIFIER_FILE, content)
+
+
+def load(folder: Path, features: str) -> Ridge | None:
+    """None unless there is one, and it suits these features."""
+    with (
+        suppress(OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError),
+        safetensors.safe_open(folder / CLASSIFIER_FILE, "np") as file,
+    ):
+        header = json.loads(file.metadata()[ownership.CLASSIFIER_SIGNATURE])
+        if (header["format_version"], header["features"]) == (FORMAT_VERSION, features):
+            return Ridge(tuple(header["classes"]), file.get_tensor("weights"), file.get_tensor("bias"))
+    return None

@@ -1,0 +1,48 @@
+"""A ridge classifier on image features, whose leave-one-out scores cost nothing more than its fit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+_PENALTIES = np.logspace(-3, 2, 11)
+"""Times the mean squared length of a row, which standardising makes the number of features."""
+
+
+@dataclass(frozen=True)
+class Ridge:
+    classes: tuple[str, ...]
+    weights: np.ndarray
+    bias: np.ndarray
+
+    def label(self, features: np.ndarray) -> str:
+        return self.classes[int((features @ self.weights + self.bias).argmax())]
+
+
+def fit(features: np.ndarray, labels: Sequence[str]) -> tuple[Ridge, np.ndarray]:
+    """Also returns each row's scores from a fit to all the others, which is how the penalty is chosen."""
+    classes, codes = np.unique(labels, return_inverse=True)
+    targets = np.eye(len(classes))[codes]
+    centre, spread, prior = features.mean(0), features.std(0) + 1e-12, targets.mean(0)
+    standard = (features - centre).astype(float) / spread
+    basis, variances = _principal_components(standard)
+    projected, squares = basis.T @ (targets - prior), basis**2
+
+    def residuals(penalty: float) -> np.ndarray:
+        kept = variances / (variances + penalty)
+        leverage = squares @ kept + 1 / len(targets)
+        errors = targets - prior - basis @ (kept[:, None] * projected)
+        return errors / np.maximum(1 - leverage[:, None], 1e-12)
+
+    penalty = min(_PENALTIES * features.shape[1], key=lambda value: np.square(residuals(value)).sum())
+    weights = standard.T @ (basis @ (projected / (variances + penalty)[:, None])) / spread[:, None]
+    return Ridge(tuple(classes.tolist()), weights, prior - centre @ weights), targets - residuals(penalty)
+
+
+def _principal_components(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The left singular vectors and the squared singular values, from the smaller Gram matrix."""
+    is_wide = len(rows) <= rows.shape[1]
+    variances, vectors = np.linalg.eigh(rows @ rows.T if is_wide else rows.T @ rows)
+    kept = variances > 1e-9 * max(variances[-1], 1)
+    variances, vectors = variances[kept], vectors[:, kept]
+    return (vectors if is_wide else rows @ vectors / np.sqrt(variances)), variances

@@ -1,0 +1,50 @@
+"""The task by which `eval` scores. An adapter's own record comes first, and then any training rows."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from mlx_stable import console
+from mlx_stable.config import Options
+from mlx_stable.data.dataset import Examples
+from mlx_stable.data.tables import ChosenRows
+from mlx_stable.errors import InputError
+from mlx_stable.models.folder import ModelFolder
+from mlx_stable.processing.answer_key import fit_task, sample_answers
+from mlx_stable.processing.earlier_run import recorded_task
+from mlx_stable.processing.opening import open_container
+from mlx_stable.processing.split import Split
+from mlx_stable.processing.stats import collect_stats
+from mlx_stable.processing.validate import ValidatedData
+from mlx_stable.tasks.base import Task
+
+_TRAINING_ROWS = 1000
+
+
+def task_to_score(options: Options, folder: ModelFolder, data: ValidatedData) -> Task:
+    scored = data.splits["train"]
+    sample = sample_answers(scored)
+
+    def suits(task: Task) -> bool:
+        return options.task in ("auto", task.name) and 2 * sum(map(task.can_score, sample)) >= len(sample)
+
+    if (task := recorded_task(options, folder)) and suits(task):
+        return task
+    with suppress(InputError):  # What is wrong with rows that were not asked for need not stop this.
+        if training := data.left_unscored or _training_split(options, scored):
+            fitted = fit_task(training, options.task, is_training=False)
+            if suits(fitted):
+                return fitted
+    if sample:
+        console.note("No training rows are at hand, so the constant answer is the best one for these rows.")
+    return fit_task(scored, options.task, is_training=False)
+
+
+def _training_split(options: Options, scored: Split) -> Split | None:
+    container = open_container(options.dataset, options)
+    if len(container.splits) == 1 or (name := container.find_split("train")) is None:
+        return None
+    table = container.select(name, name)
+    rows = ChosenRows(table, range(0, len(table), len(table) // _TRAINING_ROWS + 1))
+    examples = Examples(rows, scored.examples.row_format)
+    stats = collect_stats(examples, scored.images.remembering(), scored.tokenizer, options.workers)
+    return replace(scored, examples=examples, stats=stats) if len(stats.rows) else None

@@ -1,0 +1,77 @@
+"""The answers that a split's rows hold, and the task that they make."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from mlx_stable import console, tasks
+from mlx_stable.data.reasoning import final_answer
+from mlx_stable.errors import InputError, Problem
+from mlx_stable.processing import box_answers
+from mlx_stable.processing.split import Split
+from mlx_stable.processing.tokens import TokenizedRow
+from mlx_stable.tasks.base import Answer, Task, TrainingAnswers
+from mlx_stable.tasks.box_styles import STYLES
+
+_SAMPLED_ROWS = 400
+_MOST_LABELS = 5000
+
+
+def unanswered(split: Split, index: int, row: TokenizedRow | None = None) -> Answer | None:
+    """With the row's own answer and none of a model's. None for a row that is plain text."""
+    example, place, tokenizer = split.examples[index], split.examples.problem(index, ""), split.tokenizer
+    images = split.checked_images(example)
+    scene = box_answers.scene_of(example, images, tokenizer.recipe if tokenizer else None)
+    turns = box_answers.with_boxes_written(example, scene, STYLES[split.box_style])
+    if not (spoken := [n for n, turn in enumerate(turns) if turn.is_learned and turn.role != "text"]):
+        return None
+    last = spoken[len(row.answer_starts) - 1 if row else -1]  # Truncation may have cut the later ones.
+    expected = turns[last].text if example.has_answer else None
+    if turns[last].calls and row and tokenizer:  # Only the template knows how a call is written.
+        start = row.answer_starts[-1]
+        expected = tokenizer.decode(row.token_ids[start:][row.supervised[start:]][:-1]).strip()
+    accepted = example.accepted if last == spoken[-1] else ()
+    return Answer(index, place.file, place.row, turns[last - 1].text, expected, "", accepted, scene=scene)
+
+
+def sample_answers(split: Split) -> list[Answer]:
+    sample = (unanswered(split, index) for index in split.stats.spread(_SAMPLED_ROWS))
+    return [replace(row, expected=final_answer(row.expected)) for row in sample if row and row.expected]
+
+
+def answer_counts(split: Split, most: float) -> Counter[str]:
+    """Reads one row for each distinct answer. Empty if there are more than `most`."""
+    rows, counts = split.stats.rows, Counter[str]()
+    _, firsts, sizes = np.unique(rows["answer"], return_index=True, return_counts=True)
+    for index, size in zip(rows["index"][firsts], sizes.tolist(), strict=True) if len(firsts) <= most else ():
+        if text := final_answer(split.examples[index].answer):
+            counts[text] += size
+    return counts
+
+
+def fit_task(split: Split, name: str, is_training: bool) -> Task:
+    """From the split's answers. For training, what is doubtful about them joins its warnings."""
+    kept, found = split.examples.row_format.classes, split.examples.box_classes
+    name = "label" if kept and name == "auto" and found is None else name
+    if kept and name in ("text", "json"):
+        raise InputError(f"--classes applies to labels and boxes, and not to --task {name}. Leave it out.")
+    counts = answer_counts(split, np.inf if name == "label" else _MOST_LABELS)
+    answers = TrainingAnswers(sample_answers(split), counts, split.box_style, kept or found or ())
+    task = tasks.choose(name, answers)
+    if is_training and answers.sample:
+        _require_classes(kept, found or [name for name in kept if _is_among(name, counts)])
+        split.stats.warnings += [Problem(answers.sample[0].file, None, one) for one in task.warnings(answers)]
+    return task
+
+
+def _is_among(name: str, answers: Collection[str]) -> bool:
+    return any(name.casefold() == answer.strip().casefold() for answer in answers)
+
+
+def _require_classes(kept: Collection[str], found: Collection[str]) -> None:
+    for name in kept:
+        if name not in found:
+            hint = console.did_you_mean(name, found) or " Check its spelling."
+            raise InputError(f"--classes names {console.excerpt(name)}, which no training row has.{hint}")

@@ -1,0 +1,68 @@
+"""A row's boxes -> the answer that this model is to give."""
+
+import re
+from dataclasses import replace
+
+from mlx_stable.data.example import Example, Turn
+from mlx_stable.data.image_index import CheckedImage
+from mlx_stable.models.images import ImagePlan, ImageRecipe
+from mlx_stable.tasks.base import Scene
+from mlx_stable.tasks.box_styles import BoxStyle
+
+_NUMBER = r"(\d{1,5}(?:\.\d+)?)"
+_PIXEL_BOX = re.compile(
+    rf"(?<!<\|box_start\|>)[\[(]\s*{_NUMBER},\s*{_NUMBER}[\])]?,\s*[\[(]?{_NUMBER},\s*{_NUMBER}\s*[\])]"
+)
+_PIXEL_KEY = re.compile(rf"\b[xy](?:_?min|_?max|[012])?[\"']?\s*[:=]\s*\"?{_NUMBER}")
+
+
+def scene_of(example: Example, images: list[CheckedImage], recipe: ImageRecipe | None) -> Scene | None:
+    if len(images) != 1:
+        return None
+    (image,) = images
+    boxes = example.annotation.upright(image.size, image.orientation)[0] if example.annotation else None
+    return Scene(image.size, recipe.plan(image.size).resizes[-1] if recipe else image.size, boxes)
+
+
+def with_boxes_written(example: Example, scene: Scene | None, style: BoxStyle) -> tuple[Turn, ...]:
+    if scene is None or scene.boxes is None:
+        return example.turns
+    return *example.turns[:-1], replace(example.turns[-1], parts=(style.write(scene.boxes, scene.resized),))
+
+
+def remarks(example: Example, images: list[CheckedImage], recipe: ImageRecipe | None) -> list[str]:
+    image = images[0] if len(images) == 1 else None
+    found = (
+        example.annotation.upright(image.size, image.orientation)[1] if example.annotation and image else []
+    )
+    scene = scene_of(example, images, recipe) if example.annotation else None
+    if recipe is None or image is None:
+        return found
+    if scene and _is_cropped_away(scene, recipe.plan(scene.size)):
+        found.append("a box lies mostly outside the square that this model sees. Pad the photos to squares.")
+    has_pixels = not scene and _has_pixels(example.turns[-1].text, image.size)
+    if has_pixels and recipe.plan(image.size).resizes[-1] != image.size:
+        found.append(
+            "the answer seems to hold pixel coordinates, and the model sees the photo at another size. "
+            "Give the boxes as COCO, Pascal VOC, YOLO or an 'objects' column, and they are converted."
+        )
+    return found
+
+
+def _is_cropped_away(scene: Scene, plan: ImagePlan) -> bool:
+    centres = (
+        ((box.top + box.bottom) / 2, (box.left + box.right) / 2)
+        for box in (box.scaled(*scene.resized) for box in scene.boxes or ())
+    )
+    return any(
+        not 0 <= centre[axis] - plan.crop[axis] <= plan.grid[axis] * plan.tile[axis]
+        for centre in centres
+        for axis in (0, 1)
+    )
+
+
+def _has_pixels(text: str, size: tuple[int, int]) -> bool:
+    """Numbers that lie beyond the photo are on some other scale, and so are fractions."""
+    numbers = [float(number) for box in _PIXEL_BOX.findall(text) for number in box]
+    numbers += map(float, keyed) if len(keyed := _PIXEL_KEY.findall(text)) > 1 else ()
+    return bool(numbers) and 1 < max(numbers) <= max(size)

@@ -1,0 +1,51 @@
+"""One vector for each row's images: the mean of their features."""
+
+from contextlib import closing
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_stable import progress
+from mlx_stable.processing.loader import Loader
+from mlx_stable.processing.sampler import in_batches
+from mlx_stable.processing.tokens import PlacedImage
+
+MOST_ROWS = 20_000
+
+
+def is_possible(loader: Loader) -> bool:
+    return loader.features.recipe is not None and loader.features.encodes
+
+
+def pooled_features(loader: Loader, rows: list[int], only_cached: bool = False) -> dict[int, np.ndarray]:
+    """By row, for those that have images."""
+    stats = loader.split.stats.rows[np.isin(loader.split.stats.rows["index"], rows)]
+    stats = stats[stats["images"] > 0]
+    groups, firsts = np.unique(stats["group"], return_index=True)
+    group_of = dict(zip(stats["index"][firsts].tolist(), groups.tolist(), strict=True))
+    wanted = [index for index in sorted(group_of) if not only_cached or _is_cached(loader, index)]
+    by_group, hits = {}, loader.features.hits
+    batches = loader.prefetch(in_batches(wanted, loader.features.images_at_once))
+    with closing(batches), progress.phase("Reading image features", len(wanted)) as bar:
+        for batch in map(loader.assemble, batches):
+            for index, row in zip(batch.indices, batch.rows, strict=True):
+                means = [_mean(batch.images[placed.image.digest]) for placed in row.images]
+                by_group[group_of[index]] = np.mean(means, axis=0)
+            bar.advance(len(batch.rows))
+    loader.features.hits = hits
+    pairs = zip(stats["index"].tolist(), stats["group"].tolist(), strict=True)
+    return {i: by_group[g] for i, g in pairs if g in by_group and np.isfinite(by_group[g]).all()}
+
+
+def _mean(features: mx.array) -> np.ndarray:
+    return np.array(features.astype(mx.float32).reshape(-1, features.shape[-1]).mean(axis=0))
+
+
+def _is_cached(loader: Loader, index: int) -> bool:
+    cache, recipe, split = loader.features.cache, loader.features.recipe, loader.split
+    if cache is None or recipe is None:
+        return False
+    with split.examples.blaming(index):
+        images = split.checked_images(split.examples[index])
+    keys = (loader.features.key(PlacedImage(image, recipe.plan(image.size), 0, 0)) for image in images)
+    return all(map(cache.entry_bytes, keys))

@@ -1,0 +1,59 @@
+"""Photos for people to look at: thumbnails, and boxes drawn on them."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+
+from markupsafe import Markup
+from PIL import Image, ImageDraw
+
+from mlx_stable import console
+from mlx_stable.data import images
+from mlx_stable.data.boxes import Box
+from mlx_stable.errors import BadRow
+from mlx_stable.processing.split import Split
+
+EXPECTED_COLOUR, FOUND_COLOUR = "#0a7a3a", "#c2500a"
+_SIZE = 320, 320
+
+
+def draw_boxes(picture: Image.Image, boxes: Sequence[Box], colour: str, label_on_top: bool = True) -> None:
+    pen, unit = ImageDraw.Draw(picture), max(round(max(picture.size) / 200), 2)
+    for box in boxes:
+        left, top, right, bottom = box.scaled(picture.height, picture.width).corners
+        (left, right), (top, bottom) = sorted((left, right)), sorted((top, bottom))
+        pen.rectangle((left, top, right, bottom), outline=colour, width=unit)
+        corner, anchor = ((left, top), "la") if label_on_top else ((left, bottom), "ld")
+        name = console.printable(" ".join(box.label.split()))[:30] + (" (crowd)" if box.is_crowd else "")
+        pen.rectangle(pen.textbbox(corner, name, anchor=anchor, font_size=7 * unit), fill=colour)
+        pen.text(corner, name, "white", anchor=anchor, font_size=7 * unit)
+
+
+class Thumbnails:
+    """JPEGs in base64. An image that is no longer readable is left out."""
+
+    def __init__(self, splits: Mapping[str, Split]) -> None:
+        self._splits, self._made = splits, dict[tuple[str, int], list[Image.Image]]()
+
+    def of_row(
+        self, split: str, index: int, expected: Sequence[Box] = (), found: Sequence[Box] = ()
+    ) -> list[Markup]:
+        if (split, index) not in self._made:
+            self._made[split, index] = self._read(split, index)
+        encoded = []
+        for picture in (one.copy() for one in self._made[split, index]):
+            draw_boxes(picture, expected, EXPECTED_COLOUR)
+            draw_boxes(picture, found, FOUND_COLOUR, label_on_top=False)
+            picture.save(buffer := io.BytesIO(), "JPEG", quality=80)
+            encoded.append(Markup(base64.b64encode(buffer.getvalue()).decode()))
+        return encoded
+
+    def _read(self, split: str, index: int) -> list[Image.Image]:
+        pictures = []
+        try:
+            for source in self._splits[split].examples[index].images[:4] if split in self._splits else ():
+                pictures.append(Image.fromarray(images.decode(images.read_bytes(source), source.label)))
+                pictures[-1].thumbnail(_SIZE)
+        except BadRow:
+            return []
+        return pictures

@@ -1,0 +1,46 @@
+"""What kind of answer is learned. Each task is one file, which says how an answer is parsed and scored."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from mlx_stable import console
+from mlx_stable.config import Options, flag
+from mlx_stable.errors import InputError
+from mlx_stable.tasks.base import Task, TrainingAnswers
+from mlx_stable.tasks.detection import Detection
+from mlx_stable.tasks.json_fields import JsonFields
+from mlx_stable.tasks.label import Label
+from mlx_stable.tasks.text import Text
+
+TASKS: dict[str, type[Task]] = {kind.name: kind for kind in (Detection, JsonFields, Label, Text)}
+"""`auto` takes the first that recognises the answers."""
+
+
+def choose(name: str, answers: TrainingAnswers) -> Task:
+    if name != "auto":
+        return TASKS[name].fit(answers)
+    return next(kind for kind in TASKS.values() if kind.recognises(answers)).fit(answers)
+
+
+def with_task_defaults(options: Options, task: Task, settled: Collection[str]) -> Options:
+    taken = {*settled, *(["epochs"] if "steps" in settled else [])}
+    if chosen := {name: value for name, value in task.defaults.items() if name not in taken}:
+        listed = " ".join(f"{flag(name)} {value:g}" for name, value in chosen.items())
+        console.note(f"For this task and model, the defaults are {listed}.")
+    return replace(options, **chosen)
+
+
+def describe_task(task: Task, asked: str) -> str:
+    hint = " --task chooses another." if asked == "auto" else ""
+    return f"The task is {task.name}: each answer is {task.describe()}.{hint}"
+
+
+def from_record(record: Any) -> Task | None:
+    """None for an adapter that has no record, or one of a task that came after this release."""
+    if not isinstance(record, dict) or str(record.get("name")) not in TASKS:
+        return None
+    try:
+        return TASKS[record["name"]].from_record(record)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError("The task in the adapter's config is damaged. Restore the file.") from error

@@ -1,0 +1,138 @@
+"""How each family of models writes boxes."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from mlx_stable.data.boxes import Box, Size
+from mlx_stable.data.reasoning import final_answer
+
+_NAMED_CLASSES = 20
+_NUMBER = r"-?\d{1,6}(?:\.\d{1,9})?"
+
+
+@dataclass(frozen=True)
+class BoxStyle:
+    template: str
+    """Of one box, with `{label}` and the four numbers as `{0}` to `{3}`."""
+    steps: int | None
+    """Across the photo. None counts the pixels of the resized image."""
+    largest: int | None = None
+    """The highest number that can be written, if `steps` cannot."""
+    is_y_first: bool = False
+    digits: int = 1
+    separator: str = "\n"
+    around: tuple[str, str] = ("", "")
+    nothing: str = "none"
+
+    def prompt(self, classes: Sequence[str]) -> str:
+        if not 0 < len(classes) <= _NAMED_CLASSES:
+            return "Find each object, and give its box and label."
+        return f"Find each {', '.join(classes)}. Give its box and label."
+
+    def write(self, boxes: Sequence[Box], resized: Size) -> str:
+        """From left to right, so that the order can be learned."""
+        entries = []
+        for box in sorted((box for box in boxes if not box.is_crowd), key=lambda box: box.corners):
+            scaled = box.scaled(*self._scale(resized))
+            (left, right), (top, bottom) = (
+                self._span(scaled.corners[axis], scaled.corners[axis + 2]) for axis in (0, 1)
+            )
+            numbers = (top, left, bottom, right) if self.is_y_first else (left, top, right, bottom)
+            spelled = (f"{number:0{self.digits}}" for number in numbers)
+            entries.append(self.template.format(*spelled, label=self._spell(box.label)))
+        return self.separator.join(entries).join(self.around) if entries else self.nothing
+
+    def read(self, text: str, resized: Size) -> list[Box]:
+        """As fractions of the photo. Whatever is no whole box is passed over, such as an end that was cut."""
+        down, across = self._scale(resized)
+        boxes = []
+        for label, (a, b, c, d) in self._entries(final_answer(text)):
+            box = Box(label.strip(), *((b, a, d, c) if self.is_y_first else (a, b, c, d)))
+            corners = box.scaled(1 / down, 1 / across).corners
+            boxes.append(box.moved_to([min(max(value, 0.0), 1.0) for value in corners]))
+        return boxes
+
+    def _scale(self, resized: Size) -> Size:
+        return (self.steps, self.steps) if self.steps else resized
+
+    def _span(self, start: float, end: float) -> tuple[int, int]:
+        """A box that is smaller than a step still gets one."""
+        first, last = round(start), round(end)
+        if first == last:
+            first, last = int(start), int(start) + 1
+        last = min(last, self.largest or last)
+        return min(first, last), last
+
+    def _spell(self, label: str) -> str:
+        return label
+
+    def _entries(self, text: str) -> list[tuple[str, list[float]]]:
+        return [
+            (found["label"], [float(found[f"n{place}"]) for place in range(4)])
+            for found in self._pattern.finditer(text)
+        ]
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        pattern = re.escape(self.template.format(*"\0\1\2\3", label="\4"))
+        for place in range(4):
+            pattern = pattern.replace(chr(place), f"(?P<n{place}>{_NUMBER})")
+        is_open_ended = self.template.endswith(("{label}", "{3}"))
+        ending = rf"(?={re.escape(self.separator)}|\s*\Z)" if is_open_ended else ""
+        return re.compile(pattern.replace("\4", r"(?P<label>[^\n]{1,200}?)") + ending)
+
+
+@dataclass(frozen=True)
+class _JsonStyle(BoxStyle):
+    separator: str = ", "
+    around: tuple[str, str] = ("[", "]")
+    nothing: str = "[]"
+
+    def prompt(self, classes: Sequence[str]) -> str:
+        return super().prompt(classes).removesuffix(".") + " in JSON."
+
+    def _spell(self, label: str) -> str:
+        return json.dumps(label, ensure_ascii=False)
+
+    def _entries(self, text: str) -> list[tuple[str, list[float]]]:
+        """One object at a time, since a base model spaces and orders them in its own way."""
+        entries, decoder = [], json.JSONDecoder()
+        for start in re.finditer(r"\{", text):
+            with suppress(ValueError, KeyError, TypeError, RecursionError):
+                found = decoder.raw_decode(text, start.start())[0]
+                numbers = found.get("bbox_2d") or found["box_2d"]
+                if len(numbers) == 4 and all(re.fullmatch(_NUMBER, str(number)) for number in numbers):
+                    entries.append((str(found["label"]), list(map(float, numbers))))
+        return entries
+
+
+class _PaliGemmaStyle(BoxStyle):
+    def prompt(self, classes: Sequence[str]) -> str:
+        return "detect " + (" ; ".join(classes) if 0 < len(classes) <= _NAMED_CLASSES else "all classes")
+
+
+_QWEN_JSON = '{{"bbox_2d": [{0}, {1}, {2}, {3}], "label": {label}}}'
+STYLES = {
+    "plain": BoxStyle("{0} {1} {2} {3} {label}", 100, 99, digits=2),
+    "qwen2": BoxStyle(
+        "<|object_ref_start|>{label}<|object_ref_end|><|box_start|>({0},{1}),({2},{3})<|box_end|>", 1000, 999
+    ),
+    "qwen2.5": _JsonStyle(_QWEN_JSON, None),
+    "qwen3": _JsonStyle(_QWEN_JSON, 1000),
+    "gemma": _JsonStyle('{{"box_2d": [{0}, {1}, {2}, {3}], "label": {label}}}', 1000, is_y_first=True),
+    "paligemma": _PaliGemmaStyle(
+        "<loc{0}><loc{1}><loc{2}><loc{3}> {label}", 1024, 1023, is_y_first=True, digits=4, separator=" ; "
+    ),
+    "doctags": BoxStyle(
+        "<picture><loc_{0}><loc_{1}><loc_{2}><loc_{3}>{label}</picture>",
+        500,
+        499,
+        around=("<doctag>", "\n</doctag>"),
+        nothing="<doctag></doctag>",
+    ),
+}
+"""A family names its own in `box_style`. "plain" is for those that have none."""

@@ -1,0 +1,157 @@
+"""Objects to find, each with a label and a box."""
+
+import json
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from mlx_stable import console
+from mlx_stable.data.boxes import Box
+from mlx_stable.errors import InputError
+from mlx_stable.tasks.base import Answer, Scores, Tally, Task, TrainingAnswers, retrieval_scores, share
+from mlx_stable.tasks.box_matching import CROWD, LEAST_IOU, match, overlaps
+from mlx_stable.tasks.box_styles import STYLES
+
+_CANDIDATES = 300
+_ANY_OVERLAP = 1e-6
+
+
+@dataclass(frozen=True)
+class Detection(Task):
+    """Its `constant` is a JSON list of boxes, as fractions of any photo."""
+
+    name, headline = "detection", "f1"
+    advice = "A model that already writes boxes, such as Qwen2.5-VL or Qwen3-VL, has far less to learn."
+
+    box_style: str = "plain"
+
+    @classmethod
+    def recognises(cls, answers: TrainingAnswers) -> bool:
+        return any(row.has_boxes for row in answers.sample)
+
+    @classmethod
+    def fit(cls, answers: TrainingAnswers) -> Self:
+        if answers.sample and not cls.recognises(answers):
+            raise InputError(
+                "--task detection needs boxes: a COCO, Pascal VOC or YOLO folder, or an 'objects' column."
+            )
+        best = _best_constant([_objects(row) for row in answers.sample])
+        boxes = [{"label": box.label, "box": [round(value, 4) for value in box.corners]} for box in best]
+        return cls(tuple(answers.box_classes), json.dumps(boxes, ensure_ascii=False), answers.box_style)
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        task = replace(super().from_record(record), box_style=record["box_style"])
+        STYLES[task.box_style].write(task._constant_boxes, (1, 1))  # Raises if the record is damaged.
+        return task
+
+    def describe(self) -> str:
+        return f"a list of boxes, with {console.plural(len(self.classes), 'label')}"
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return ("boxes",)
+
+    @property
+    def _constant_boxes(self) -> list[Box]:
+        return [Box.read(one["label"], one["box"], "xyxy") for one in json.loads(self.constant)]
+
+    def boxes(self, row: Answer) -> list[Box]:
+        found = STYLES[self.box_style].read(row.answer, row.scene.resized) if row.scene else []
+        spellings = {label.casefold(): label for label in self.classes}
+        return [box._replace(label=spellings.get(box.label.casefold(), box.label)) for box in found]
+
+    def gist(self, row: Answer) -> Hashable:
+        return tuple((box.label, *np.round(box.corners, 2)) for box in self.boxes(row))
+
+    def cells(self, row: Answer) -> dict[str, Any]:
+        pixels = [box.scaled(*row.scene.size) for box in self.boxes(row)] if row.scene else []
+        return {"boxes": [{"label": box.label, "box": list(map(round, box.corners))} for box in pixels]}
+
+    def by_constant(self, row: Answer) -> Answer:
+        resized = row.scene.resized if row.scene else (1, 1)
+        return replace(row, answer=STYLES[self.box_style].write(self._constant_boxes, resized))
+
+    def can_score(self, row: Answer) -> bool:
+        return row.has_boxes
+
+    def is_right(self, row: Answer) -> bool:
+        earned, possible = self.tally(row)
+        return earned == possible
+
+    def tally(self, row: Answer) -> Tally:
+        right, given = _outcome(self.boxes(row), _regions(row))
+        return 2 * len(right), len(given) + len(_objects(row))
+
+    def own_scores(self, rows: Sequence[Answer]) -> Scores:
+        right, given, expected = Counter[str](), Counter[str](), Counter[str]()
+        overlap, miscounted, placed, placed_of = 0.0, 0, 0, 0
+        for row in rows:
+            found, objects = self.boxes(row), _objects(row)
+            hits, counted = _outcome(found, _regions(row))
+            right.update(hits)
+            given.update(counted)
+            expected.update(box.label for box in objects)
+            overlap += sum(iou for _, iou in match(found, objects, _ANY_OVERLAP))
+            miscounted += abs(len(counted) - len(objects))
+            hits, counted = _outcome(_unlabelled(found), _unlabelled(_regions(row)))
+            placed, placed_of = placed + 2 * len(hits), placed_of + len(counted) + len(objects)
+        totals = retrieval_scores(right.total(), given.total(), expected.total())
+        return {
+            "f1": totals["f1"],
+            **totals,
+            "f1_ignoring_labels": share(placed, placed_of),
+            "mean_iou": share(overlap, expected.total()),
+            "count_error": share(miscounted, len(rows)),
+            "per_class": {
+                label: retrieval_scores(right[label], given[label], count) | {"expected": count}
+                for label, count in sorted(expected.items())
+            },
+            "confusion": None,
+        }
+
+
+def _regions(row: Answer) -> Sequence[Box]:
+    return (row.scene and row.scene.boxes) or ()
+
+
+def _objects(row: Answer) -> list[Box]:
+    return [box for box in _regions(row) if not box.is_crowd]
+
+
+def _unlabelled(boxes: Sequence[Box]) -> list[Box]:
+    return [box._replace(label="") for box in boxes]
+
+
+def _outcome(found: Sequence[Box], expected: Sequence[Box]) -> tuple[list[str], list[str]]:
+    """The labels of the found boxes that are right, and of all that count."""
+    places = [place for place, _ in match(found, expected)]
+    return (
+        [expected[place].label for place in places if place >= 0],
+        [box.label for box, place in zip(found, places, strict=True) if place != CROWD],
+    )
+
+
+def _best_constant(images: list[list[Box]]) -> list[Box]:
+    """Adds the box that finds the most objects, for as long as that raises F1."""
+    if not (objects := [box for own in images for box in own]):
+        return []
+    owners = np.repeat(np.arange(len(images)), list(map(len, images)))
+    names, labels = np.unique([box.label for box in objects], return_inverse=True)
+    middle = objects[0].moved_to(np.median([box.corners for box in objects], axis=0).tolist())
+    candidates = [middle, *objects[:: len(objects) // _CANDIDATES + 1]]
+    fits, chosen, found = overlaps(candidates, objects) >= LEAST_IOU, list[Box](), 0
+    while fits.any():
+        place = np.argmax([np.bincount(labels[own], minlength=1).max() for own in fits])
+        label = np.bincount(labels[fits[place]]).argmax()
+        hits = np.flatnonzero(fits[place] & (labels == label))
+        hits = hits[np.unique(owners[hits], return_index=True)[1]]  # One box finds one object in an image.
+        possible = len(chosen) * len(images) + len(objects)
+        if (found + len(hits)) / (possible + len(images)) <= found / possible:
+            break
+        chosen.append(candidates[place]._replace(label=str(names[label])))
+        fits[:, hits], found = False, found + len(hits)
+    return chosen

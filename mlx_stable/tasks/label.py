@@ -1,0 +1,106 @@
+"""One of a fixed set of labels."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+from mlx_stable import console
+from mlx_stable.tasks import text_scores
+from mlx_stable.tasks.base import Answer, Scores, Tally, Task, TrainingAnswers, retrieval_scores, share
+from mlx_stable.tasks.text_scores import normalise
+
+_LONGEST = 80
+_MOST_SEEN_ONCE = 0.2
+"""The share of rows whose answer no other row has estimates how often a new row's would be unknown."""
+_IMBALANCE = 5
+
+
+class Label(Task):
+    name, headline = "label", "accuracy"
+    advice = "Look at the suspect labels in the report, and add photos of the classes that are confused."
+
+    @classmethod
+    def recognises(cls, answers: TrainingAnswers) -> bool:
+        counts = _class_counts(answers.counts)
+        is_one_question = len({row.question for row in answers.sample}) == 1
+        return (
+            len(counts) > 1
+            and all(0 < len(label) <= _LONGEST and "\n" not in label for label in counts)
+            and list(counts.values()).count(1) <= _MOST_SEEN_ONCE * counts.total()
+            and (is_one_question or len(counts) <= text_scores.MAX_CLASSES)
+        )
+
+    @classmethod
+    def fit(cls, answers: TrainingAnswers) -> Self:
+        counts = _class_counts(answers.counts)
+        return cls(tuple(sorted(counts)), max(sorted(counts), key=counts.__getitem__, default=""))
+
+    def describe(self) -> str:
+        return f"one of {console.plural(len(self.classes), 'label')}"
+
+    def warnings(self, answers: TrainingAnswers) -> list[str]:
+        ranked = _class_counts(answers.counts).most_common()
+        if not ranked or ranked[0][1] < _IMBALANCE * ranked[-1][1]:
+            return []
+        most, least = (f"{console.excerpt(label)} has {count:,}" for label, count in (ranked[0], ranked[-1]))
+        return [
+            f"the classes are imbalanced: {most} rows and {least}. Accuracy will hide mistakes on the rare "
+            "ones, so read macro F1 too, or add rows of those."
+        ]
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return self.classes
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return "likeliest", "probabilities"
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {normalise(label): label for label in self.classes}
+
+    def class_of(self, text: str) -> str:
+        return self._spellings.get(normalise(text), normalise(text))
+
+    def show(self, row: Answer) -> str:
+        return max(row.probabilities, key=row.probabilities.__getitem__, default=self.class_of(row.answer))
+
+    def cells(self, row: Answer) -> dict[str, Any]:
+        rounded = {label: float(f"{value:.4g}") for label, value in row.probabilities.items()}
+        return {"likeliest": self.show(row), "probabilities": rounded or None}
+
+    def can_score(self, row: Answer) -> bool:
+        return any(normalise(right) in self._spellings for right in row.right_answers)
+
+    def tally(self, row: Answer) -> Tally:
+        return self.is_right(row), 1
+
+    def own_scores(self, rows: Sequence[Answer]) -> Scores:
+        given = list(map(self.show, rows))
+        closest = map(text_scores.closest, given, (row.right_answers for row in rows))
+        expected = list(map(self.class_of, closest))
+        right = Counter(label for label, other in zip(given, expected, strict=True) if label == other)
+        given_counts, expected_counts = Counter(given), Counter(expected)
+        per_class = {
+            label: retrieval_scores(right[label], given_counts[label], expected_counts[label])
+            | {"expected": expected_counts[label]}
+            for label in sorted({*expected, *given_counts.keys() & set(self.classes)})
+        }
+        generated = [(row.answer, text_scores.closest(row.answer, row.right_answers)) for row in rows]
+        return {
+            "accuracy": share(right.total(), len(rows)),
+            "macro_f1": share(sum(one["f1"] for one in per_class.values()), len(per_class)),
+            "per_class": per_class,
+            "confusion": text_scores.confusion(generated, self.classes),
+        }
+
+
+def _class_counts(counts: Mapping[str, int]) -> Counter[str]:
+    """Spellings that differ only in case or a full stop are one class, under the commonest."""
+    spellings: dict[str, str] = {}
+    merged: Counter[str] = Counter()
+    for text, count in Counter(counts).most_common():
+        merged[spellings.setdefault(normalise(text), text.strip())] += count
+    return merged

@@ -1,0 +1,110 @@
+import html
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mlx_stable.evaluation import ridge
+from mlx_stable.evaluation.verdict import paired_gain
+from tests.helpers import (
+    COLOURS,
+    QUESTION,
+    assert_close,
+    events,
+    picture,
+    read_jsonl,
+    succeed,
+    write_colours,
+    write_jsonl,
+)
+from tests.tasks import box_data
+
+SPELLINGS = {"label": str, "text": "It is {}.".format, "json": lambda name: json.dumps({"c": name})}
+
+
+@pytest.mark.parametrize("task", [*SPELLINGS, "detection"])
+def test_an_adapter_with_one_answer_for_everything_is_no_better_than_the_constant(train, task):
+    if task == "detection":
+        usual, other = box_data.BOXES[:1], box_data.BOXES[1:]
+        same = box_data.write("voc", "same", {"train": [usual, usual]})
+        mixed = box_data.write("voc", "mixed", {"train": [usual, other] * 3}, orientation=3)
+    else:
+        rows = [{"image": picture(n), "question": "?", "answer": SPELLINGS[task]("red")} for n in range(8)]
+        same, mixed = rows[:2], rows[2:5] + [row | {"answer": SPELLINGS[task]("blue")} for row in rows[5:]]
+    options = {"no_image_splitting": True, "samples": 0, "steps": 50, "validate_every": 50}
+    result = train(dataset=same, validation_dataset=mixed, task=task, **options)
+    verdict, scores = result["verdict"], result["scores"]
+    assert scores["adapter"][verdict["score"]] == scores["constant"][verdict["score"]] >= 0.5
+    assert not verdict["learned"]
+    assert verdict["message"].startswith("The adapter is no better than a constant answer")
+    assert "hardly depend on the image" in verdict["message"]
+
+
+def test_an_adapter_that_learned_is_told_so_in_the_run_the_report_and_eval(train, tmp_path, capsys):
+    unseen = write_colours(tmp_path / "unseen", 18, 50)
+    result = train(validation_dataset=unseen, epochs=25, validate_every=25, best_by="score", samples=0)
+    verdict = result["verdict"]
+    assert verdict["learned"]
+    assert verdict["unchanged_by_swap"] == 0
+    assert_close(verdict["over_constant"]["gain"], 2 / 3)
+    assert result["scores"]["ridge"]["accuracy"] == 1
+    assert [line["validation_score"] for line in events("run", "validation")][-1] == 1
+    assert capsys.readouterr().err.strip().endswith(verdict["message"])
+    page = html.unescape(Path("run/report.html").read_text())
+    assert page.index(verdict["message"]) < page.index("Scores") < page.index("mistakes first")
+
+    scored = succeed("eval", adapter_path="run", dataset=unseen, max_new_tokens=4)
+    assert (scored["task"], scored["constant_answer"], scored["ridge"]["accuracy"]) == ("label", "blue", 1)
+    assert scored["verdict"]["learned"]
+    assert scored["base"].keys() == scored["adapter"].keys() == scored["constant"].keys()
+
+
+def test_rows_that_were_trained_on_prove_nothing(train, colours):
+    assert "unknown whether" in events(train(epochs=25)["output_path"], "verdict")[0]["message"]
+    verdict = succeed("eval", adapter_path="run", dataset=colours, max_new_tokens=4)["verdict"]
+    assert not verdict["learned"]
+    assert "trained on 12 rows of this test" in verdict["message"]
+
+
+def test_the_interval_is_wide_for_few_rows_and_for_rows_that_share_an_image():
+    def low(wins, groups):
+        return paired_gain(np.tile([1.0, 1], (wins, 1)), np.tile([0.0, 1], (wins, 1)), groups)["interval"][0]
+
+    assert low(2, [0, 1]) <= 0 < low(20, range(20))
+    assert low(20, [0, 1] * 10) < low(20, range(20))
+
+
+@pytest.mark.parametrize("width", [5, 40])
+def test_leave_one_out_scores_equal_those_of_fitting_again(width, monkeypatch):
+    monkeypatch.setattr(ridge, "_PENALTIES", np.array([0.3]))
+    features, codes = np.random.default_rng(0).normal(size=(15, width)), np.arange(15) % 3
+    _, scores = ridge.fit(features, list(map(str, codes)))
+    design = np.hstack([(features - features.mean(0)) / features.std(0), np.ones((15, 1))])
+    penalty = np.diag([0.3 * width] * width + [0])
+    for row in range(15):
+        others, targets = np.delete(design, row, 0), np.eye(3)[np.delete(codes, row)]
+        assert_close(
+            scores[row], design[row] @ np.linalg.solve(others.T @ others + penalty, others.T @ targets)
+        )
+
+
+def test_check_lists_a_wrong_label_and_a_near_duplicate(smol, tmp_path):
+    rows = read_jsonl(data := write_colours(tmp_path / "data", 30))
+    rows[4]["answer"] = "red"
+    write_jsonl(data, rows)
+    shutil.copy(data.with_name("7.png"), "copy.png")
+    with Path("copy.png").open("ab") as file:
+        file.write(b"\0")
+    picture(99, (30, 60), np.mean(list(COLOURS.values()), axis=0)).save("new.png")
+    held_out = [{"image": name, "question": QUESTION, "answer": "green"} for name in ("copy.png", "new.png")]
+    held_out = write_jsonl(Path("validation.jsonl"), held_out)
+    result = succeed("check", dataset=data, validation_dataset=held_out, model_path=smol.path, suspects=True)
+    assert [(one["row"], one["label"], one["suggested"]) for one in result["suspects"]] == [
+        (5, "red", "green")
+    ]
+    assert [(one["image"], one["similar_to"]["image"]) for one in result["near_duplicates"]] == [
+        ("copy.png", "7.png")
+    ]
+    assert Path(result["suspects_path"]).read_text().count("<img") == 3
