@@ -108,7 +108,7 @@ class Bench:
             max_new_tokens=1,
             cache_dir=str(self.work / "scoring"),
         )
-        return score_model(options).scores["adapter"]["loss"]
+        return score_model(options).assessment.scores["adapter"]["loss"]
 
 
 def line(name: str, own: Result, peers: dict[str, Result]) -> list[str]:

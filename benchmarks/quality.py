@@ -4,6 +4,7 @@ import argparse
 import csv
 import io
 import json
+import random
 import sys
 from contextlib import chdir, redirect_stdout
 from itertools import product
@@ -70,6 +71,26 @@ def agreement(data: Path, output: Path) -> None:
     common.show(["", f"the same as `eval`, of {len(photos)}"], rows)
 
 
+def suspects(data: Path, output: Path) -> None:
+    """Twenty training labels are changed at random, with each of three seeds."""
+    photos = list(csv.DictReader((data / "train.csv").read_text().splitlines()))
+
+    def found(seed: int) -> int:
+        chance = random.Random(seed)
+        flipped = chance.sample(range(len(photos)), 20)
+        rows = [{"image": str(data / row["image"]), "label": row["label"]} for row in photos]
+        for place in flipped:
+            rows[place]["label"] = chance.choice([name for name in LABELS if name != rows[place]["label"]])
+        options = {"model_path": MODEL, "prompt": TRASH_PROMPT, "cache_dir": Options().cache_path}
+        with chdir(common.write_rows(output, rows)):
+            run, _ = common.ours(
+                Path(), "check", **options, dataset="train.jsonl", no_image_splitting=True, suspects=True
+            )
+        return sum(one["row"] - 1 in flipped for one in json.loads(run.output)["suspects"])
+
+    common.show(["seed", "of 20, among the 40 most suspect"], ([seed, found(seed)] for seed in range(3)))
+
+
 def preference(data: Path, output: Path) -> None:
     """The right label against a wrong one, on 104 photos with the defaults."""
 
@@ -134,7 +155,7 @@ def float16(data: Path, output: Path) -> None:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (labels, agreement, preference, float16)}
+    cases = {case.__name__: case for case in (labels, agreement, suspects, preference, float16)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("data", type=Path, help="a folder with trashnet/ and vqa-rad/")

@@ -182,3 +182,10 @@ def test_an_export_is_judged_on_rows_like_those_of_training(models, train, sourc
     result = export("merged", merged_precision="bfloat16", dataset=rows if "--dataset" in source else None)
     assert "errs by" not in capsys.readouterr().err
     assert result["judged_on"] == source
+
+
+@pytest.mark.parametrize("option", [{"gguf_type": "f16"}, {"lora_only": True}])
+def test_other_formats_refuse_the_options_of_gguf(train, option):
+    train(steps=1)
+    status, result = command("export", adapter_path="run", format="peft", output_path="out", **option)
+    assert (status, "--format gguf" in result["error"]) == (2, True)

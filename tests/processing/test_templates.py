@@ -6,10 +6,10 @@ from importlib.resources import files
 from pathlib import Path
 
 import pytest
-from mlx_stable.evaluation.text_scores import matches
 from transformers import AutoTokenizer
 
 import mlx_stable
+from mlx_stable.tasks.text_scores import matches
 from tests.data.test_fields import TOOL_LAYOUTS
 from tests.helpers import chat, dump, succeed, write_jsonl
 from tests.tiny import chats
