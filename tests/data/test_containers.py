@@ -72,11 +72,21 @@ def test_a_doubtful_folder_gets_a_warning(names, words):
 
 
 @pytest.mark.parametrize(
+    ("names", "boxes"),
+    [
+        (["VOC/JPEGImages/1.jpg", "VOC/Annotations/1.xml=<annotation/>"], 0),
+        (["images/train/1.jpg", "labels/train/1.txt=0 0.5 0.5 0.2 0.2"], 1),
+        (["train/1.jpg", "train/1.txt=0 0.5 0.5 0.2 0.2\n", "valid/1.jpg"], 1),
+    ],
+)
+def test_a_detection_set_is_not_read_as_classes(names, boxes):
+    (row,), _, problems = dump(make(*names), prompt="What?")
+    assert (row["learned"][0].count('"box"'), problems) == (boxes, [])
+
+
+@pytest.mark.parametrize(
     ("names", "kind"),
     [
-        (["VOC/JPEGImages/1.jpg", "VOC/Annotations/1.xml=<annotation/>"], "Pascal VOC"),
-        (["images/train/1.jpg", "labels/train/1.txt=0 0.5 0.5 0.2 0.2"], "YOLO"),
-        (["train/1.jpg", "train/1.txt=0 0.5 0.5 0.2 0.2\n", "valid/1.jpg"], "YOLO"),
         (
             ["train2017/1.jpg", 'annotations/instances_train2017.json={"images": [{}], "annotations": []}'],
             "COCO",
@@ -85,7 +95,7 @@ def test_a_doubtful_folder_gets_a_warning(names, words):
         (["images/1.jpg", "masks/1.png"], "segmentation"),
     ],
 )
-def test_a_detection_set_is_not_read_as_classes(names, kind):
+def test_masks_and_broken_annotations_are_refused_by_name(names, kind):
     rows, _, (problem,) = dump(make(*names), prompt="What?")
     assert (rows, kind in problem) == ([], True), problem
 

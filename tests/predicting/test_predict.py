@@ -118,6 +118,8 @@ def test_a_table_keeps_its_columns_and_no_cell_is_a_formula(photos, run):
         "answer",
         "confidence",
         "error",
+        "likeliest",
+        "probabilities",
     ]
     assert (first["input_answer"], first["'@n"], second["note"], second["file"]) == (
         "'=1+1",
