@@ -12,7 +12,7 @@ from mlx_stable.options import CheckOptions, DataOptions, ProcessingOptions
 EXAMPLE = "mlx-stable check --dataset photos/ --model-path HuggingFaceTB/SmolVLM-256M-Instruct"
 NAMES = [
     *config.names_in(DataOptions, ProcessingOptions, CheckOptions),
-    *("model_path", "trust_remote_code", "cache_dir", "objective", "seed"),
+    *("model_path", "trust_remote_code", "cache_dir", "objective", "reward", "seed"),
     *("validation_dataset", "validation_split", "validation_fraction"),
 ]
 

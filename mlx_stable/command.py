@@ -19,8 +19,9 @@ from mlx_stable.errors import InputError, Interrupted, UnstableTrainingError, st
 _ARITY: dict[str, dict[str, Any]] = {
     "target_modules": {"nargs": "+"},
     "compile": {"nargs": "?", "const": "on"},
+    "reward": {"action": "append"},
 }
-"""As mlx-vlm takes them."""
+"""The first two are as mlx-vlm takes them."""
 
 
 @dataclass(frozen=True)

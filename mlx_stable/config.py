@@ -14,7 +14,7 @@ import yaml
 
 from mlx_stable.console import did_you_mean, excerpt
 from mlx_stable.errors import InputError
-from mlx_stable.options import CheckOptions, ExportOptions, ProbeOptions, StrPath, TrainOptions
+from mlx_stable.options import CheckOptions, ExportOptions, ProbeOptions, RewardOptions, StrPath, TrainOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,13 @@ class Options(TrainOptions, CheckOptions, ProbeOptions, ExportOptions):
             raise InputError(
                 f"--encoding is {excerpt(self.encoding)}, which is not known. Give a name such as cp1252."
             ) from None
+        if self.objective in ("dpo", "orpo") and self.beta == 0:
+            raise InputError("--beta is 0.0. It must be above 0.")
+        for option in fields(RewardOptions) if self.objective != "grpo" else ():
+            if getattr(self, option.name) != option.default:
+                raise InputError(
+                    f"{flag(option.name)} applies to --objective grpo. Add that, or leave it out."
+                )
         if self.unfrozen_finish is not None and not self.freeze_image_tokens:
             raise InputError("--unfrozen-finish applies to --freeze-image-tokens. Add that, or leave it out.")
 
@@ -46,6 +53,7 @@ class Options(TrainOptions, CheckOptions, ProbeOptions, ExportOptions):
     def to_json(self) -> dict[str, Any]:
         """For run.json. In-memory data has no name, so it is left out."""
         values = {name: getattr(self, name) for name in names_in(TrainOptions)}
+        values["beta"] = self.beta or 0.0 if self.objective == "grpo" else self.preference_beta
         return {name: value for name, value in values.items() if isinstance(value, str | Real | None)}
 
 
@@ -61,6 +69,11 @@ _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def is_free_on_resume(name: str, options: Mapping[str, Any]) -> bool:
+    bounds_samples = name == "max_new_tokens" and options.get("objective") == "grpo"
+    return FIELDS[name].metadata["free_on_resume"] and not bounds_samples
 
 
 def names_in(*groups: Any) -> list[str]:
@@ -112,6 +125,8 @@ def _validate(name: str, value: Any, allowed: Collection[str]) -> Any:
         raise InputError(f"There is no option {name!r}.{did_you_mean(name, allowed)}")
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if accepts(name, Sequence) and isinstance(value, list | tuple):
+        if any(map(callable, value)):
+            raise InputError(f"{flag(name)} takes names. Give a function as FILE.py:FUNCTION.")
         value = ",".join(map(str, value))
     for kind in kinds(name):
         if (converted := _convert(value, kind)) is not None:
@@ -119,6 +134,11 @@ def _validate(name: str, value: Any, allowed: Collection[str]) -> Any:
     else:
         wanted = " or ".join(_KIND_NAMES.get(kind, str(kind)) for kind in kinds(name))
         raise InputError(f"{flag(name)} is {excerpt(value)}. It must be {wanted}.")
+    if name == "reward":  # So that a resume finds the files from any directory.
+        return ",".join(
+            str(Path(one.strip()).expanduser().absolute()) if ":" in one else one
+            for one in converted.split(",")
+        )
     if isinstance(converted, int | float):
         bounds = FIELDS[name].metadata
         for bound, holds, words in (

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 DEFAULT_EPOCHS = 3
+DEFAULT_BETA = 0.1
 
 StrPath = str | os.PathLike[str]
 Names = str | Sequence[str]
@@ -118,8 +119,25 @@ class ValidationOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectiveOptions:
-    objective: Literal["sft", "orpo", "dpo"] = _option("sft", "orpo and dpo learn from pairs")
-    beta: float = _option(0.1, "the strength of the preference, for orpo and dpo", above=0)
+    objective: Literal["sft", "orpo", "dpo", "grpo"] = _option(
+        "sft", "orpo and dpo learn from pairs, and grpo from rewards"
+    )
+    beta: float | None = _option(
+        None,
+        f"the preference's strength ({DEFAULT_BETA} if unset), or grpo's KL weight (0 if unset)",
+        least=0,
+    )
+
+    @property
+    def preference_beta(self) -> float:
+        return DEFAULT_BETA if self.beta is None else self.beta
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardOptions:
+    reward: Names | None = _option(None, "task, format, exact_match or FILE.py:FUNCTION; task if unset")
+    reward_weights: Names | None = _option(None, "one for each reward, with commas")
+    group_size: int = _option(8, "answers that grpo samples for each row", least=2, below=1025)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,8 +240,8 @@ GROUPS = (
         ProcessingOptions,
         TrainingOptions,
     ),
-    *(OptimizerOptions, AdapterOptions, ObjectiveOptions, ValidationOptions, ScoringOptions, MemoryOptions),
-    *(CacheOptions, RunOptions),
+    *(OptimizerOptions, AdapterOptions, ObjectiveOptions, RewardOptions, ValidationOptions, ScoringOptions),
+    *(MemoryOptions, CacheOptions, RunOptions),
 )
 """In the order of `--help`."""
 
@@ -243,6 +261,12 @@ class EvalOptions(
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(
-    EvalOptions, ValidationOptions, TrainingOptions, OptimizerOptions, AdapterOptions, RunOptions
+    EvalOptions,
+    ValidationOptions,
+    TrainingOptions,
+    OptimizerOptions,
+    AdapterOptions,
+    RewardOptions,
+    RunOptions,
 ):
     """What `lora` takes."""

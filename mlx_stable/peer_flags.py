@@ -23,6 +23,7 @@ _RENAMED = {
     "algorithm": "objective",
     "train_mode": "objective",
     "completion_feature": "answer_column",
+    "max_completion_length": "max_new_tokens",
 }
 _IN_BATCHES = {"iters": "steps", "steps_per_eval": "validate_every", "steps_per_save": "save_every"}
 """They count batches, and we count updates."""
@@ -44,6 +45,8 @@ _ALWAYS: dict[str, tuple[tuple[Any, ...], str]] = {
     "full_finetune": ((False,), "Only adapters can be trained. Raise --lora-rank to change more."),
     "qat": ((False,), "--quantize trains an adapter on a quantized model."),
     "mtp_loss_weight": ((0,), "Only the next token is learned."),
+    "reward_functions": ((), "Give each as --reward FILE.py:FUNCTION, with TRL's arguments."),
+    "reward_functions_file": ((), "Give each function as --reward FILE.py:FUNCTION, with TRL's arguments."),
     "mtp_model": ((), "Only the next token is learned."),
     "reference_model": ((), "DPO's reference is the model as the run begins."),
     "resume_state": ((), "--resume continues a run of ours, and --adapter-path starts from any adapter."),

@@ -7,6 +7,7 @@ from datetime import date
 from typing import Any
 
 from mlx_stable import command, config, peer_flags
+from mlx_stable.errors import InputError
 from mlx_stable.options import ProbeOptions, RunOptions, TrainOptions
 
 EXAMPLE = (
@@ -18,6 +19,8 @@ _WITHOUT_EFFECT = [
     "validate_every",
     "early_stopping",
     "samples",
+    "score_rows",
+    "best_by",
     "max_new_tokens",
 ]
 
@@ -41,6 +44,10 @@ def _run(given: dict[str, Any]) -> command.Result:
     same_batch = given.pop("same_batch")
     given = with_adapter(config.gather(peer_flags.translate(given, "probe", NAMES), NAMES))
     options = config.Options(**given)
+    if options.objective == "grpo":
+        raise InputError(
+            "probe replays fixed batches, and grpo samples its own. Leave out --objective to time the data."
+        )
     if idle := [config.flag(name) for name in _WITHOUT_EFFECT if name in given]:
         console.note(
             f"The probe only times updates and writes nothing, so these do not apply: {', '.join(idle)}."

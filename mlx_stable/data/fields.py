@@ -79,7 +79,7 @@ class Ledger:
         self._opened.append(Fields(original, place, hidden))
         return self._opened[-1]
 
-    def settle(self, pictures: list[Any], has_own_input: bool) -> None:
+    def settle(self, pictures: list[Any], has_own_input: bool, columns_are_used: bool = False) -> None:
         """Refuse or report what is left. In a row without an input of its own, a `source` may be that."""
         for fields in self._opened:
             for key in fields.left():
@@ -88,6 +88,8 @@ class Ledger:
                 value, is_id = unpacked(fields.values[key]), columns.is_id_or_source(fields.name(key))
                 if cause := _fault(key, value, is_id, pictures, bool(fields.place)):
                     raise BadRow(f"{fields.describe(key)} {cause}, or pass {fields.how_to_ignore(key)}.")
+                if columns_are_used and not fields.place:
+                    continue
                 is_prose = isinstance(value, str) and len(value) > _LONGEST_SOURCE and " " in value
                 if not is_id or is_prose or (key in ("source", "src") and not has_own_input):
                     self.remarks.append(_unused(fields, key))

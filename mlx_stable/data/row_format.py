@@ -49,6 +49,9 @@ class RowFormat:
     only_checking: bool = False
     """Takes labelled images before their prompt is chosen, and pairs before the objective is."""
     answers_are_optional: bool = False
+    needs_questions: bool = False
+    passes_columns_on: bool = False
+    """A user's function gets the other columns, so none goes unused."""
     usual: UsualPrompt | None = None
     """Given when rows are only asked. Whatever a row says of its own answer then has no effect."""
     boxes: objects.BoxReading = field(default_factory=objects.BoxReading)
@@ -135,7 +138,7 @@ class _RowReader:
         found = self._pictures()
         drafts = self._side(side) if side else self._boxes() or self._chat() or self._table_row(bool(found))
         last, usual = drafts[-1], self.format.usual
-        if usual and last.role == "text":
+        if (usual or self.format.needs_questions) and last.role == "text":
             raise BadRow(
                 "the row has text and no question. Give one with --prompt, such as --prompt '{text}'."
             )
@@ -159,7 +162,7 @@ class _RowReader:
         fill_slots(drafts, found)
         found = [slot.value for slot in slots_in(drafts)]
         self._require_nothing_missing(drafts, bool(found))
-        self.ledger.settle(found, bool(found) or self.table.has_own_text)
+        self.ledger.settle(found, bool(found) or self.table.has_own_text, self.format.passes_columns_on)
         example = Example(
             tuple(map(self._turn, drafts)),
             tuple(dict.fromkeys(self.ledger.remarks)),

@@ -99,6 +99,15 @@ def as_json(value: Any, what: str) -> str:
     return json.dumps(as_text(value, what), ensure_ascii=False)
 
 
+def with_real_numbers(value: Any) -> Any:
+    """For a user's code, which knows nothing of `Number`."""
+    if isinstance(value, dict):
+        return {key: with_real_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_real_numbers, value))
+    return json.loads(value) if isinstance(value, Number) else value
+
+
 def unpacked(value: Any) -> Any:
     """The list or object that a CSV cell spells, as JSON or as Python prints it. Any other value as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):

@@ -109,7 +109,9 @@ class ResidentUpdate(Update):
 
     kept: Sequence[Batch] = ()
 
-    def batches(self, rows_at_once: int, frozen_rows_at_once: int | None = None) -> Iterator[Batch]:
+    def batches(
+        self, rows_at_once: int, frozen_rows_at_once: int | None = None, answers_at_once: int = 1
+    ) -> Iterator[Batch]:
         self.kept = self.kept or list(super().batches(rows_at_once, frozen_rows_at_once))
         return iter(self.kept)
 

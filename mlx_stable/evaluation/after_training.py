@@ -6,7 +6,7 @@ from mlx_stable.processing import pooling
 from mlx_stable.training.checkpointing.run import Run
 from mlx_stable.training.trainer import Trainer
 
-_NO_ANSWERS = "These rows have no answers to compare, so go by the validation loss."
+_NO_ANSWERS = "These rows have no answers to compare, so go by the validation loss or reward."
 
 
 def assess(trainer: Trainer, run: Run) -> Assessment:

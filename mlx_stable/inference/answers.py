@@ -59,6 +59,7 @@ def answer_rows(
             answers[done.number] = replace(
                 answers[done.number],
                 answer=tokenizer.answer_text(done.token_ids),
+                token_ids=done.all_token_ids,
                 probabilities=dict(zip(choices, done.probabilities, strict=False)),
             )
     return [answers[index] for index in rows if index in answers]

@@ -25,6 +25,11 @@ class Completion:
     """Of the tokens with the one that ended them, as the model gave it before any sampling filter."""
     probabilities: list[float] = field(default_factory=list)
     """Of its prompt's choices."""
+    stop_token: int | None = None
+
+    @property
+    def all_token_ids(self) -> list[int]:
+        return self.token_ids if self.stop_token is None else [*self.token_ids, self.stop_token]
 
 
 def generate(
@@ -69,7 +74,9 @@ def generate(
         found = zip(rows, np.array(tokens).tolist(), np.array(scores).tolist(), strict=True)
         for slot, (row, token, score) in enumerate(found):
             row.log_probability += score
-            if token not in stop_ids:
+            if token in stop_ids:
+                row.stop_token = token
+            else:
                 row.token_ids.append(token)
                 watch(row)
             if token in stop_ids or len(row.token_ids) == row.max_new_tokens:

@@ -21,6 +21,8 @@ class Sampling:
     min_p: float = 0.0
     top_k: int = 0
     seed: int = 0
+    banned: tuple[int, ...] = ()
+    """Tokens that are never drawn."""
 
     def __post_init__(self) -> None:
         for name, kind, most in (
@@ -49,6 +51,8 @@ class Sampling:
 
         # As in transformers, the filters see the tempered distribution.
         scores = logits / self.temperature
+        if banned := [token for token in self.banned if token < scores.shape[-1]]:
+            scores[:, mx.array(banned)] = -math.inf
         if 0 < self.top_k < scores.shape[-1]:
             scores = sample_utils.apply_top_k(scores, self.top_k)
         scores = scores - mx.logsumexp(scores, axis=-1, keepdims=True)

@@ -53,6 +53,7 @@ class FallbackModel(Model):
         "--compile on",
         "--max-image-tokens",
         "--freeze-image-tokens",
+        "--objective grpo",
         "--format peft",
         "--format transformers",
     )

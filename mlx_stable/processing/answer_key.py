@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlx_stable import console, tasks
+from mlx_stable import console, storage, tasks
+from mlx_stable.data.history import short_hash
 from mlx_stable.data.reasoning import final_answer
 from mlx_stable.errors import InputError, Problem
 from mlx_stable.processing import box_answers
@@ -49,6 +50,10 @@ def answer_counts(split: Split, most: float) -> Counter[str]:
         if text := final_answer(split.examples[index].answer):
             counts[text] += size
     return counts
+
+
+def rows_without_answers(split: Split) -> list[int]:
+    return split.stats.rows["index"][split.stats.rows["answer"] == short_hash(storage.digest(b""))].tolist()
 
 
 def fit_task(split: Split, name: str, is_training: bool) -> Task:

@@ -31,6 +31,9 @@ class Batch:
     """Supervised tokens a row, over the whole update that the batch belongs to."""
     prefixes: list[Past] | None = None
     """If image tokens are frozen: each row's, in place of `images`. Only the text after them is run."""
+    advantages: np.ndarray | None = None
+    """If the rows are sampled answers: each one's, summed over its `copies` in the group."""
+    copies: np.ndarray | None = None
 
     @property
     def sequences(self) -> list[TokenizedRow]:

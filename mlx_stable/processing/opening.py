@@ -46,6 +46,7 @@ def make_row_format(options: Options, purpose: Purpose, pairs: bool = False) -> 
         Path(options.image_root).expanduser() if options.image_root else None,
         cache_dir / "downloads" if options.fetch_image_urls else None,
     )
+    samples = options.objective == "grpo"
     return RowFormat(
         locator,
         options.prompt,
@@ -55,7 +56,9 @@ def make_row_format(options: Options, purpose: Purpose, pairs: bool = False) -> 
         tuple(map(canonical, split_columns(options.ignore_columns))),
         wants_pairs=pairs,
         only_checking=purpose in ("check", "export"),
-        answers_are_optional=purpose == "score",
+        answers_are_optional=purpose == "score" or samples,
+        passes_columns_on=samples and any(":" in name for name in split_columns(options.reward)),
+        needs_questions=samples,
         boxes=BoxReading(options.task, options.box_format, options.box_frame),
         classes=tuple(name.strip() for name in split_columns(options.classes)),
     )

@@ -29,6 +29,8 @@ class Supervision:
     """A rejected answer too."""
     prompts: bool = False
     """The chosen answer's prompt among the supervised tokens."""
+    samples: bool = False
+    """The model's own answers are learned, so the row needs none."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """report.html: one file, with no script and nothing to fetch. The template escapes every value."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,10 @@ def page(
         return {"training": _series(records, name), "validation": _series(records, f"validation_{name}")}
 
     charts = [
+        chart("Reward", both("reward")),
         chart("Loss", both("loss")),
+        chart("Tokens in an answer", {"": _series(records, "answer_tokens")}),
+        chart("KL from the start", {"": _series(records, "kl")}),
         chart("Validation score", {"": _series(records, "validation_score")}),
         chart("Reward accuracy", both("reward_accuracy")),
         chart("Reward margin", both("reward_margin")),
@@ -66,6 +70,7 @@ def page(
         most_listed=MOST_LISTED,
         thumbnails=thumbnails,
         charts=list(filter(None, charts)),
+        groups=_groups(records),
         time=_time(records),
         events=_events(records),
     )
@@ -94,10 +99,11 @@ def run_summary(records: Records, total_steps: int) -> str:
     last = next((record for record in reversed(records) if record.get("event") != "verdict"), {})
     step, status = last.get("step", last.get("after_step", 0)), _ENDINGS.get(last.get("event", ""), "Running")
     sentences = [f"{status} at step {step:,} of {total_steps:,}."]
-    losses = dict(_series(records, "validation_loss"))
+    figure = "reward" if _series(records, "validation_reward") else "loss"
+    values = dict(_series(records, f"validation_{figure}"))
     if best := [record["after_step"] for record in records if record.get("is_best")]:
-        start = f"from {losses[0]:.4g} " if 0 in losses else ""
-        sentences.append(f"Validation loss went {start}to {losses[best[-1]]:.4g}, at step {best[-1]:,}.")
+        start = f"from {values[0]:.4g} " if 0 in values else ""
+        sentences.append(f"Validation {figure} went {start}to {values[best[-1]]:.4g}, at step {best[-1]:,}.")
         if status != "Diverged":
             sentences.append("That step's adapter is the one saved.")
     return " ".join(sentences)
@@ -105,6 +111,23 @@ def run_summary(records: Records, total_steps: int) -> str:
 
 def _series(records: Records, name: str) -> Series:
     return [(r["step" if "step" in r else "after_step"], r[name]) for r in records if r.get(name) is not None]
+
+
+def _groups(records: Records) -> list[Table]:
+    """The first that was logged, and the latest few."""
+    groups = [record for record in records if record.get("event") == "group"]
+
+    def table(group: dict[str, Any]) -> Table:
+        counts = Counter(zip(group["answers"], group["rewards"], strict=True))
+        rows = [
+            (text, "-" if reward is None else f"{reward:.3g}", count)
+            for (text, reward), count in counts.items()
+        ]
+        question = console.excerpt(group["question"])
+        title = f"Sampled after step {group['after_step']:,}, for row {group['row']}: {question}"
+        return Table(title, ("Answer", "Reward", "Times"), rows)
+
+    return list(map(table, groups[:1] + groups[1:][-3:]))
 
 
 def _time(records: Records) -> Table:

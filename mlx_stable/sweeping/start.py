@@ -72,7 +72,7 @@ def _resumed(record: Record, shared: dict[str, Any], tried: list[grid.Settings])
     changed = [
         config.flag(name)
         for name, value in shared.items()
-        if not config.FIELDS[name].metadata["free_on_resume"] and value != before.get(name)
+        if not config.is_free_on_resume(name, before) and value != before.get(name)
     ]
     if tried and tried != [trial.settings for trial in record.trials]:
         changed.append("--try")

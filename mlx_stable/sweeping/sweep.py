@@ -145,7 +145,7 @@ def _show(record: Record) -> None:
 
     def line(trial: Trial) -> list[object]:
         loss, score = trial.validation_loss, trial.validation_score
-        figures = ["-" if loss is None else f"{loss:.4f}", "-" if score is None else f"{score:.1%}"]
+        figures = ["-" if loss is None else f"{loss:.4f}", "-" if score is None else f"{score:.4f}"]
         outcome = f"stopped at {trial.share:.0%}" if trial.status == "stopped" else trial.status
         return [trial.number, grid.describe(trial.settings), *figures[: 1 + has_scores], outcome]
 

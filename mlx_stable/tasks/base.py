@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from mlx_stable.data.boxes import Box, Size
+from mlx_stable.data.reasoning import final_answer
 from mlx_stable.tasks import text_scores
 
 Scores = dict[str, Any]
@@ -37,6 +38,8 @@ class Answer:
     probabilities: Mapping[str, float] = field(default_factory=dict)
     """Of the task's `choices`."""
     scene: Scene | None = None
+    token_ids: Sequence[int] = ()
+    """Of the answer, with the token that ended it, if one did."""
 
     @property
     def right_answers(self) -> list[str]:
@@ -133,6 +136,15 @@ class Task(ABC):
 
     def is_right(self, row: Answer) -> bool:
         return text_scores.matches(self.show(row), *row.right_answers)
+
+    def is_well_formed(self, row: Answer) -> bool:
+        """Whether the answer is of this kind, right or not."""
+        return bool(final_answer(row.answer).strip())
+
+    def reward(self, row: Answer) -> float:
+        """The row's own score, from 0 to 1."""
+        earned, possible = self.tally(row)
+        return earned / possible if possible else float(self.is_well_formed(row))
 
     def by_constant(self, row: Answer) -> Answer:
         return replace(row, answer=self.constant, probabilities={})

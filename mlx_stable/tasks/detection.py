@@ -10,6 +10,7 @@ import numpy as np
 
 from mlx_stable import console
 from mlx_stable.data.boxes import Box
+from mlx_stable.data.reasoning import final_answer
 from mlx_stable.errors import InputError
 from mlx_stable.tasks.base import Answer, Scores, Tally, Task, TrainingAnswers, retrieval_scores, share
 from mlx_stable.tasks.box_matching import CROWD, LEAST_IOU, match, overlaps
@@ -81,6 +82,9 @@ class Detection(Task):
     def is_right(self, row: Answer) -> bool:
         earned, possible = self.tally(row)
         return earned == possible
+
+    def is_well_formed(self, row: Answer) -> bool:
+        return bool(self.boxes(row)) or final_answer(row.answer).strip() == STYLES[self.box_style].nothing
 
     def tally(self, row: Answer) -> Tally:
         right, given = _outcome(self.boxes(row), _regions(row))

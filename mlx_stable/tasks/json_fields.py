@@ -66,6 +66,9 @@ class JsonFields(Task):
         earned, possible = self.tally(row)
         return earned == possible > 0
 
+    def is_well_formed(self, row: Answer) -> bool:
+        return parse(row.answer) is not None
+
     def tally(self, row: Answer) -> Tally:
         pairs = _pairs(row)
         return sum(is_right for *_, is_right in pairs.values()), len(pairs)

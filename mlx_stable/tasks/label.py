@@ -74,6 +74,9 @@ class Label(Task):
     def can_score(self, row: Answer) -> bool:
         return any(normalise(right) in self._spellings for right in row.right_answers)
 
+    def is_well_formed(self, row: Answer) -> bool:
+        return normalise(row.answer) in self._spellings
+
     def tally(self, row: Answer) -> Tally:
         return self.is_right(row), 1
 

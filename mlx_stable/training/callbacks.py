@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 from mlx_stable import console
@@ -12,7 +13,7 @@ Callback = Callable[[dict[str, Any]], object]
 
 DATA_BOUND_SHARE = 0.2
 """A run that spends more of its time than this on turning files into pixels is data-bound."""
-_RECENT_STEPS = 20
+_LEAST_STEPS, _RECENT_STEPS = 3, 20
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Log:
     step: int = 0
     _recent: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=_RECENT_STEPS))
     _warned_of_data: bool = False
+    _warned_of_groups: bool = False
 
     def record(self, event: str, **details: object) -> None:
         """An event for the log alone. `after_step` keeps it apart from the lines that have a `step`."""
@@ -54,9 +56,23 @@ class Log:
                 f"Training spends {on_data / seconds:.0%} of its time on reading and preparing data. {fix}, "
                 "or run mlx-stable probe with these flags to see why.",
             )
+        main = "reward" if "reward" in metrics else "loss"
+        if "even_groups" in metrics:
+            self._watch_groups()
         return (
-            f"loss {metrics['loss']:.4f}  lr {metrics['learning_rate']:.1e}  {examples / seconds:.2f} rows/s"
+            f"{main} {metrics[main]:.4f}  lr {metrics['learning_rate']:.1e}  {examples / seconds:.2f} rows/s"
         )
+
+    def _watch_groups(self) -> None:
+        share, reward = (fmean(line[key] for line in self._recent) for key in ("even_groups", "reward"))
+        if len(self._recent) >= _LEAST_STEPS and share > 0.5 and not self._warned_of_groups:
+            self._warned_of_groups = True
+            self.warn(
+                "even_groups",
+                f"In {share:.0%} of recent groups all the answers got the same reward, so they teach "
+                f"nothing. The mean reward is {reward:.2f}. If that is low, raise --group-size, reward "
+                "partial success, or train on right answers first. If it is high, these rows are learned.",
+            )
 
     def _write(self, record: dict[str, Any]) -> None:
         for callback in self.callbacks:

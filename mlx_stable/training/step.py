@@ -102,6 +102,7 @@ class Step:
                 self._look_ahead(state, totals, upcoming)
             with self.stopwatch("forward_backward"):
                 mx.eval(totals)  # Frees this batch's activations before the next is built.
+        totals.update(update.totals())
         return totals
 
     def _graphs_of(self, state: State, update: Update) -> Iterator[Totals]:
@@ -160,22 +161,23 @@ class Step:
             )
         return _Proposal(totals, updated, means, applied)
 
-    def optimizer_step(self, state: State, totals: Totals) -> Outcome:
+    def optimizer_step(self, state: State, update: Update, totals: Totals) -> Outcome:
         step, self._proposal = self._proposal, None
         step = step if step and step.totals is totals else self._propose(state, totals)
         with self.stopwatch("optimizer"):
             mx.eval(*step.optimizer_state, step.means, step.applied)
         metrics = {name: value.item() for name, value in step.means.items()}
         counts = {name: int(totals[name]) for name in _COUNTS}
-        return Outcome(step.optimizer_state, bool(step.applied), metrics | counts)
+        return Outcome(step.optimizer_state, bool(step.applied), metrics | counts | update.figures(totals))
 
     def __call__(self, state: State, update: Update) -> Outcome:
-        return self.optimizer_step(state, self.forward_backward(state, update))
+        return self.optimizer_step(state, update, self.forward_backward(state, update))
 
     def batches(self, update: Update, position: int) -> Iterator[tuple[Batch, mx.array]]:
         """Each with its dropout key, which a retry and a resumed run get again."""
         strategy = self.memory.plan.strategy
-        for number, batch in enumerate(update.batches(strategy.rows_at_once, strategy.frozen_rows_at_once)):
+        sizes = strategy.rows_at_once, strategy.frozen_rows_at_once, strategy.answers_at_once
+        for number, batch in enumerate(update.batches(*sizes)):
             stream = number * self.group.size + self.group.rank
             yield batch, mx.random.key((self.seed << 32 | position) ^ (stream % 2**16 << 48))
 

@@ -40,7 +40,7 @@ from mlx_stable.training.stability.divergence import DivergenceWatch
 from mlx_stable.training.stability.guard import Guard
 from mlx_stable.training.step import Step
 from mlx_stable.training.update import Update
-from mlx_stable.training.validation import Validator, require_rows_to_validate
+from mlx_stable.training.validation import Validator, deciding, require_rows_to_validate
 
 _PLAIN_LINES = 50
 """Progress lines for a whole run, when the output is a file and not a terminal."""
@@ -78,6 +78,7 @@ class Trainer:
         self.inference = inference or InferenceModel(options, folder, today, resident=False)
         self.model, self.adapter = self.inference.model, self.inference.require_adapter()
         self.objective = objective(options, self.model, self.adapter, self.inference.scores)
+        self.objective.prepare(options, self.data)
         self.loader = Loader(self.data.splits["train"], self.inference.features, options.workers)
         if options.freeze_image_tokens:
             freezing.require_possible(self.model, self.adapter.spec, self.loader.split.stats.rows)
@@ -130,7 +131,8 @@ class Trainer:
             scorer = replace(scorer, loader=replace(self.loader, split=held_out))
             seen = self.data.seen_in_training("validation")
             longest = max(int(one.rows["supervised"].max()) for one in (stats, held_out.stats))
-            limit = min(options.max_new_tokens, longest + longest // 2 + 4)
+            limit = options.max_new_tokens
+            limit = limit if objective.supervision.samples else min(limit, longest + longest // 2 + 4)
             self.validator = Validator(
                 options, scorer, self.sampler.updates_per_epoch, seen, self.log, self.data.task, limit
             )
@@ -166,9 +168,9 @@ class Trainer:
         assert self.validator is not None
         with self._training(run, callbacks):
             self._loop(run, leaving=self.total_steps - math.ceil(share * self.total_steps))
-            metrics = self.validator.measure()
+            figures = deciding(self.validator.measure(self.state.progress.position))
         self.log.record("paused")
-        return metrics["loss"], metrics.get("score")
+        return figures
 
     @contextmanager
     def _training(self, run: Run, callbacks: Sequence[Callback]) -> Iterator[None]:
@@ -227,7 +229,7 @@ class Trainer:
         started, rate = stopwatch.clock(), self.optimizer.learning_rate(state.progress.step)
         with self.guard.detecting_anomalies(self.options.detect_anomaly) as findings:
             totals = self.step.forward_backward(state, update, upcoming)
-        attempt = self.step.optimizer_step(state, totals)
+        attempt = self.step.optimizer_step(state, update, totals)
         self.guard.report_anomalies(findings, attempt)
         outcome = attempt if attempt.applied else self.guard.recover(state, update, attempt)
         state.progress.promoted = sorted(self.model.precision.promoted)
@@ -242,6 +244,8 @@ class Trainer:
         loss_scale.count_good_step(state.progress, self.model.precision.dtype_name)
         self.adapter.install(state.weights)
         stages = stopwatch.take()
+        if example := update.example():
+            self.log.record("group", **example)
         return self.log.update(
             {
                 "step": state.progress.step,
@@ -266,10 +270,12 @@ class Trainer:
             islice(self.sampler.updates(position), frozen),
             self.sampler.updates(position + (frozen or 0)),
         )
-        with closing(self.objective.updates(self.frozen_loader, first, self.own_batches)) as updates:
+        with closing(
+            self.objective.updates(self.frozen_loader, first, self.own_batches, position)
+        ) as updates:
             # Not to its end, which would stop its workers while its last update is still waiting.
             yield from islice(updates, frozen)
-            yield from self.objective.updates(self.loader, rest, self.own_batches)
+            yield from self.objective.updates(self.loader, rest, self.own_batches, position + (frozen or 0))
 
     @property
     def frozen_loader(self) -> Loader:
@@ -327,7 +333,12 @@ class Trainer:
             for event, found in (("bad_row", self.data.problems), ("data_warning", self.data.warnings)):
                 for problem in found:
                     self.log.record(event, **asdict(problem))
-            console.note("A row, with what is learned in [[double brackets]]:")
+            marked = (
+                "the place of the sampled answers"
+                if self.objective.supervision.samples
+                else "what is learned"
+            )
+            console.note(f"A row, with {marked} in [[double brackets]]:")
             console.stderr.print(row_text.marked(self.loader.split, self.loader.split.stats.spread(1)[0]))
             if self.frozen_steps:
                 freezing.remark_on_rows(self.loader.split.stats.rows, self.log)

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
 
 from mlx_stable.errors import InputError
 from mlx_stable.processing.batch import Batch
@@ -22,7 +25,9 @@ class Update:
         self._failure: InputError | None = None
         self.last_batch: Batch | None = None
 
-    def batches(self, rows_at_once: int, frozen_rows_at_once: int | None = None) -> Iterator[Batch]:
+    def batches(
+        self, rows_at_once: int, frozen_rows_at_once: int | None = None, answers_at_once: int = 1
+    ) -> Iterator[Batch]:
         """Rows whose image tokens are frozen go apart from the others."""
         mean_supervised = self._loader.split.stats.mean_supervised(self.rows)
         for fetched in self._fetched():
@@ -34,6 +39,18 @@ class Update:
                     self.last_batch = replace(batch, mean_supervised=mean_supervised)
                     del batch
                     yield self.last_batch
+
+    def totals(self) -> dict[str, mx.array]:
+        """Sums over this rank's rows that its batches do not give, once those have been gone through."""
+        return {}
+
+    def figures(self, totals: dict[str, mx.array]) -> dict[str, float]:
+        """For the log, from the totals of all ranks."""
+        return {}
+
+    def example(self) -> dict[str, Any] | None:
+        """Something of it for the log to show, now and then."""
+        return None
 
     def is_ready(self) -> bool:
         """Whether its first batch can be made with no work on the device. A failure waits for `batches`."""

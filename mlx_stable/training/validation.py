@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from mlx_stable import console
@@ -31,8 +32,15 @@ def require_rows_to_validate(options: ValidationOptions, data: ValidatedData) ->
 
 
 def standing(loss: float | None, score: float | None) -> tuple[float, float]:
-    """Higher is better: any score decides, and then the loss. A loss that is not finite comes last."""
-    return (-math.inf, -math.inf) if loss is None else (score or 0.0, -loss)
+    """Higher is better: any score decides, and then any loss."""
+    return (-math.inf, -math.inf) if loss is None and score is None else (score or 0.0, -(loss or 0.0))
+
+
+def deciding(metrics: dict[str, float | None]) -> tuple[float | None, float | None]:
+    """The loss, and the score or else the reward. Beside a loss that is not finite, no score counts."""
+    if "loss" in metrics and metrics["loss"] is None:
+        return None, None
+    return metrics.get("loss"), metrics.get("score", metrics.get("reward"))
 
 
 @dataclass
@@ -46,14 +54,23 @@ class Validator:
     longest_answer: int
     """In tokens. A model that rambles is cut off well past the longest answer of the data."""
 
-    def measure(self) -> dict[str, float | None]:
-        """Of the installed weights. With --best-by score, "score" is the task's."""
-        stats, group = self.scorer.loader.split.stats, self.scorer.group
-        metrics = self.scorer(stats.by_length(), "Validating")
-        if self.options.best_by == "score":
-            rows = stats.spread(self.options.score_rows)[group.rank :: group.size]
-            answers = self.scorer.answer(rows, self.longest_answer, "Answering", self.task.choices)
-            tallies = [one for own in group.gather(list(map(self.task.tally, answers))) for one in own]
+    def measure(self, position: int) -> dict[str, float | None]:
+        """Of the installed weights. An objective that samples has a "reward" in place of a "loss"."""
+        split, group, objective = self.scorer.loader.split, self.scorer.group, self.scorer.objective
+        samples, scores = objective.supervision.samples, self.options.best_by == "score"
+        metrics = {} if samples else self.scorer(split.stats.by_length(), "Validating")
+        if not (samples or scores):
+            return metrics
+        rows = split.stats.spread(self.options.score_rows or len(split.stats.rows))[group.rank :: group.size]
+        answers = self.scorer.answer(
+            rows, self.longest_answer, "Answering", self.task.choices if scores else ()
+        )
+        if samples:
+            rewards = list(chain.from_iterable(group.gather(objective.rewards(split, answers, position))))
+            metrics["reward"] = share(sum(rewards), len(rewards))
+        if scores:
+            own = [self.task.tally(one) for one in answers if one.expected is not None]
+            tallies = list(chain.from_iterable(group.gather(own)))
             metrics["score"] = share(sum(one[0] for one in tallies), sum(one[1] for one in tallies))
         return metrics
 
@@ -64,8 +81,7 @@ class Validator:
 
     def validate(self, state: State) -> None:
         progress, started = state.progress, time.perf_counter()
-        metrics = self.measure()
-        loss, score = metrics["loss"], metrics.get("score")
+        loss, score = deciding(metrics := self.measure(progress.position))
         # Step 0 is never the best: that would be no adapter at all.
         is_best = progress.step > 0 and standing(loss, score) > standing(
             progress.best_loss, progress.best_score
@@ -96,15 +112,23 @@ class Validator:
     def _samples(self) -> list[dict[str, Any]]:
         options = self.options
         rows = self.scorer.loader.split.stats.spread(options.samples)
-        samples = self.scorer.answer(rows, options.max_new_tokens, "Answering samples", brief=True)
+        samples = self.scorer.answer(
+            rows,
+            options.max_new_tokens,
+            "Answering samples",
+            brief=not self.scorer.objective.supervision.samples,
+        )
         for sample in samples:
-            answer, expected = console.excerpt(sample.answer), console.excerpt(sample.expected)
-            console.note(f"  row {sample.row}: {answer} for {expected}")
+            expected = "" if sample.expected is None else f" for {console.excerpt(sample.expected)}"
+            console.note(f"  row {sample.row}: {console.excerpt(sample.answer)}{expected}")
         return [
             {
                 name: getattr(sample, name)
                 for name in ("index", "file", "row", "question", "expected", "answer")
             }
-            | {"accepted": list(sample.accepted), "correct": self.task.is_right(sample)}
+            | {
+                "accepted": list(sample.accepted),
+                "correct": None if sample.expected is None else self.task.is_right(sample),
+            }
             for sample in samples
         ]

@@ -119,6 +119,16 @@ def test_preference_tuning_matches_one_process(run, objective):
     assert_same_as_one_process(run | {"objective": objective})
 
 
+def test_grpo_matches_one_process(run, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def odd(completion_ids, **_): return [i[0] % 2 for i in completion_ids]"
+    )
+    run |= {"objective": "grpo", "reward": f"{tmp_path}/mine.py:odd", "max_new_tokens": 2, "epochs": 1}
+    assert statuses(two_ranks(run)) == [0, 0]
+    assert_same_as_one_process(run, 1e-3)
+    assert [line["reward"] for line in updates("run")] == [line["reward"] for line in updates("alone")]
+
+
 def test_a_nan_on_one_rank_leads_both_to_the_same_decision(run, models, tmp_path):
     rows = text_rows(8)
     rows[5]["question"] = "What is ~ here?"

@@ -114,7 +114,7 @@ def options_for_resume(saved: dict[str, Any], given: dict[str, Any]) -> Options:
     changes = [
         f"{config.flag(name)} was {_show(before[name])} and is now {_show(value)}"
         for name, value in given.items()
-        if not config.FIELDS[name].metadata["free_on_resume"]
+        if not config.is_free_on_resume(name, before)
         and name not in _LENGTH
         and value not in (before[name], resolved.get(name))
     ]
@@ -161,7 +161,7 @@ def require_same_on_all_ranks(own: dict[str, Any], group: ProcessGroup) -> None:
         flags = [
             config.flag(name)
             for name, value in leader["options"].items()
-            if not config.FIELDS[name].metadata["free_on_resume"] and other["options"].get(name) != value
+            if not config.is_free_on_resume(name, leader["options"]) and other["options"].get(name) != value
         ]
         if leader["resolved"]["dtype"] != other["resolved"]["dtype"]:
             flags.append("--dtype")

@@ -46,8 +46,12 @@ class Footprint:
         new_tokens: int,
         has_rates: bool,
         freezes: bool,
+        sampled_rows: int = 0,
     ) -> None:
-        """With nothing `trained`, it is for scoring. `others` are only scored, and `new_tokens` generated."""
+        """With nothing `trained`, it is for scoring. `others` are only scored, and `new_tokens` generated.
+
+        If it is the generated answers that are trained on, `sampled_rows` are answered together.
+        """
         model, split = objective.model, loader.split
         self.model, self.trains, self.trains_images = (
             model,
@@ -56,6 +60,10 @@ class Footprint:
         )
         rows, self.features, self.generates = split.stats.rows, loader.features, new_tokens > 0
         self.tokens, self._scored = int(rows["tokens"].max()), int(rows["scored"].max())
+        self.sampled_rows, self.shared_tokens, supervised = sampled_rows, 0, int(rows["supervised"].max())
+        if sampled_rows:
+            self.shared_tokens = self.tokens
+            self.tokens, self._scored, supervised = self.tokens + new_tokens, new_tokens, new_tokens
         self.longest_row = split.examples.problem(rows["index"][rows["tokens"].argmax()], "")
         self._images = int(rows["images"].max())
         longest = max(int(one.stats.rows["tokens"].max()) for one in [split, *others])
@@ -69,7 +77,7 @@ class Footprint:
         worst = int(rows["index"][np.lexsort((rows["tokens"], rows["images"]))[-1]])
         self._of_rows: Callable[[int], measure.RowFootprint]
         if model.layers:
-            shape = split.tokenize(worst), self.tokens, int(rows["supervised"].max())
+            shape = split.tokenize(worst), self.tokens, supervised
             self._of_rows = cache(partial(measure.measure_rows, model, trained, *shape))
         else:
             whole = measure.measure_whole(
@@ -146,6 +154,7 @@ class Footprint:
         end, layer = max(reading[:ends], default=0), 2 * max(reading[ends:], default=0)
 
         gradients, transients = self._adapter_bytes, list[float]()
+        resident += int(self.sampled_rows * self._images * image.features)
 
         def training(row: measure.RowFootprint, rows: int, way: Way) -> list[tuple[str, float, float]]:
             is_whole, size = way == "whole", rows * (_BUCKET_PADDING if compiled else 1)

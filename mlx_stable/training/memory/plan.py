@@ -48,6 +48,8 @@ class Plan:
     bytes_on_disk: int
     relative_time: float
     """An estimate, over the time of a step that has all the memory it wants."""
+    group_size: int = 0
+    """If answers are sampled. The strategy's rows are then the answers to one prompt."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self.strategy)
@@ -55,7 +57,9 @@ class Plan:
     def describe(self, ranks: int = 1) -> str:
         strategy = self.strategy
         steps = [f"batches of {self.batch_size}"]
-        if strategy.rows_at_once * ranks < self.batch_size:
+        if self.group_size:
+            steps.append(f"{self.group_size} answers a row, trained {strategy.rows_at_once} at a time")
+        elif strategy.rows_at_once * ranks < self.batch_size:
             steps.append(f"{console.plural(strategy.rows_at_once, 'row')} at a time")
         if strategy.encodes_first:
             steps.append("images encoded first")

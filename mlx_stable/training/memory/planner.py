@@ -29,7 +29,7 @@ _TOKENS_A_READ = 350
 _GPU_QUEUE_BYTES = 600 * 10**6
 """Metal queues about ten command buffers of 50 MB. With less room than that, the GPU waits now and then."""
 _STEP_DOWN = 0.9
-_MOST_ANSWERS = 32
+_MOST_ANSWERS, _SCORED_AT_ONCE = 32, 8
 
 
 @dataclass
@@ -55,9 +55,14 @@ class Planner:
         """Without a `trained` adapter, it plans for scoring and generation alone."""
         if options.gradient_checkpointing:
             objective.model.require("--gradient-checkpointing")
-        compiles = trained is not None and may_compile(options.compile, objective.model, trained.spec)
+        samples = trained is not None and objective.supervision.samples
+        compiles = (
+            trained is not None
+            and not samples
+            and may_compile(options.compile, objective.model, trained.spec)
+        )
         others = [split for split in data.splits.values() if split is not loader.split]
-        generates = trained is None or (others and (options.samples or options.score_rows))
+        generates = trained is None or samples or (others and (options.samples or options.score_rows))
         footprint = Footprint(
             objective,
             trained,
@@ -66,6 +71,9 @@ class Planner:
             options.max_new_tokens if generates else 0,
             options.lora_plus_ratio != 1,
             trained is not None and options.freeze_image_tokens,
+            (LARGEST_AUTOMATIC_BATCH if options.batch_size == "auto" else options.batch_size)
+            if samples
+            else 0,
         )
         return cls(
             options,
@@ -132,6 +140,9 @@ class Planner:
         return 1
 
     def _share(self, batch_size: int) -> int:
+        """The most sequences that could run together on this rank."""
+        if self.footprint.sampled_rows:
+            return self.options.group_size
         return -(-min(batch_size, self.rows) // self.group.size)
 
     @property
@@ -189,11 +200,16 @@ class Planner:
     def _with_extras(self, batch_size: int, strategy: Strategy, room: int) -> Strategy:
         footprint, room = self.footprint, room - (0 if on_cpu() else _GPU_QUEUE_BYTES)
         rows = max(strategy.rows_at_once, strategy.frozen_rows_at_once, batch_size * strategy.encodes_first)
-        answers = min(self.options.samples if footprint.trains else self.rows, _MOST_ANSWERS)
+        answers = self.rows
+        if footprint.sampled_rows:
+            answers = batch_size * self.options.group_size
+        elif footprint.trains:
+            answers = max(self.options.samples, min(self.options.score_rows, _SCORED_AT_ONCE))
+        can_look_ahead = footprint.trains and self.group.size == 1 and not footprint.sampled_rows
         wishes: dict[str, Iterable[Any]] = {
             "images_at_once": range(footprint.most_images_at_once(rows), 1, -1),
-            "answers_at_once": range(answers if footprint.generates else 1, 1, -1),
-            "looks_ahead": [True] if footprint.trains and self.group.size == 1 else [],
+            "answers_at_once": range(min(answers, _MOST_ANSWERS) if footprint.generates else 1, 1, -1),
+            "looks_ahead": [True] if can_look_ahead else [],
         }
         for name, values in wishes.items():
             candidates = (replace(strategy, **{name: value}) for value in values)
@@ -214,7 +230,8 @@ class Planner:
     def _time(self, batch_size: int, strategy: Strategy) -> float:
         share, footprint = self._share(batch_size), self.footprint
         starts, on_disk = -(-share // strategy.rows_at_once), footprint.bytes_on_disk(strategy)
-        tokens = share * footprint.tokens + starts * _TOKENS_A_START
+        shared = footprint.shared_tokens
+        tokens = share * (footprint.tokens - shared) + starts * (shared + _TOKENS_A_START)
         passes = _PASSES[strategy.backward] if footprint.trains else 2 + (strategy.backward != "whole") / 100
         # A layer is read twice a pass. Most of a read hides behind the layer before, if that takes as long.
         read = 2 * starts * _TOKENS_A_READ * on_disk / (footprint.decoder_bytes or 1)
@@ -235,6 +252,7 @@ class Planner:
             room,
             self.footprint.bytes_on_disk(strategy),
             time,
+            self.options.group_size if self.footprint.sampled_rows else 0,
         )
 
     def _refusal(self, batch_size: int, room: int) -> InputError:
@@ -252,6 +270,7 @@ class Planner:
             "--compile on": self.options.compile == "on",
             "--train-vision": self.options.train_vision,
         }
+        fix += ", lower --max-new-tokens" if footprint.sampled_rows else ""
         fix += "".join(f", leave out {flag}" for flag, is_set in hindrances.items() if is_set)
         return InputError(
             f"{subject} needs at least {console.gigabytes(peak.total)} of memory however it is run, and "

@@ -10,13 +10,17 @@ from typing import ClassVar
 import mlx.core as mx
 
 from mlx_stable.adapters.lora import Adapter
+from mlx_stable.config import Options
 from mlx_stable.models.base import Model
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.options import ObjectiveOptions
 from mlx_stable.processing.batch import Batch, collate
-from mlx_stable.processing.loader import Loader
+from mlx_stable.processing.loader import FetchedBatch, Loader
 from mlx_stable.processing.score_cache import ScoreCache
+from mlx_stable.processing.split import Split
 from mlx_stable.processing.tokens import Supervision
+from mlx_stable.processing.validate import ValidatedData
+from mlx_stable.tasks.base import Answer
 from mlx_stable.training.objectives.log_probs import target_log_probs
 from mlx_stable.training.update import Update
 
@@ -25,7 +29,7 @@ Totals = dict[str, mx.array]
 
 
 class Objective(ABC):
-    metrics: ClassVar[tuple[str, ...]] = ("loss",)
+    metrics: tuple[str, ...] = ("loss",)
     supervision: ClassVar[Supervision] = Supervision()
     uses_beta: ClassVar[bool] = False
 
@@ -36,20 +40,37 @@ class Objective(ABC):
         self.reference_weights = adapter.installed if adapter else None
         """What an objective compares with, if it does: the adapter's weights as they are now."""
 
+    def prepare(self, options: Options, data: ValidatedData) -> None:  # noqa: B027 - most need nothing
+        """Before training, and before any weight is read."""
+
+    def rewards(self, split: Split, answers: list[Answer], position: int) -> list[float]:
+        """Of generated answers, if it learns from rewards."""
+        return []
+
     def updates(
         self,
         loader: Loader,
         schedule: Iterable[list[int]],
         own_batches: Callable[[list[int]], list[list[int]]],
+        start: int = 0,
     ) -> Generator[Update, None, None]:
-        """An update for each list of rows in `schedule`. `own_batches` gives this rank's part of one.
+        """An update for each list of rows in `schedule`, whose first is at position `start` in the run.
 
         These are the data set's own rows. An objective that generates its batches overrides this.
         """
+        with closing(self.fetched(loader, schedule, own_batches)) as updates:
+            for rows, fetched in updates:
+                yield Update(rows, fetched, loader)
+
+    @staticmethod
+    def fetched(
+        loader: Loader, schedule: Iterable[list[int]], own_batches: Callable[[list[int]], list[list[int]]]
+    ) -> Generator[tuple[list[int], Iterable[FetchedBatch]], None, None]:
+        """Each update's rows, with this rank's part of them, which `own_batches` gives."""
         current, ahead = tee(schedule)
         with closing(loader.prefetch(batch for rows in ahead for batch in own_batches(rows))) as fetched:
             for rows in current:
-                yield Update(rows, islice(fetched, len(own_batches(rows))), loader)
+                yield rows, islice(fetched, len(own_batches(rows)))
 
     def constants(self, batch: Batch) -> Inputs:
         """What the loss needs besides the collated batch. No gradient flows through them."""

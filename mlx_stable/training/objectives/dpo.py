@@ -22,7 +22,7 @@ class Dpo(Preference):
         return {"reference": mx.array(np.stack(scores))}
 
     def loss(self, log_probs: mx.array, inputs: Inputs) -> Totals:
-        rewards = self.options.beta * (answer_log_probs(log_probs, inputs) - inputs["reference"])
+        rewards = self.options.preference_beta * (answer_log_probs(log_probs, inputs) - inputs["reference"])
         margins = rewards[:, 0] - rewards[:, 1]
         return pair_totals(mx.logaddexp(-margins, 0).sum(), margins)
 

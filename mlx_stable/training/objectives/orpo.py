@@ -20,7 +20,7 @@ class Orpo(Preference):
 
     def loss(self, log_probs: mx.array, inputs: Inputs) -> Totals:
         means = answer_log_probs(log_probs, inputs) / inputs["answers"].sum(axis=1).reshape(-1, 2)
-        odds, beta = means - log_complement(means), self.options.beta
+        odds, beta = means - log_complement(means), self.options.preference_beta
         likelihood = mx.where(inputs["chosen"], log_probs, 0).sum() / inputs["mean_supervised"]
         loss = beta * mx.logaddexp(odds[:, 1] - odds[:, 0], 0).sum() - likelihood
         return pair_totals(loss, beta * (means[:, 0] - means[:, 1]))

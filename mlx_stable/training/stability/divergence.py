@@ -45,7 +45,7 @@ class DivergenceWatch:
 
     def has_exploded(self, progress: Progress, rows: list[int], loss: float) -> bool:
         usual = progress.usual_loss or progress.first_loss
-        if usual is None or not _is_far_worse(loss, usual, _UPDATE_RATIO):
+        if usual is None or self._samples or not _is_far_worse(loss, usual, _UPDATE_RATIO):
             return False
         before = self._loss(
             self.start_weights, [row for row in rows if row not in progress.faulty_rows] or rows
@@ -74,6 +74,8 @@ class DivergenceWatch:
 
     def require_sound_ending(self, state: State, last_batch: Batch | None) -> None:
         """No update has scored the final weights. A look at one batch spares a healthy run the sample."""
+        if self._samples:
+            return
         progress = state.progress
         looks = self.scorer.group.gather(last_batch and self._looks_sound(state, last_batch))
         if False in looks or True not in looks or progress.explosions_in_a_row:
@@ -88,11 +90,17 @@ class DivergenceWatch:
     def last_good(self, state: State) -> tuple[mx.array, int]:
         """The weights to keep from a run that has diverged, with their step."""
         for weights, step in (state.adapter_weights(), (state.trusted_weights, state.progress.trusted_step)):
-            if step and not _is_far_worse(
-                self._loss(weights, self._sample), self._starting_loss, _SAMPLE_RATIO
+            if step and (
+                self._samples
+                or not _is_far_worse(self._loss(weights, self._sample), self._starting_loss, _SAMPLE_RATIO)
             ):
                 return weights, step
         return self.start_weights, 0
+
+    @property
+    def _samples(self) -> bool:
+        """The loss of sampled answers stays near 0 however good they are, so it says nothing here."""
+        return self.scorer.objective.supervision.samples
 
     def _diverged(self, cause: str, other_fix: str = "raise --warmup") -> UnstableTrainingError:
         lower = f"Lower --learning-rate (try {self.learning_rate / 10:g})"
