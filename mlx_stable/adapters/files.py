@@ -20,6 +20,7 @@ from mlx_stable.errors import InputError, UnstableTrainingError
 from mlx_stable.models import names
 from mlx_stable.models.base import Model
 from mlx_stable.models.cpu_products import dense_weight
+from mlx_stable.models.precision import is_experts
 from mlx_stable.options import StrPath
 
 FORMAT_VERSION = 1
@@ -124,7 +125,10 @@ class SavedAdapter:
         if "format_version" in self.config:  # Our own config lists what must be there.
             targets = {names.to_mlx(type(model), name) for name in self.spec.targets}
         whole = self.spec.whole or tuple(sorted(name for name in tensors if name in parameters))
-        absent = [name for name in sorted(targets) if not isinstance(modules.get(name), LINEARS)]
+        experts = {
+            name for name in targets if model.layers and not self.spec.dora and is_experts(modules.get(name))
+        }
+        absent = [name for name in sorted(targets - experts) if not isinstance(modules.get(name), LINEARS)]
         if absent := absent + [name for name in whole if name not in parameters]:
             raise InputError(
                 f"{self.weights_path} adapts {absent[0]}, which is no linear layer of this model. "

@@ -15,7 +15,7 @@ _INHERITED = (
 )
 _COLUMNS = ("prompt", "answer_column", "image_column")
 SAVED_SETTINGS = (*_INHERITED, *_COLUMNS)
-_SHAPE = ("target_modules", "lora_layers", "train_vision", "train_projector")
+_SHAPE = ("target_modules", "lora_layers", "train_experts", "train_vision", "train_projector")
 
 
 def with_adapter(given: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_stable.models import ops
 from mlx_stable.models.cpu_products import add_product, dense_weight, matrix_shape
+from mlx_stable.models.precision import is_experts
 from mlx_stable.models.weights import Weights
 
 LINEARS = (nn.Linear, nn.QuantizedLinear)
@@ -43,13 +44,21 @@ class LoraLinear(nn.Module):
 
     def __init__(self, linear: nn.Module, spec: LoraSpec) -> None:
         super().__init__()
-        inputs, outputs = matrix_shape(linear)
         self.linear = linear
-        self.lora_a = mx.zeros((inputs, spec.rank))
-        self.lora_b = mx.zeros((spec.rank, outputs))
+        self.lora_a, self.lora_b = map(mx.zeros, self._shapes(spec.rank))
         self.scale, self.dropout = spec.scale, spec.dropout
         self._dropout_key: mx.array | None = None
         self.is_on = True
+
+    def _shapes(self, rank: int) -> list[tuple[int, ...]]:
+        inputs, outputs = matrix_shape(self.linear)
+        return [(inputs, rank), (rank, outputs)]
+
+    def _dropped(self, wide: mx.array, key: mx.array | None) -> mx.array:
+        if key is None:
+            return wide
+        # An explicit key gives the same mask on a recomputation, a retry and a resume.
+        return wide * mx.random.bernoulli(1 - self.dropout, wide.shape, key=key) / (1 - self.dropout)
 
     @property
     def weight(self) -> mx.array:
@@ -72,12 +81,7 @@ class LoraLinear(nn.Module):
     def _project_down(self, x: mx.array, *matrices: mx.array) -> list[mx.array]:
         """`x`, then its product with A, then the other matrices. The backward pass keeps only `x` itself."""
         key = self._dropout_key
-
-        def dropped(wide: mx.array) -> mx.array:
-            if key is None:
-                return wide
-            # An explicit key gives the same mask on a recomputation, a retry and a resume.
-            return wide * mx.random.bernoulli(1 - self.dropout, wide.shape, key=key) / (1 - self.dropout)
+        dropped = partial(self._dropped, key=key)
 
         def scaled_product(left: mx.array, right: mx.array) -> mx.array:
             return mx.addmm(mx.array(0.0), left, right, alpha=self.scale)  # One kernel, not two.
@@ -150,6 +154,28 @@ class DoraLinear(LoraLinear):
         return lengths * mx.rsqrt(mx.maximum(squared, 1e-24))
 
 
+class LoraExperts(LoraLinear):
+    """A pair of matrices for each expert, in mlx-lm's shapes."""
+
+    def _shapes(self, rank: int) -> list[tuple[int, ...]]:
+        count = self.linear.num_experts
+        return [(count, rank, self.linear.input_dims), (count, self.linear.output_dims, rank)]
+
+    def __call__(self, x: mx.array, indices: Any = None, sorted_indices: bool = False) -> mx.array:
+        base = self.linear(x, indices, sorted_indices)
+        if not self.is_on:
+            return base
+        update = self._dropped(x.astype(mx.float32), self._dropout_key)
+        for matrix in (self.lora_a, self.lora_b):
+            update = mx.gather_mm(
+                update, matrix.swapaxes(1, 2), rhs_indices=indices, sorted_indices=sorted_indices
+            )
+        return (base + self.scale * update).astype(x.dtype)
+
+    def merged_weight(self, rows: slice, after: Any = ()) -> mx.array:
+        return dense_weight(self.linear, rows, after) + self.scale * (self.lora_b[rows] @ self.lora_a[rows])
+
+
 class Adapter:
     """The trained parts of one model.
 
@@ -161,7 +187,10 @@ class Adapter:
         self.spec = spec
         modules, kind = dict(model.named_modules()), DoraLinear if spec.dora else LoraLinear
         self.layers = {
-            name: weights.run([modules[name]] if spec.dora else [], partial(kind, modules[name], spec))
+            name: weights.run(
+                [modules[name]] if spec.dora else [],
+                partial(LoraExperts if is_experts(modules[name]) else kind, modules[name], spec),
+            )
             for name in spec.targets
         }
         for name in spec.whole:
@@ -192,7 +221,7 @@ class Adapter:
         matrices = self.matrices(self.identity_weights)
         for name, shape in self.shapes.items():
             if name.endswith(".lora_a"):
-                matrices[name] = random.uniform(-1, 1, shape) / math.sqrt(shape[0])
+                matrices[name] = random.uniform(-1, 1, shape) / math.sqrt(shape[0 if len(shape) == 2 else -1])
         return self.join(matrices)
 
     def rate_multipliers(self, for_b: float) -> mx.array:

@@ -8,14 +8,15 @@ from mlx_stable import console
 from mlx_stable.adapters.lora import LINEARS, LoraSpec
 from mlx_stable.errors import InputError
 from mlx_stable.models.base import Model
+from mlx_stable.models.experts import is_router
+from mlx_stable.models.precision import is_experts
 from mlx_stable.options import AdapterOptions, Names, split_names
-
-_ROUTERS = ("gate", "router", "shared_expert_gate")
-"""These choose among experts, which is no place for a smooth update."""
 
 
 def choose(model: Model, options: AdapterOptions) -> LoraSpec:
     linears = sorted(name for name, module in model.module.named_modules() if isinstance(module, LINEARS))
+    if options.train_experts:
+        linears += _experts(model, options)
     first = max(len(model.find(model.layers_path)) - (options.lora_layers or 2**31), 0)
     in_layers = (re.match(rf"{re.escape(model.layers_path)}\.(\d+)\.", name) for name in linears)
     targets = [match.string for match in in_layers if match and int(match[1]) >= first]
@@ -24,13 +25,14 @@ def choose(model: Model, options: AdapterOptions) -> LoraSpec:
             "--train-vision and --train-projector need a vision model of a family in docs/models.md."
         )
     if options.train_vision:
-        targets += [
-            name for name in linears if re.match(rf"{model.tower_path}\.(.*\.)?(layers|blocks)\.", name)
-        ]
+        in_tower = re.compile(rf"{model.tower_path}\.(.*\.)?(layers|blocks)\.")
+        if not any(map(in_tower.match, linears)):
+            raise InputError("This model has no vision tower for --train-vision. Use --train-projector.")
+        targets += filter(in_tower.match, linears)
     if options.target_modules:
         targets = _named(targets, options.target_modules)
     else:
-        targets = [name for name in targets if name.rpartition(".")[2] not in _ROUTERS]
+        targets = [name for name in targets if not is_router(name)]
     whole: list[str] = []
     if options.train_projector:
         inside = tuple(f"{path}." for path in model.projector_paths)
@@ -51,6 +53,15 @@ def choose(model: Model, options: AdapterOptions) -> LoraSpec:
         options.rslora,
         tuple(whole),
     )
+
+
+def _experts(model: Model, options: AdapterOptions) -> list[str]:
+    model.require("--train-experts")
+    if not (found := [name for name, module in model.module.named_modules() if is_experts(module)]):
+        raise InputError("This model has no experts. Leave out --train-experts.")
+    if options.dora:
+        raise InputError("--train-experts has no DoRA. Leave out --dora.")
+    return found
 
 
 def reaches_images(model: Model, spec: LoraSpec) -> bool:

@@ -13,7 +13,7 @@ import safetensors.numpy
 from mlx_stable import console, ownership, storage
 from mlx_stable.adapters import files, peft
 from mlx_stable.adapters.files import SavedAdapter
-from mlx_stable.adapters.lora import Adapter
+from mlx_stable.adapters.lora import Adapter, LoraExperts
 from mlx_stable.config import Options
 from mlx_stable.errors import InputError
 from mlx_stable.exporting import merge, processor_files
@@ -45,6 +45,8 @@ def export(options: Options, destination: Path) -> dict[str, Any]:
     options = replace(options, dtype="float32")
     inference = InferenceModel(options, folder, cast=False, resident=False)
     model, adapter = inference.model, inference.require_adapter()
+    if options.format == "peft" and any(isinstance(layer, LoraExperts) for layer in adapter.layers.values()):
+        raise InputError("PEFT lays out LoRA on experts in another way. Use --format transformers or merged.")
     read_back, kind = ReadBack(options, inference, saved), str(options.format)
     judged_on, tokenizer = read_back.judged_on, inference.tokenizer if folder.has_tokenizer else None
     images = (

@@ -10,11 +10,11 @@ import mlx.nn as nn
 from mlx_stable import storage
 from mlx_stable.adapters.lora import Adapter, LoraLinear
 from mlx_stable.exporting.shards import Source, write_shards
-from mlx_stable.models import names
+from mlx_stable.models import expert_files, names
 from mlx_stable.models.base import Config, Model
 from mlx_stable.models.cpu_products import dense_weight, row_blocks
 from mlx_stable.models.folder import ModelFolder
-from mlx_stable.models.precision import DTYPES, is_matrix
+from mlx_stable.models.precision import DTYPES, is_experts, is_matrix
 from mlx_stable.models.tensor_files import TensorFiles
 from mlx_stable.models.weights import Arrays
 
@@ -69,7 +69,12 @@ def write_for_transformers(target: Path, folder: ModelFolder, model: Model, dtyp
     def tensors(name: str, module: nn.Module) -> Arrays:
         if name == model.head_path and model.text["tie_word_embeddings"]:
             return {}
-        base, result = _base(module), {}
+        if _holds_experts(module):
+            parts = (_dense(module[f"{part}_proj"], dtype_name) for part in ("gate", "up", "down"))
+            return expert_files.fused(names.to_transformers(family, name), *parts)
+        base, result = _base(module), dict[str, mx.array]()
+        if is_experts(base):
+            return result
         own = {key: value for key, value in _own_arrays(base).items() if key not in ("scales", "biases")}
         if base is not module or "scales" in base:
             own["weight"] = _dense(module, dtype_name)
@@ -94,11 +99,18 @@ def _write(target: Path, model: Model, tensors: Callable[[str, nn.Module], Array
     named = sorted(model.module.named_modules(), key=lambda pair: pair[0])
     wrapped = {id(module.linear) for _, module in named if isinstance(module, LoraLinear)}
     sources: list[Source] = [
-        ([_base(module)] if is_matrix(_base(module)) else [], partial(tensors, name, module))
+        (
+            [_base(module)] if is_matrix(_base(module)) or _holds_experts(module) else [],
+            partial(tensors, name, module),
+        )
         for name, module in named
         if id(module) not in wrapped
     ]
     write_shards(target, sources, model.weights, kind)
+
+
+def _holds_experts(module: nn.Module) -> bool:
+    return "down_proj" in module and is_experts(_base(module.down_proj))
 
 
 def _base(module: nn.Module) -> nn.Module:

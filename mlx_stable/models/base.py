@@ -314,7 +314,10 @@ class Model:
 
     def layer(self, index: int, layer: nn.Module, hidden: mx.array, context: Context) -> mx.array:
         attended = self.attention(index, context)(layer.self_attn, layer.input_layernorm(hidden), context)
-        return decoder.finish_layer(layer, hidden, attended, self.activation, context)
+        return decoder.finish_layer(layer, hidden, attended, self.feed_forward, context)
+
+    def feed_forward(self, mlp: nn.Module, x: mx.array) -> mx.array:
+        return decoder.gated_mlp(self.precision, mlp, self.activation, x)
 
     def activation(self, x: mx.array) -> mx.array:
         return ops.ACTIVATIONS[self.text["hidden_act"]](x)

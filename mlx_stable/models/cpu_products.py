@@ -4,6 +4,7 @@ A block of the weights at a time is widened to float32, and again in the backwar
 and is rounded once, as on Metal. A GPU never takes this route.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +34,9 @@ def dense_weight(module: nn.Module, rows: slice = slice(None), after: Any = ()) 
 
 
 def row_blocks(module: nn.Module) -> Iterator[slice]:
-    inputs, outputs = matrix_shape(module)
+    """Of experts, each is whole experts."""
+    outputs, *rest = module.weight.shape
+    inputs = math.prod(rest) * (32 if "scales" in module else 1) // getattr(module, "bits", 1)
     size = max(BLOCK_BYTES // (4 * inputs), 1)
     return (slice(start, start + size) for start in range(0, outputs, size))
 

@@ -1,5 +1,6 @@
 """The decoder's layers: pure functions over mlx-vlm's leaf modules, with a float32 residual stream."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +14,8 @@ from mlx_stable.models.precision import Block, Precision
 
 Inputs = dict[str, mx.array]
 """A batch as plain arrays, so that a step over it can be compiled."""
+Feed = Callable[[nn.Module, mx.array], mx.array]
+"""Runs a layer's MLP."""
 
 
 @dataclass(frozen=True)
@@ -78,19 +81,17 @@ def gated_mlp(precision: Precision, mlp: nn.Module, activation: Block, x: mx.arr
 
 
 def finish_layer(
-    layer: nn.Module, hidden: mx.array, attended: mx.array, activation: Block, context: Context
+    layer: nn.Module, hidden: mx.array, attended: mx.array, feed: Feed, context: Context
 ) -> mx.array:
     """The rest of a Llama layer, after its attention."""
     hidden = select(hidden, context.only) + attended
-    return hidden + gated_mlp(
-        context.precision, layer.mlp, activation, layer.post_attention_layernorm(hidden)
-    )
+    return hidden + feed(layer.mlp, layer.post_attention_layernorm(hidden))
 
 
 def finish_sandwich_layer(
-    layer: nn.Module, hidden: mx.array, attended: mx.array, activation: Block, context: Context
+    layer: nn.Module, hidden: mx.array, attended: mx.array, feed: Feed, context: Context
 ) -> mx.array:
     """The rest of a layer that also normalises what each block puts out, as Gemma 2 and later do."""
     hidden = select(hidden, context.only) + layer.post_attention_layernorm(attended)
-    fed = gated_mlp(context.precision, layer.mlp, activation, layer.pre_feedforward_layernorm(hidden))
+    fed = feed(layer.mlp, layer.pre_feedforward_layernorm(hidden))
     return hidden + layer.post_feedforward_layernorm(fed)

@@ -54,6 +54,7 @@ class FallbackModel(Model):
         "--max-image-tokens",
         "--freeze-image-tokens",
         "--objective grpo",
+        "--train-experts",
         "--format peft",
         "--format transformers",
     )

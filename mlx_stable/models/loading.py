@@ -9,17 +9,17 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlx_stable.errors import InputError
-from mlx_stable.models import cpu_products, names
+from mlx_stable.models import cpu_products, expert_files, experts, names
 from mlx_stable.models.base import Config, Model
 from mlx_stable.models.folder import ModelFolder
-from mlx_stable.models.precision import is_matrix, resolve_dtype
+from mlx_stable.models.precision import is_experts, is_matrix, on_cpu, resolve_dtype
 from mlx_stable.models.tensor_files import TensorFiles
 from mlx_stable.models.weights import Arrays, Leaf, Weights
 
 GROUP_SIZES = (64, 32)
 
-Source = Callable[[], tuple[mx.array, mx.array]]
-"""Gives a fresh lazy tensor as its file has it, and as the tree wants it."""
+Source = Callable[[], tuple[list[mx.array], mx.array]]
+"""Gives fresh lazy tensors as their files have them, and the one that the tree wants of them."""
 
 
 def load_weights(
@@ -51,6 +51,8 @@ def load_weights(
             else partial(_read_once, own)
         )
         dtype_kept = mx.float32 if not is_matrix(module) else model.precision.compute_dtype if cast else None
+        if cast and on_cpu() and is_experts(module) and "scales" not in module:
+            dtype_kept = mx.float32  # MLX's CPU build has no other product for them.
         is_idle = name.startswith(model.idle_paths) or (name == model.head_path and model.head is None)
         is_pinned = not (is_idle or (readers and is_matrix(module)))
         leaves.append(Leaf(module, read, dtype_kept, is_pinned or (resident and not is_idle), is_pinned))
@@ -72,7 +74,7 @@ def _read(sources: dict[str, Source], quantization: Config | None) -> tuple[list
         arrays |= zip(
             ("weight", "scales", "biases"), mx.quantize(arrays["weight"], **quantization), strict=False
         )
-    return [stored for stored, _ in pairs.values()], arrays
+    return [tensor for stored, _ in pairs.values() for tensor in stored], arrays
 
 
 def _read_once(arrays: Arrays) -> tuple[list[mx.array], Arrays]:
@@ -105,9 +107,14 @@ def _open_lazily(folder: ModelFolder, dtype_name: str) -> tuple[Model, dict[str,
             if name.startswith(embedding)
         }
 
-    def source(name: str, shape: tuple[int, ...]) -> tuple[mx.array, mx.array]:
+    stacks = expert_files.take_stacks(stored, model.find)
+    stored |= {name: stack.names[0] for name, stack in stacks.items()}
+
+    def source(name: str, shape: tuple[int, ...]) -> tuple[list[mx.array], mx.array]:
+        if name in stacks:
+            return stacks[name].read(files.take, shape)
         tensor, offset = files.take(stored[name]), family.weight_offset(name) if stored[name] != name else 0
-        return tensor, names.channels_last(tensor.astype(mx.float32) + offset if offset else tensor, shape)
+        return [tensor], names.channels_last(tensor.astype(mx.float32) + offset if offset else tensor, shape)
 
     shapes = _shapes(module, stored, folder)
     sources: dict[str, Source] = {
@@ -136,6 +143,8 @@ def _decoder_quantization(model: Model, bits: int) -> dict[str, Config]:
     settings = {}
     for name, module in model.module.named_modules():
         if not hasattr(module, "to_quantized") or model.is_visual(name) or name.startswith(model.idle_paths):
+            continue
+        if model.layers and experts.is_router(name):
             continue
         if size := next((size for size in GROUP_SIZES if module.weight.shape[-1] % size == 0), None):
             settings[name] = {"group_size": size, "bits": bits, "mode": "affine"}

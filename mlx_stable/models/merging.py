@@ -38,8 +38,12 @@ class MergingModel(Model, ABC):
         """The side of the square of patches that makes one token."""
         return 1
 
+    @property
+    def patch_size(self) -> int:
+        return self.vision["patch_size"]
+
     def patch_grid(self, plan: ImagePlan) -> tuple[int, int]:
-        return plan.tile[0] // self.vision["patch_size"], plan.tile[1] // self.vision["patch_size"]
+        return plan.tile[0] // self.patch_size, plan.tile[1] // self.patch_size
 
     def squares(self, hidden: mx.array, plan: ImagePlan) -> mx.array:
         """The squares of patches that each make a token. Several images are read as one tall one."""

@@ -48,9 +48,14 @@ def resolve_dtype(name: str) -> str:
     return name
 
 
+def is_experts(module: nn.Module | None) -> bool:
+    """One projection of all a layer's experts. mlx-lm and mlx-vlm each have their own classes for it."""
+    return module is not None and "weight" in module and hasattr(type(module), "num_experts")
+
+
 def is_matrix(module: nn.Module) -> bool:
     """Matrices are stored in the compute dtype. Norms and gates are float32."""
-    return isinstance(module, _MULTIPLIERS) or "scales" in module
+    return isinstance(module, _MULTIPLIERS) or "scales" in module or is_experts(module)
 
 
 class Precision:

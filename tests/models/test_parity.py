@@ -12,7 +12,7 @@ from tests.tiny.families import FAMILIES, RELATIVES, VISION_FAMILIES
 
 def bound(name):
     """Qwen3.5 magnifies rounding: transformers' own float32 gradients are 4e-4 from its float64 ones."""
-    return 5e-4 if name == "qwen3_5" else 1e-4
+    return 5e-4 if name.startswith("qwen3_5") else 1e-4
 
 
 def trainer_for(tiny, path=None, **options):

@@ -34,14 +34,14 @@ class Tiny:
             if name.endswith(("_min", "_max")):
                 tensor.fill_(2.5 if name.endswith("_max") else -2.5)
             elif tensor.ndim > 1:
-                tensor.copy_(noise / np.sqrt(tensor[0].numel()))
+                tensor.copy_(noise / np.sqrt(tensor.shape[-1] if ".experts." in name else tensor[0].numel()))
             else:
                 tensor.copy_(
                     0.2 * noise
                     + (tensor if tensor.numel() > 1 and tensor.std() == 0 else 0)
                     + 0.5 * ("gate" in name)
                 )
-            if self.name == "gemma4" and name.endswith("q_norm.weight"):
+            if self.name.startswith("gemma4") and name.endswith("q_norm.weight"):
                 tensor *= len(tensor) ** -0.5  # It does not scale its scores, so training has put that here.
             if name.endswith("layer_scalar"):
                 tensor += 0.5
@@ -81,7 +81,9 @@ class Tiny:
         edit_json(path / "config.json", _to_older_layout)
         # CLIP and SigLIP towers had one more level then.
         nested = re.compile(
-            r"vision_tower\.(?=embeddings|encoder\.layers|p\w+_laye?rnorm)" if self.name != "gemma4" else "$^"
+            r"vision_tower\.(?=embeddings|encoder\.layers|p\w+_laye?rnorm)"
+            if "gemma4" not in self.name
+            else "$^"
         )
         tensors = load_file(path / "model.safetensors")
         renamed = {nested.sub("vision_tower.vision_model.", name): tensor for name, tensor in tensors.items()}
@@ -114,7 +116,7 @@ def edit_json(path, change):
 
 
 def _to_older_layout(config):
-    if config["model_type"] in ("gemma4", "qwen3_5", "mistral3"):
+    if config["model_type"].startswith(("gemma4", "qwen3_5", "mistral3")):
         return  # These came out with the new keys.
     text = config.get("text_config", config)
     rope = text.pop("rope_parameters")

@@ -1,7 +1,7 @@
 """A tiny random model of each family, as transformers builds it, with its processor."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import transformers as tf
 
@@ -282,12 +282,52 @@ FAMILIES = {
 }
 VISION_FAMILIES = [name for name, family in FAMILIES.items() if family.image_processor]
 
+
+def with_experts(name, kind, **changes):
+    def config():
+        settings = FAMILIES[name].config().to_dict()
+        for part in (settings, settings.get("text_config", {}), settings.get("vision_config", {})):
+            part.pop("model_type", None)
+        settings.get("text_config", settings).update(num_experts=4, moe_intermediate_size=96, **changes)
+        return getattr(tf, kind)(**settings)
+
+    return replace(FAMILIES[name], config=config)
+
+
 RELATIVES = {
+    "qwen3_moe": with_experts("qwen3", "Qwen3MoeConfig", num_experts_per_tok=2),
+    "qwen3_vl_moe": with_experts("qwen3_vl", "Qwen3VLMoeConfig", num_experts_per_tok=2, mlp_only_layers=[0]),
+    "qwen3_5_moe": with_experts(
+        "qwen3_5", "Qwen3_5MoeConfig", num_experts_per_tok=2, shared_expert_intermediate_size=32
+    ),
+    "gemma4_moe": with_experts("gemma4", "Gemma4Config", enable_moe_block=True, top_k_experts=2),
+    # Its own image processor needs torchvision. Gemma 4's gives the same with patches as large as a token.
+    "gemma4_unified": replace(
+        FAMILIES["gemma4"],
+        config=lambda: tf.Gemma4UnifiedConfig(
+            text_config=text(
+                layer_types=["sliding_attention", "full_attention"],
+                **{"head_dim": 16, "global_head_dim": 32, "sliding_window": 24, "attention_k_eq_v": True},
+                **{"num_global_key_value_heads": 2, "final_logit_softcapping": 5.0},
+            ),
+            vision_config={
+                **{"patch_size": 2, "pooling_kernel_size": 2},
+                **{"mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 80},
+            },
+            audio_config={"audio_embed_dim": 32},
+            image_token_id=ID["<|image|>"],
+            video_token_id=ID["<|video|>"],
+            audio_token_id=ID["<|audio|>"],
+        ),
+        image_processor=lambda: tf.Gemma4ImageProcessorPil(
+            patch_size=4, pooling_kernel_size=1, max_soft_tokens=70
+        ),
+    ),
     "gemma3_text": text_only(
         "Gemma3TextConfig", **_GEMMA3_DECODER, final_logit_softcapping=3.0, attn_logit_softcapping=2.0
-    )
+    ),
 }
-"""Families that run another's decoder, so that only their parity and their exports need a test."""
+"""Families that run another's decoder, so that fewer tests need to cover them."""
 
 OUTSIDERS = {
     "idefics2": Family(

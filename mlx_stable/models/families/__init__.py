@@ -4,6 +4,7 @@ from mlx_stable.models.base import Model
 from mlx_stable.models.families.gemma3 import Gemma3
 from mlx_stable.models.families.gemma3_text import Gemma3Text
 from mlx_stable.models.families.gemma4 import Gemma4
+from mlx_stable.models.families.gemma4_unified import Gemma4Unified
 from mlx_stable.models.families.idefics3 import Idefics3
 from mlx_stable.models.families.llava import Llava
 from mlx_stable.models.families.mllama import Mllama
@@ -13,6 +14,7 @@ from mlx_stable.models.families.qwen2_5_vl import Qwen25VL
 from mlx_stable.models.families.qwen2_vl import Qwen2VL
 from mlx_stable.models.families.qwen3_5 import Qwen35
 from mlx_stable.models.families.qwen3_vl import Qwen3VL
+from mlx_stable.models.families.qwen_moe import Qwen3Moe, Qwen3VLMoe, Qwen35Moe
 from mlx_stable.models.families.text import TextModel
 
 FAMILIES: dict[str, type[Model]] = {
@@ -26,6 +28,10 @@ FAMILIES: dict[str, type[Model]] = {
     "gemma3": Gemma3,
     "gemma3_text": Gemma3Text,
     "gemma4": Gemma4,
+    "gemma4_unified": Gemma4Unified,
+    "qwen3_moe": Qwen3Moe,
+    "qwen3_vl_moe": Qwen3VLMoe,
+    "qwen3_5_moe": Qwen35Moe,
     "mistral3": Mistral3,
     "pixtral": Pixtral,
     "llava": Llava,

@@ -56,7 +56,7 @@ class GemmaDecoder(Model):
         finish = (
             decoder.finish_sandwich_layer if "pre_feedforward_layernorm" in layer else decoder.finish_layer
         )
-        return finish(layer, hidden, attended, self.activation, context)
+        return finish(layer, hidden, attended, self.feed_forward, context)
 
 
 class Gemma3(GemmaDecoder, MergingModel):

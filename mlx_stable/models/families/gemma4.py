@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_stable.models import decoder, encoder, masks, ops, rotary
+from mlx_stable.models import decoder, encoder, experts, masks, ops, rotary
 from mlx_stable.models.attention import attend as attend_heads
 from mlx_stable.models.base import Config, EncodedSequence, Implemented
 from mlx_stable.models.decoder import Attention, Context, Inputs
@@ -75,7 +75,6 @@ class Gemma4(GemmaDecoder, MergingModel):
     def implemented(cls, config: Config) -> Implemented:
         text = config["text_config"]
         return {
-            "enable_moe_block": (text["enable_moe_block"], [False]),
             "use_bidirectional_attention": (text["use_bidirectional_attention"], [None, "vision"]),
             "vision_config.hidden_activation": (
                 config["vision_config"]["hidden_activation"],
@@ -132,7 +131,8 @@ class Gemma4(GemmaDecoder, MergingModel):
 
     def layer(self, index: int, layer: nn.Module, hidden: mx.array, context: Context) -> mx.array:
         attended = self._attend(index, layer.self_attn, layer.input_layernorm(hidden), context)
-        hidden = decoder.finish_sandwich_layer(layer, hidden, attended, self.activation, context)
+        finish = self._finish_with_experts if "experts" in layer else decoder.finish_sandwich_layer
+        hidden = finish(layer, hidden, attended, self.feed_forward, context)
         if (own := context.states.get(f"input_{index}")) is not None:
             gate, project = layer.per_layer_input_gate, layer.per_layer_projection
             gated = ops.activate(
@@ -140,6 +140,18 @@ class Gemma4(GemmaDecoder, MergingModel):
             )
             hidden = hidden + layer.post_per_layer_input_norm(self.precision.run(project, project, gated))
         return hidden * layer.layer_scalar
+
+    def _finish_with_experts(
+        self, layer: nn.Module, hidden: mx.array, attended: mx.array, feed: decoder.Feed, context: Context
+    ) -> mx.array:
+        """The experts run beside the usual MLP."""
+        hidden, router = select(hidden, context.only) + layer.post_attention_layernorm(attended), layer.router
+        normed = mx.fast.rms_norm(hidden, router.scale * hidden.shape[-1] ** -0.5, router.eps)
+        chosen, weights = experts.choose(router.proj(normed), self.text["top_k_experts"])
+        x, weights = layer.pre_feedforward_layernorm_2(hidden), weights * router.per_expert_scale[chosen]
+        mixed = experts.mix(self.precision, layer.experts.switch_glu, self.activation, x, chosen, weights)
+        dense = layer.post_feedforward_layernorm_1(feed(layer.mlp, layer.pre_feedforward_layernorm(hidden)))
+        return hidden + layer.post_feedforward_layernorm(dense + layer.post_feedforward_layernorm_2(mixed))
 
     def _attend(self, index: int, module: nn.Module, x: mx.array, context: Context) -> mx.array:
         style, spread, sources = (
@@ -164,8 +176,7 @@ class Gemma4(GemmaDecoder, MergingModel):
         return self.precision.run(module, block, x)
 
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
-        tower, embedder = self.module.vision_tower, self.module.embed_vision
-        rows, columns = self.patch_grid(plan)
+        tower, (rows, columns) = self.module.vision_tower, self.patch_grid(plan)
         patches = 2 * encoder.patches(tiles, self.vision["patch_size"]) - 1
         across, down = tower.patch_embedder.position_embedding_table
         hidden = self.precision.run(tower.patch_embedder, tower.patch_embedder.input_proj, patches)
@@ -185,7 +196,11 @@ class Gemma4(GemmaDecoder, MergingModel):
         pooled = pooled * pooled.shape[-1] ** 0.5
         if self.vision["standardize"]:
             pooled = (pooled - tower.std_bias) * tower.std_scale
-        normed = embedder.embedding_pre_projection_norm(pooled)
+        return self.into_decoder(pooled)
+
+    def into_decoder(self, features: mx.array) -> mx.array:
+        embedder = self.module.embed_vision
+        normed = embedder.embedding_pre_projection_norm(features)
         return self.precision.run(embedder, embedder.embedding_projection, normed)
 
     def _tower_layer(self, layer: nn.Module, style: Attention, hidden: mx.array) -> mx.array:
@@ -212,7 +227,7 @@ class Gemma4(GemmaDecoder, MergingModel):
         return hidden + layer.post_feedforward_layernorm(fed)
 
     def processor_images(self, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
-        patch, images = self.vision["patch_size"], []
+        patch, images = self.patch_size, []
         for patches, positions in zip(arrays["pixel_values"], arrays["image_position_ids"], strict=True):
             columns, rows = positions.max(axis=0) + 1
             grid = patches[: rows * columns].reshape(rows, columns, patch, patch, 3)

@@ -126,4 +126,4 @@ class Mistral3(Pixtral):
             return module.o_proj(style.mix(queries, *style.keys_and_values(module, x, context), context))
 
         attended = self.precision.run(module, block, layer.input_layernorm(hidden))
-        return decoder.finish_layer(layer, hidden, attended, self.activation, context)
+        return decoder.finish_layer(layer, hidden, attended, self.feed_forward, context)

@@ -45,7 +45,7 @@ class Qwen35(Qwen3VL):
             attended = _gated_delta(layer.linear_attn, normed, context)
         else:
             attended = self._gated_attention(index, layer.self_attn, normed, context)
-        return decoder.finish_layer(layer, hidden, attended, self.activation, context)
+        return decoder.finish_layer(layer, hidden, attended, self.feed_forward, context)
 
     def _gated_attention(self, index: int, module: nn.Module, x: mx.array, context: Context) -> mx.array:
         style = self.attention(index, context)

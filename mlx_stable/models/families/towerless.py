@@ -13,8 +13,10 @@ from mlx_stable.models import names
 from mlx_stable.models.base import Config, Model
 from mlx_stable.models.families.gemma3 import Gemma3
 from mlx_stable.models.families.gemma4 import Gemma4
+from mlx_stable.models.families.gemma4_unified import Gemma4Unified
 from mlx_stable.models.families.pixtral import Mistral3
 from mlx_stable.models.families.qwen3_5 import Qwen35
+from mlx_stable.models.families.qwen_moe import Qwen35Moe
 
 
 class Towerless(Model):
@@ -70,6 +72,14 @@ class TowerlessQwen35(Towerless, Qwen35):
     pass
 
 
+class TowerlessQwen35Moe(Towerless, Qwen35Moe):
+    pass
+
+
+class TowerlessGemma4Unified(Towerless, Gemma4Unified):
+    pass
+
+
 class TowerlessMistral3(Towerless, Mistral3):
     pass
 
@@ -78,6 +88,8 @@ _TOWERLESS: dict[type[Model], type[Model]] = {
     Gemma3: TowerlessGemma3,
     Gemma4: TowerlessGemma4,
     Qwen35: TowerlessQwen35,
+    Qwen35Moe: TowerlessQwen35Moe,
+    Gemma4Unified: TowerlessGemma4Unified,
     Mistral3: TowerlessMistral3,
 }
 
