@@ -65,12 +65,12 @@ def evaluate(*, output_path: Any = None, **options: Any) -> EvalResult:
 
     The predictions and the report go to `output_path`, by default eval/ in the adapter's folder.
     """
-    from mlx_stable.adapters.inherit import with_adapter
+    from mlx_stable.adapters.inherit import with_adapter, with_base_of_whole
     from mlx_stable.evaluation.evaluate import score_model
     from mlx_stable.reporting import evaluation
 
     # A config file's output_path is the run's folder, so only the keyword counts.
-    chosen = config.gather(options, config.names_in(EvalOptions))
+    chosen = with_base_of_whole(config.gather(options, config.names_in(EvalOptions)))
     settings, adapter = (
         config.Options(**with_adapter(chosen)),
         Path(chosen.get("adapter_path", ".")).expanduser(),

@@ -43,6 +43,11 @@ class Options(TrainOptions, CheckOptions, ProbeOptions, ExportOptions):
                 raise InputError(
                     f"{flag(option.name)} applies to --objective grpo. Add that, or leave it out."
                 )
+        if self.full_fine_tuning and self.compile == "on":
+            raise InputError("--compile on cannot be used with --full-fine-tuning. Leave one out.")
+        for name in _OF_LORA if self.full_fine_tuning else ():
+            if getattr(self, name) != FIELDS[name].default:
+                raise InputError(f"{flag(name)} cannot be used with --full-fine-tuning. Leave one out.")
         if self.unfrozen_finish is not None and not self.freeze_image_tokens:
             raise InputError("--unfrozen-finish applies to --freeze-image-tokens. Add that, or leave it out.")
 
@@ -63,6 +68,10 @@ _EXCLUSIVE = (
     ("resume", "overwrite"),
     ("validation_fraction", "validation_split"),
     ("validation_fraction", "validation_dataset"),
+)
+_OF_LORA = (
+    *("lora_rank", "lora_alpha", "lora_dropout", "lora_plus_ratio", "lora_layers", "dora", "rslora"),
+    *("target_modules", "train_experts", "freeze_image_tokens", "adapter_path"),
 )
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 

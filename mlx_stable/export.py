@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(given: dict[str, Any]) -> command.Result:
-    from mlx_stable.adapters.inherit import with_adapter
+    from mlx_stable.adapters.inherit import with_adapter, with_base_of_whole
     from mlx_stable.errors import InputError
     from mlx_stable.exporting import exporter, hub
     from mlx_stable.exporting.gguf import exporter as gguf_exporter
@@ -39,7 +39,7 @@ def _run(given: dict[str, Any]) -> command.Result:
     # A config file's output_path is the run's folder, so only the flag counts.
     if not (destination := given.pop("output_path")):
         raise InputError("--output-path must be given.")
-    options = config.Options(**with_adapter(config.gather(given, NAMES)))
+    options = config.Options(**with_adapter(with_base_of_whole(config.gather(given, NAMES))))
     if options.format != "gguf" and (options.gguf_type or options.lora_only):
         raise InputError(
             "--gguf-type and --lora-only apply to --format gguf. Choose that, or leave them out."

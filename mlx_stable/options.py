@@ -189,8 +189,9 @@ class AdapterOptions:
     rslora: bool = _option(False, "scale by alpha / sqrt(rank) (rsLoRA)")
     target_modules: Names | None = _option(None, "adapt only these, such as q_proj,v_proj")
     lora_layers: int | None = _option(None, "adapt only the decoder's last N layers", least=1)
+    full_fine_tuning: bool = _option(False, "train the model's own weights, at 16 bytes each, and not LoRA")
     train_experts: bool = _option(False, "put LoRA on a mixture's experts too; the adapter is far larger")
-    train_vision: bool = _option(False, "put LoRA on the vision tower too; no feature cache")
+    train_vision: bool = _option(False, "train the vision tower too; no feature cache")
     train_projector: bool = _option(False, "train the projector's own weights; no feature cache")
 
 

@@ -16,6 +16,7 @@ from mlx_stable import storage
 from mlx_stable.errors import InputError
 
 CHECKPOINT_FILES = ("state.json", "optimizer.safetensors", "adapters.safetensors", "adapter_config.json")
+CHECKPOINT_TENSORS = "tensor-[0-9][0-9][0-9][0-9][0-9].safetensors"
 CHECKPOINT_STAGING = storage.PARTIAL_SUFFIX
 EXPORT_MANIFEST = "export.json"
 CLASSIFIER_SIGNATURE = "mlx_stable_classifier"
@@ -141,7 +142,7 @@ _SIGNATURES: dict[str, Callable[[Path], bool]] = {
     r"adapters\.safetensors": _is_adapter,
     r"metrics\.jsonl": _is_log,
     r"predictions\.jsonl": _is_predictions,
-    r"classifier\.safetensors": lambda path: CLASSIFIER_SIGNATURE.encode() in _head(path)[:100],
+    r"baseline\.classifier": lambda path: CLASSIFIER_SIGNATURE.encode() in _head(path)[:100],
     r"sweep\.json": lambda path: _has_keys(path, "trials"),
     r"(report|suspects)\.html": lambda path: _REPORT_POLICY in _head(path)[:300],
     r"export\.json": lambda path: _has_keys(path, "exported_files"),
@@ -158,7 +159,8 @@ def _has_signature(path: Path) -> bool:
 
 def _in_checkpoint(path: Path) -> bool:
     """Either of its JSON files vouches for a checkpoint, so that a damaged one can still make way."""
-    if path.name not in CHECKPOINT_FILES or not _CHECKPOINT_FOLDER.fullmatch(path.parent.name):
+    is_named = path.name in CHECKPOINT_FILES or path.match(CHECKPOINT_TENSORS)
+    if not is_named or not _CHECKPOINT_FOLDER.fullmatch(path.parent.name):
         return False
     state, config = path.with_name("state.json"), path.with_name("adapter_config.json")
     return _is_checkpoint_state(state) or _is_adapter_config(config)

@@ -23,6 +23,7 @@ _RENAMED = {
     "algorithm": "objective",
     "train_mode": "objective",
     "completion_feature": "answer_column",
+    "full_finetune": "full_fine_tuning",
     "max_completion_length": "max_new_tokens",
 }
 _IN_BATCHES = {"iters": "steps", "steps_per_eval": "validate_every", "steps_per_save": "save_every"}
@@ -42,7 +43,6 @@ _ALWAYS: dict[str, tuple[tuple[Any, ...], str]] = {
         "--objective dpo has the sigmoid loss, and --objective orpo is the other choice.",
     ),
     "quantization_group_size": ((64,), "For other groups than 64, convert the model first."),
-    "full_finetune": ((False,), "Only adapters can be trained. Raise --lora-rank to change more."),
     "qat": ((False,), "--quantize trains an adapter on a quantized model."),
     "mtp_loss_weight": ((0,), "Only the next token is learned."),
     "reward_functions": ((), "Give each as --reward FILE.py:FUNCTION, with TRL's arguments."),
@@ -176,11 +176,11 @@ class _Translation:
             case "num_layers":
                 self._set(name, lora_layers=int(value) if int(value) > 0 else None)
             case "fine_tune_type" | "train_type":
-                if value not in ("lora", "dora"):
+                if value not in ("lora", "dora", "full"):
                     raise InputError(
-                        f"{config.flag(name)} {value} has no equivalent. {_ALWAYS['full_finetune'][1]}"
+                        f"{config.flag(name)} {value} has no equivalent. Use lora, dora or full."
                     )
-                self._set(name, dora=value == "dora" or None)
+                self._set(name, dora=value == "dora" or None, full_fine_tuning=value == "full" or None)
             case "lora_parameters":
                 _require_only(name, value, ("rank", "scale", "dropout", "keys"))
                 rank = int(self._everything.get("lora_rank") or value.get("rank") or config.Options.lora_rank)

@@ -44,6 +44,8 @@ def _run(given: dict[str, Any]) -> command.Result:
     same_batch = given.pop("same_batch")
     given = with_adapter(config.gather(peer_flags.translate(given, "probe", NAMES), NAMES))
     options = config.Options(**given)
+    if options.full_fine_tuning:
+        raise InputError("probe does not time --full-fine-tuning. Leave it out to time the data.")
     if options.objective == "grpo":
         raise InputError(
             "probe replays fixed batches, and grpo samples its own. Leave out --objective to time the data."

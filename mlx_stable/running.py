@@ -1,10 +1,12 @@
 """A whole run: training under its reporters, and then the verdict."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from mlx_stable import console
 from mlx_stable.evaluation import after_training
+from mlx_stable.exporting import whole_model
 from mlx_stable.inference.model import InferenceModel
 from mlx_stable.reporting import suspects
 from mlx_stable.reporting.callbacks import ReportWriter, import_trackers, reporting
@@ -23,6 +25,7 @@ def train_and_assess(
     import_trackers(given.get("report_to"))  # A missing package should show before the model loads.
     with open_run(given) as run:
         trainer = Trainer.of(run, inference)
+        run.write_model = partial(whole_model.write, trainer.inference, trainer.options, run.path)
         trainer.load(run)
         with reporting(writer := report_writer(trainer, run), trainer.options) as reporters:
             result = trainer.train(run, [*reporters, *callbacks] if run.group.is_leader else [])

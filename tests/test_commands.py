@@ -43,7 +43,7 @@ def test_a_run_writes_what_the_design_promises(usual, capsys):
         "adapter_config.json",
         "run.json",
         "checkpoints",
-        "classifier.safetensors",
+        "baseline.classifier",
         "report.html",
         "metrics.jsonl",
     }

@@ -16,6 +16,7 @@ from mlx.utils import tree_flatten
 from mlx_stable import ownership, storage
 from mlx_stable.adapters import peft
 from mlx_stable.adapters.lora import LINEARS, Adapter, LoraSpec
+from mlx_stable.adapters.whole import WholeWeights, version
 from mlx_stable.errors import InputError, UnstableTrainingError
 from mlx_stable.models import names
 from mlx_stable.models.base import Model
@@ -60,6 +61,22 @@ def save_adapter(folder: Path, adapter: Adapter, weights: mx.array, provenance: 
     )
 
 
+def describe_whole(adapter: Adapter) -> dict[str, Any]:
+    kind = {"format_version": FORMAT_VERSION, "fine_tune_type": "full", "use_rslora": False}
+    return kind | {"whole_weights": adapter.spec.whole}
+
+
+def read_whole_record(folder: Path) -> dict[str, Any] | None:
+    """What a model that full fine-tuning wrote says of its origin."""
+    record = storage.read_json_object(path) if (path := folder / SETTINGS_FILE).is_file() else {}
+    if record.get("fine_tune_type") != "full":
+        return None
+    storage.require_known_format(path, record, FORMAT_VERSION)
+    if not (isinstance(record.get("whole_weights"), list) and isinstance(record.get("step"), int)):
+        raise InputError(f"{path} is damaged. Restore the file.")
+    return record
+
+
 @dataclass(frozen=True)
 class SavedAdapter:
     weights_path: Path
@@ -73,6 +90,9 @@ class SavedAdapter:
         path = Path(name).expanduser()
         if not path.exists():
             raise InputError(f"The adapter {name} does not exist. Check the path.")
+        if not (path / CONFIG_FILE).exists() and (record := read_whole_record(path)):
+            spec = LoraSpec(1, 1.0, 0.0, (), whole=tuple(map(str, record["whole_weights"])))
+            return cls(path / ownership.EXPORT_MANIFEST, record, spec)  # That file has the weights' hashes.
         config_path = (path if path.is_dir() else path.parent) / CONFIG_FILE
         config = storage.read_json_object(config_path)
         if "format_version" in config:
@@ -99,6 +119,10 @@ class SavedAdapter:
         return _is_peft(self.config)
 
     @property
+    def is_whole(self) -> bool:
+        return self.config.get("fine_tune_type") == "full"
+
+    @property
     def quantization(self) -> dict[str, Any]:
         """How the base model was quantized as it was loaded for training."""
         return self.config.get("base_quantization", {})
@@ -110,6 +134,13 @@ class SavedAdapter:
 
     def attach(self, model: Model) -> Adapter:
         """Put the adapter on `model`."""
+        if self.is_whole:
+            if model.quantized_at_load:
+                raise InputError("To quantize a fully fine-tuned model, give it as --model-path alone.")
+            weights = WholeWeights(model, self.spec.whole)
+            weights.is_saved_in(self.weights_path.parent, self.config["step"])
+            weights.install(version(self.config["step"]))
+            return weights
         tensors = self._tensors(model)
         ends = (f"{model.head_path}.", f"{model.decoder_path}.embed_tokens.")
         if any(name.startswith(ends) for name in tensors):

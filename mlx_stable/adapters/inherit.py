@@ -5,7 +5,7 @@ from typing import Any
 
 from mlx_stable import config
 from mlx_stable.adapters import hub
-from mlx_stable.adapters.files import SavedAdapter, read_settings
+from mlx_stable.adapters.files import SavedAdapter, read_settings, read_whole_record
 from mlx_stable.errors import InputError
 from mlx_stable.options import StrPath
 
@@ -41,6 +41,18 @@ def with_adapter(given: dict[str, Any]) -> dict[str, Any]:
     except InputError as error:
         raise InputError(f"The settings saved with {given['adapter_path']} are damaged: {error}") from error
     return {"lora_dropout": spec.dropout} | inherited | given | fixed
+
+
+def with_base_of_whole(given: dict[str, Any]) -> dict[str, Any]:
+    """A fully fine-tuned model is taken as a change to its base, like an adapter, under either flag."""
+    path = given.get("model_path")
+    if (
+        not path
+        or given.keys() & {"adapter_path", "quantize"}
+        or not read_whole_record(Path(path).expanduser())
+    ):
+        return given
+    return {name: value for name, value in given.items() if name != "model_path"} | {"adapter_path": path}
 
 
 def with_exported(given: dict[str, Any], model: Path) -> dict[str, Any]:

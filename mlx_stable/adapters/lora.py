@@ -36,6 +36,18 @@ class LoraSpec:
     def scale(self) -> float:
         return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
 
+    @property
+    def tags(self) -> list[str]:
+        return ["lora"] if self.targets else []
+
+    def describe(self, is_merged: bool) -> str:
+        """What comes before the base model's name."""
+        if not self.targets:
+            return "A full fine-tuning of"
+        method = "DoRA" if self.dora else "rsLoRA" if self.rslora else "LoRA"
+        relation = "merged into" if is_merged else "for"
+        return f"A {method} adapter of rank {self.rank} and alpha {self.alpha:g}, {relation}"
+
 
 class LoraLinear(nn.Module):
     """A frozen linear layer plus a float32 low-rank update, with mlx-vlm's parameter names."""
@@ -209,6 +221,14 @@ class Adapter:
         """The weights under which the model is the base model."""
         mx.eval(self.identity_weights)
         self.installed = self.identity_weights
+
+    @property
+    def size(self) -> int:
+        return self.identity_weights.size
+
+    def widened(self, matrices: dict[str, mx.array]) -> dict[str, mx.array]:
+        """In the dtype in which to take their gradients."""
+        return matrices
 
     def detach(self, model: nn.Module) -> None:
         """Leave the base model as it was."""

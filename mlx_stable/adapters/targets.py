@@ -12,6 +12,9 @@ from mlx_stable.models.experts import is_router
 from mlx_stable.models.precision import is_experts
 from mlx_stable.options import AdapterOptions, Names, split_names
 
+_BUFFERS = ("layer_scalar", "_min", "_max", "std_bias", "std_scale")
+"""Constants, which MLX's trees hold as they do weights."""
+
 
 def choose(model: Model, options: AdapterOptions) -> LoraSpec:
     linears = sorted(name for name, module in model.module.named_modules() if isinstance(module, LINEARS))
@@ -20,10 +23,7 @@ def choose(model: Model, options: AdapterOptions) -> LoraSpec:
     first = max(len(model.find(model.layers_path)) - (options.lora_layers or 2**31), 0)
     in_layers = (re.match(rf"{re.escape(model.layers_path)}\.(\d+)\.", name) for name in linears)
     targets = [match.string for match in in_layers if match and int(match[1]) >= first]
-    if (options.train_vision or options.train_projector) and model.recipe is None:
-        raise InputError(
-            "--train-vision and --train-projector need a vision model of a family in docs/models.md."
-        )
+    _require_images(model, options)
     if options.train_vision:
         in_tower = re.compile(rf"{model.tower_path}\.(.*\.)?(layers|blocks)\.")
         if not any(map(in_tower.match, linears)):
@@ -53,6 +53,32 @@ def choose(model: Model, options: AdapterOptions) -> LoraSpec:
         options.rslora,
         tuple(whole),
     )
+
+
+def whole_names(model: Model, options: AdapterOptions) -> tuple[str, ...]:
+    """The tensors that full fine-tuning trains."""
+    parameters = [name for name, _ in tree_flatten(model.module.parameters())]
+    if any(name.endswith(".scales") for name in parameters):
+        raise InputError(
+            "--full-fine-tuning needs a model that is not quantized, since a small update would be rounded "
+            "away. Use the 16-bit model without --quantize, or train LoRA."
+        )
+    _require_images(model, options)
+    projector = tuple(f"{path}." for path in model.projector_paths)
+
+    def is_trained(name: str) -> bool:
+        if model.is_visual(name):
+            return options.train_projector if name.startswith(projector) else options.train_vision
+        return name.startswith((f"{model.decoder_path}.", *([f"{model.head_path}."] if model.head else [])))
+
+    return tuple(sorted(name for name in parameters if is_trained(name) and not name.endswith(_BUFFERS)))
+
+
+def _require_images(model: Model, options: AdapterOptions) -> None:
+    if (options.train_vision or options.train_projector) and model.recipe is None:
+        raise InputError(
+            "--train-vision and --train-projector need a vision model of a family in docs/models.md."
+        )
 
 
 def _experts(model: Model, options: AdapterOptions) -> list[str]:

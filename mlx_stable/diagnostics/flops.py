@@ -28,7 +28,7 @@ def step_flops(model: Model, adapter: Adapter, batch: Batch) -> float:
         keys = model.cross_attended_tokens(layer, len(plans), model.tower_work(plans[0]) if plans else None)
         total += 2 * passes * ((_matrix_weights(layer) - late) * tokens + late * supervised)
         total += (2 * passes - 1) * 4 * width * length * (keys or rows * length / 2)
-    return total + 6 * tokens * adapter.identity_weights.size
+    return total + 6 * tokens * adapter.size
 
 
 def tower_flops(model: Model, work: TowerWork) -> float:

@@ -5,6 +5,7 @@ from mlx_stable.evaluation.assessment import Assessment
 from mlx_stable.processing import pooling
 from mlx_stable.training.checkpointing.run import Run
 from mlx_stable.training.trainer import Trainer
+from mlx_stable.training.whole_step import WholeStep
 
 _NO_ANSWERS = "These rows have no answers to compare, so go by the validation loss or reward."
 
@@ -15,6 +16,8 @@ def assess(trainer: Trainer, run: Run) -> Assessment:
     if not (trainer.options.score_rows and run.folder):
         return found
     loaders = {"train": trainer.loader} | ({"validation": validator.scorer.loader} if validator else {})
+    if isinstance(trainer.step, WholeStep):
+        trainer.step.shards.release()
     with trainer.memory.in_force(), trainer.adapter.using(trainer.adapter.installed):
         trainer.memory.load_decoder()
         if validator:

@@ -1,4 +1,7 @@
-"""classifier.safetensors: a run's ridge classifier, kept so that `eval` needs no training rows."""
+"""baseline.classifier: a run's ridge classifier, kept so that `eval` needs no training rows.
+
+It is a safetensors file under another name, since mlx-vlm takes every one beside a model for its weights.
+"""
 
 import json
 from contextlib import suppress

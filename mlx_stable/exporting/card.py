@@ -31,11 +31,9 @@ def model_card(
     judged_on: str,
 ) -> str:
     name, spec = public_name(base_model), saved.spec
-    header = {"base_model": name, "library_name": _LIBRARIES[kind], "tags": ["lora", "mlx_stable"]}
-    method = "DoRA" if spec.dora else "rsLoRA" if spec.rslora else "LoRA"
+    header = {"base_model": name, "library_name": _LIBRARIES[kind], "tags": [*spec.tags, "mlx_stable"]}
     lines = [
-        f"A {method} adapter of rank {spec.rank} and alpha {spec.alpha:g}, "
-        f"{'for' if kind == 'peft' else 'merged into'} {code(name)}, whose licence applies.",
+        f"{spec.describe(is_merged=kind != 'peft')} {code(name)}, whose licence applies.",
         f"Exported by mlx_stable {__version__}. Read back, its logits on {judged_on} differ "
         f"from those of the base model with the adapter by at most {difference:.2g}.",
         *(_usage(snippet) if snippet else []),

@@ -40,6 +40,8 @@ def export(options: Options, destination: Path) -> dict[str, Any]:
     saved, folder = SavedAdapter.open(str(options.adapter_path)), ModelFolder.from_options(options)
     require_free(destination, options.overwrite, [folder.path, saved.weights_path])
     folder.family.require(f"--format {options.format}")
+    if options.format == "peft" and saved.is_whole:
+        raise InputError("Full fine-tuning leaves no adapter for PEFT. Use --format transformers.")
     if options.format == "peft" and options.merged_precision != "auto":
         raise InputError("--merged-precision does not apply to --format peft. Leave it out.")
     options = replace(options, dtype="float32")

@@ -8,6 +8,7 @@ from mlx_stable import console
 from mlx_stable.adapters import targets
 from mlx_stable.adapters.files import SavedAdapter
 from mlx_stable.adapters.lora import Adapter
+from mlx_stable.adapters.whole import WholeWeights
 from mlx_stable.config import Options
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.loading import load_weights
@@ -50,6 +51,8 @@ class InferenceModel:
 
     def require_adapter(self) -> Adapter:
         """The adapter that was loaded, or else a new one."""
+        if self.adapter is None and self._options.full_fine_tuning:
+            self.adapter = WholeWeights(self.model, targets.whole_names(self.model, self._options))
         if self.adapter is None:
             self.adapter = Adapter(
                 self.model.module, targets.choose(self.model, self._options), self.model.weights

@@ -11,6 +11,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.nn.utils import checkpoint
+from mlx.utils import tree_flatten
 
 from mlx_stable.errors import InputError
 from mlx_stable.models import cpu_products, decoder, ops, past, rotary
@@ -167,6 +168,12 @@ class Model:
     def head(self) -> nn.Module | None:
         """The output layer that `project` runs. None if that is the embedding itself."""
         return None if self.text.get("tie_word_embeddings") else self.find(self.head_path)
+
+    @property
+    def trained_head(self) -> nn.Module | None:
+        """The module that makes the logits, if a weight of it is being trained."""
+        head = self.head or (self.embedding if self.layers else None)
+        return head if head is not None and tree_flatten(head.trainable_parameters()) else None
 
     @property
     def layers(self) -> list[nn.Module]:

@@ -46,6 +46,11 @@ def product(module: nn.Module, x: mx.array, addend: mx.array | None = None) -> m
     stored = module.get("biases", x if "scales" in module else module.weight).dtype
     if module.weight.dtype == mx.float32:  # BLAS takes it as it is, and it may be being trained.
         return x @ module.weight.T if addend is None else mx.addmm(addend, x, module.weight.T)
+    if "weight" in module.trainable_parameters():
+        whole = x.astype(mx.float32) @ module.weight.astype(mx.float32).T
+        return (whole if addend is None else whole + addend).astype(
+            x.dtype if x.dtype == stored else mx.float32
+        )
 
     @ops.with_own_gradient
     def multiply(x: mx.array) -> mx.array:

@@ -55,6 +55,7 @@ class FallbackModel(Model):
         "--freeze-image-tokens",
         "--objective grpo",
         "--train-experts",
+        "--full-fine-tuning",
         "--format peft",
         "--format transformers",
     )

@@ -79,6 +79,9 @@ class Weights:
             found |= dict.fromkeys(self._inside[id(module)][1])
         return list(found)
 
+    def leaf_of(self, module: nn.Module) -> Leaf:
+        return self._leaves[id(module)]
+
     def keep(self, modules: Iterable[nn.Module]) -> None:
         """From now on, these modules stay in memory once they have been read, and no others do."""
         kept = set(self.leaves(modules))

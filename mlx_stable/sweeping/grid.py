@@ -12,7 +12,7 @@ Settings = dict[str, Any]
 
 VARIABLE = [
     *config.names_in(OptimizerOptions),
-    *(name for name in config.names_in(AdapterOptions) if not name.startswith("train_")),
+    *(name for name in config.names_in(AdapterOptions) if not name.startswith(("train_", "full_"))),
     *("steps", "epochs", "batch_size", "gradient_accumulation_steps", "group_by_image"),
     *("freeze_image_tokens", "unfrozen_finish", "max_image_size", "max_image_tokens", "no_image_splitting"),
 ]

@@ -32,6 +32,10 @@ _FINALISTS = 2
 def sweep(given: dict[str, Any], tried: list[grid.Settings]) -> dict[str, Any]:
     if console.launched_rank() is not None:
         raise InputError("sweep runs on one machine. Start it without mlx.launch.")
+    if given.get("full_fine_tuning"):
+        raise InputError(
+            "sweep keeps every trial's checkpoints, which is too much for --full-fine-tuning. Use lora."
+        )
     import_trackers(given.get("report_to"))
     root = Path(config.Options(**given).output_path).expanduser()
     with host.staying_awake(), run_folder.claim(root) as folder:

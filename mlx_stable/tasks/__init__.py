@@ -1,11 +1,7 @@
 """What kind of answer is learned. Each task is one file, which says how an answer is parsed and scored."""
 
-from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
-from mlx_stable import console
-from mlx_stable.config import Options, flag
 from mlx_stable.errors import InputError
 from mlx_stable.tasks.base import Task, TrainingAnswers
 from mlx_stable.tasks.detection import Detection
@@ -21,14 +17,6 @@ def choose(name: str, answers: TrainingAnswers) -> Task:
     if name != "auto":
         return TASKS[name].fit(answers)
     return next(kind for kind in TASKS.values() if kind.recognises(answers)).fit(answers)
-
-
-def with_task_defaults(options: Options, task: Task, settled: Collection[str]) -> Options:
-    taken = {*settled, *(["epochs"] if "steps" in settled else [])}
-    if chosen := {name: value for name, value in task.defaults.items() if name not in taken}:
-        listed = " ".join(f"{flag(name)} {value:g}" for name, value in chosen.items())
-        console.note(f"For this task and model, the defaults are {listed}.")
-    return replace(options, **chosen)
 
 
 def describe_task(task: Task, asked: str) -> str:

@@ -56,6 +56,9 @@ class ProcessGroup:
         pieces = mx.split(total, np.cumsum([values[name].size for name in names])[:-1].tolist())
         return {name: piece.reshape(values[name].shape) for name, piece in zip(names, pieces, strict=True)}
 
+    def all_gather(self, part: mx.array) -> mx.array:
+        return part if self.size == 1 else self._finish(mx.distributed.all_gather(part))
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, in rank order."""
         if self.size == 1:

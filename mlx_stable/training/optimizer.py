@@ -55,6 +55,19 @@ class Optimizer:
         decay = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         return self.peak_rate * decay[self.schedule]
 
+    def clipping(self, norm: mx.array) -> mx.array:
+        return mx.minimum(self.max_grad_norm / (norm + 1e-6), 1) if self.max_grad_norm else mx.array(1.0)
+
+    def adamw(
+        self, old: OptimizerState, gradient: mx.array, step: int, decays: bool = True
+    ) -> OptimizerState:
+        rate = self.learning_rate(step) * self.rate_multipliers
+        adam = AdamW(rate, weight_decay=self.weight_decay if decays else 0.0, bias_correction=True)
+        moments = {"m": old.first_moment, "v": old.second_moment}
+        adam.state.update(step=mx.array(step, mx.uint64), weights=moments)
+        weights = adam.apply_gradients({"weights": gradient}, {"weights": old.weights})["weights"]
+        return OptimizerState(weights, adam.state["weights"]["m"], adam.state["weights"]["v"])
+
     def apply(
         self, old: OptimizerState, gradient: mx.array, loss: mx.array, step: int
     ) -> tuple[OptimizerState, mx.array, mx.array]:
@@ -63,15 +76,8 @@ class Optimizer:
         The device decides: if anything is non-finite, the old parameters come back unchanged.
         """
         norm = mx.sqrt(mx.square(gradient).sum())
-        if self.max_grad_norm:
-            gradient = gradient * mx.minimum(self.max_grad_norm / (norm + 1e-6), 1)
-        rate = self.learning_rate(step) * self.rate_multipliers
-        adam = AdamW(rate, weight_decay=self.weight_decay, bias_correction=True)
-        moments = {"m": old.first_moment, "v": old.second_moment}
-        adam.state.update(step=mx.array(step, mx.uint64), weights=moments)
-        weights = adam.apply_gradients({"weights": gradient}, {"weights": old.weights})["weights"]
-        new = OptimizerState(weights, adam.state["weights"]["m"], adam.state["weights"]["v"])
-        is_finite = mx.isfinite(loss) & mx.isfinite(norm) & mx.isfinite(weights).all()
+        new = self.adamw(old, gradient * self.clipping(norm) if self.max_grad_norm else gradient, step)
+        is_finite = mx.isfinite(loss) & mx.isfinite(norm) & mx.isfinite(new.weights).all()
         return (
             OptimizerState(*(mx.where(is_finite, *pair) for pair in zip(new, old, strict=True))),
             norm,

@@ -21,7 +21,7 @@ from mlx_stable.training.objectives.base import Objective, Totals
 from mlx_stable.training.optimizer import Optimizer, OptimizerState
 from mlx_stable.training.update import Update
 
-_COUNTS = ("examples", "tokens", "input_tokens")
+COUNTS = ("examples", "tokens", "input_tokens")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,14 @@ class Outcome:
     applied: bool
     """False if anything was non-finite. The state is then the one from before."""
     metrics: dict[str, Any]
+
+    @classmethod
+    def of(
+        cls, state: OptimizerState, applied: mx.array, means: Totals, totals: Totals, update: Update
+    ) -> "Outcome":
+        metrics = {name: value.item() for name, value in means.items()}
+        counts = {name: int(totals[name]) for name in COUNTS}
+        return cls(state, bool(applied), metrics | counts | update.figures(totals))
 
 
 @dataclass(frozen=True)
@@ -92,7 +100,7 @@ class Step:
             return self.group.all_sum(totals)
 
     def _accumulate(self, state: State, update: Update, upcoming: Update | None) -> Totals:
-        totals = {name: mx.array(0.0) for name in (*self.objective.metrics, "count", *_COUNTS)}
+        totals = {name: mx.array(0.0) for name in (*self.objective.metrics, "count", *COUNTS)}
         totals["gradient"], rows_done = mx.zeros_like(state.weights), 0
         for added in self._graphs_of(state, update):
             totals = {name: totals[name] + value for name, value in added.items()} if rows_done else added
@@ -122,7 +130,7 @@ class Step:
     ) -> Iterator[Totals]:
         def graph(batch: Batch, dropout_key: mx.array) -> Totals:
             with self.stopwatch("forward_backward"):
-                return self.backward_for(batch)(weights, batch, loss_scale, dropout_key) | _count(batch)
+                return self.backward_for(batch)(weights, batch, loss_scale, dropout_key) | count_of(batch)
 
         return starmap(graph, self.batches(update, position))
 
@@ -166,9 +174,11 @@ class Step:
         step = step if step and step.totals is totals else self._propose(state, totals)
         with self.stopwatch("optimizer"):
             mx.eval(*step.optimizer_state, step.means, step.applied)
-        metrics = {name: value.item() for name, value in step.means.items()}
-        counts = {name: int(totals[name]) for name in _COUNTS}
-        return Outcome(step.optimizer_state, bool(step.applied), metrics | counts | update.figures(totals))
+        return Outcome.of(step.optimizer_state, step.applied, step.means, totals, update)
+
+    def commit(self, state: State) -> None:
+        """Once the state has accepted an outcome."""
+        self.adapter.install(state.weights)
 
     def __call__(self, state: State, update: Update) -> Outcome:
         return self.optimizer_step(state, update, self.forward_backward(state, update))
@@ -188,7 +198,7 @@ def _after(first: list[Totals], rest: Iterator[Totals]) -> Iterator[Totals]:
     yield from rest
 
 
-def _count(batch: Batch) -> Totals:
+def count_of(batch: Batch) -> Totals:
     supervised = sum(int(row.supervised.sum()) for row in batch.sequences)
     counts = len(batch.rows), supervised, sum(len(row.token_ids) for row in batch.sequences)
-    return dict(zip(_COUNTS, map(mx.array, counts), strict=True))
+    return dict(zip(COUNTS, map(mx.array, counts), strict=True))

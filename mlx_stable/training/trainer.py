@@ -1,158 +1,63 @@
-"""A training run, from top to bottom: set up, `train`, `train_step`."""
+"""A training run, from top to bottom: `load`, `train`, `train_step`."""
 
 import math
 import time
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict, replace
-from datetime import date
+from dataclasses import asdict
 from itertools import chain, islice, pairwise
-from typing import Any
 
-from mlx_stable import blas, console, progress
-from mlx_stable.config import Options
+from mlx_stable import console, progress
+from mlx_stable.adapters.files import read_whole_record
 from mlx_stable.errors import InputError, Interrupted, UnstableTrainingError
 from mlx_stable.inference.model import InferenceModel
-from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing import row_text
-from mlx_stable.processing.loader import Loader
-from mlx_stable.processing.prefixes import PrefixSource
-from mlx_stable.processing.sampler import Sampler
 from mlx_stable.processing.stopwatch import DATA_STAGES
-from mlx_stable.processing.validate import validate
 from mlx_stable.results import TrainResult
-from mlx_stable.tasks import describe_task, with_task_defaults
+from mlx_stable.tasks import describe_task
 from mlx_stable.training import freezing, host
-from mlx_stable.training.callbacks import Callback, Log
+from mlx_stable.training.callbacks import Callback
 from mlx_stable.training.checkpointing import manifest
+from mlx_stable.training.checkpointing.checkpoints import Checkpoints
 from mlx_stable.training.checkpointing.run import Run
-from mlx_stable.training.checkpointing.state import State
-from mlx_stable.training.distributed import ProcessGroup
-from mlx_stable.training.memory import budget, image_limit
-from mlx_stable.training.memory.compiling import repays_compiling
-from mlx_stable.training.memory.manager import MemoryManager
-from mlx_stable.training.memory.planner import Planner
-from mlx_stable.training.objectives import objective_class
-from mlx_stable.training.optimizer import Optimizer
-from mlx_stable.training.scorer import Scorer
-from mlx_stable.training.stability import loss_scale, preflight
-from mlx_stable.training.stability.divergence import DivergenceWatch
-from mlx_stable.training.stability.guard import Guard
-from mlx_stable.training.step import Step
+from mlx_stable.training.checkpointing.run_folder import CHECKPOINTS
+from mlx_stable.training.checkpointing.whole_checkpoints import WholeCheckpoints
+from mlx_stable.training.components import Components
+from mlx_stable.training.stability import loss_scale
 from mlx_stable.training.update import Update
-from mlx_stable.training.validation import Validator, deciding, require_rows_to_validate
+from mlx_stable.training.validation import deciding
+from mlx_stable.training.whole_step import WholeStep
 
 _PLAIN_LINES = 50
 """Progress lines for a whole run, when the output is a file and not a terminal."""
 _COMPARED_ROWS = 32
 
 
-class Trainer:
-    def __init__(
-        self,
-        options: Options,
-        group: ProcessGroup,
-        today: date,
-        recorded_plan: dict[str, Any] | None = None,
-        settled: Collection[str] | None = None,
-        inference: InferenceModel | None = None,
-    ) -> None:
-        """Builds each component once. All the data is checked before any weight is read.
-
-        The task may give a default to any option that is not among the `settled` ones, if those are named.
-        """
-        self.options, self.group, self.log, self.stop = options, group, Log(), host.StopRequest()
-        options.require("model_path", "dataset")
-        objective, folder = objective_class(options), ModelFolder.from_options(options)
-        self.data = validate(options, folder, today, "train", objective.supervision)
-        self.data.require_usable(options.skip_bad_rows)
-        require_rows_to_validate(options, self.data)
-        if settled is not None:
-            self.options = options = with_task_defaults(options, self.data.task, settled)
-        if advice := blas.advice():
-            console.warn(advice)
-
-        budget.require_room_for_weights(options, folder)
-        if inference:
-            inference.start_again(options, today)
-        self.inference = inference or InferenceModel(options, folder, today, resident=False)
-        self.model, self.adapter = self.inference.model, self.inference.require_adapter()
-        self.objective = objective(options, self.model, self.adapter, self.inference.scores)
-        self.objective.prepare(options, self.data)
-        self.loader = Loader(self.data.splits["train"], self.inference.features, options.workers)
-        if options.freeze_image_tokens:
-            freezing.require_possible(self.model, self.adapter.spec, self.loader.split.stats.rows)
-        preflight.verify_forward(self.objective, self.adapter, self.loader)
-
-        planner = Planner.measure(options, self.objective, self.adapter, self.loader, self.data, group)
-        if recorded_plan is None and image_limit.is_needed(planner, self.loader, self.data):
-            self.options = options = self.inference.limit_images(image_limit.AUTOMATIC_TOKENS)
-            self.data = validate(options, folder, today, "train", objective.supervision)
-            self.loader = Loader(self.data.splits["train"], self.inference.features, options.workers)
-            planner = Planner.measure(options, self.objective, self.adapter, self.loader, self.data, group)
-        self.memory = MemoryManager(planner, planner.choose(recorded_plan), self.log)
-
-        stats, held_out = self.loader.split.stats, self.data.splits.get("validation")
-        groups = stats.rows["group"] if options.group_by_image else None
-        rows_per_update = self.memory.plan.batch_size * options.gradient_accumulation_steps
-        self.sampler = Sampler(
-            stats.rows["index"], stats.rows["tokens"], rows_per_update, options.seed, groups
-        )
-        self.total_steps = options.total_updates(self.sampler.updates_per_epoch)
-        self.frozen_steps, self.prefixes = freezing.frozen_updates(options, self.total_steps), None
-        if self.frozen_steps:
-            self.prefixes = PrefixSource(
-                self.loader.features, self.adapter.turned_off, planner.footprint.feature_bytes
-            )
-        self.optimizer = Optimizer.from_options(options, self.total_steps, self.adapter)
-        compiles = planner.may_compile and (
-            options.compile == "on"
-            or repays_compiling(stats.rows, self.sampler, self.total_steps, self.frozen_steps > 0)
-        )
-        self.step = Step(
-            self.memory,
-            self.objective,
-            self.adapter,
-            compiles,
-            self.optimizer,
-            group,
-            self.inference.stopwatch,
-            options.seed,
-        )
-        self.state = State.start(self.adapter.installed, loss_scale.initial(self.model.precision.dtype_name))
-
-        scorer = Scorer(self.objective, self.loader, group, self.memory)
-        self.guard = Guard(self.model, self.step, self.loader.split.examples, self.log)
-        self.divergence = DivergenceWatch(
-            scorer, self.adapter, self.state.weights, self.sampler, options.learning_rate
-        )
-        self.validator = None
-        if held_out:
-            scorer = replace(scorer, loader=replace(self.loader, split=held_out))
-            seen = self.data.seen_in_training("validation")
-            longest = max(int(one.rows["supervised"].max()) for one in (stats, held_out.stats))
-            limit = options.max_new_tokens
-            limit = limit if objective.supervision.samples else min(limit, longest + longest // 2 + 4)
-            self.validator = Validator(
-                options, scorer, self.sampler.updates_per_epoch, seen, self.log, self.data.task, limit
-            )
-
+class Trainer(Components):
     @classmethod
     def of(cls, run: Run, inference: InferenceModel | None = None) -> "Trainer":
         return cls(run.options, run.group, run.today, run.recorded_plan, run.settled, inference)
 
     def load(self, run: Run) -> None:
         """Start the run's folder, or take up its latest checkpoint."""
-        plan = self.memory.plan
+        plan, run.options = self.memory.plan, self.options
         resolved = {"batch_size": plan.batch_size, "compile": "on" if self.step.compiles else "off"}
         current = manifest.describe(
             self.options, run.today, self.inference, self.data, resolved, self.group.size
         )
         current["plan"], self.memory.on_change = plan.to_json(), lambda plan: run.record(plan=plan.to_json())
         provenance = manifest.provenance(current, self.model, self.data)
-        self.state = run.start(current, provenance, self.adapter, self.state, self.sampler.updates_per_epoch)
+        usual = run.path / CHECKPOINTS, self.adapter, provenance, self.options.keep_checkpoints
+        checkpoints = (
+            WholeCheckpoints(*usual, self.step.shards)
+            if isinstance(self.step, WholeStep)
+            else Checkpoints(*usual)
+        )
+        self.state = run.start(current, checkpoints, self.state, self.sampler.updates_per_epoch)
         self.adapter.install(self.state.weights)
         self.model.precision.promoted = frozenset(self.state.progress.promoted)
+        if self.options.full_fine_tuning:  # A kill may have come between the checkpoint and the model.
+            run.save_adapter(self.state.adapter_weights()[0])
 
     def train(self, run: Run, callbacks: Sequence[Callback]) -> TrainResult:
         started = time.perf_counter()
@@ -242,7 +147,7 @@ class Trainer:
             outcome.optimizer_state, loss, self.divergence.has_exploded(state.progress, update.rows, loss)
         )
         loss_scale.count_good_step(state.progress, self.model.precision.dtype_name)
-        self.adapter.install(state.weights)
+        self.step.commit(state)
         stages = stopwatch.take()
         if example := update.example():
             self.log.record("group", **example)
@@ -261,38 +166,6 @@ class Trainer:
                 "peak_memory_bytes": self.memory.peak_so_far(),
             }
         )
-
-    def updates(self) -> Generator[Update, None, None]:
-        """Endless, from where the state stands."""
-        position = self.state.progress.position
-        frozen = max(self.frozen_steps - position, 0) if self.frozen_steps < self.total_steps else None
-        first, rest = (
-            islice(self.sampler.updates(position), frozen),
-            self.sampler.updates(position + (frozen or 0)),
-        )
-        with closing(
-            self.objective.updates(self.frozen_loader, first, self.own_batches, position)
-        ) as updates:
-            # Not to its end, which would stop its workers while its last update is still waiting.
-            yield from islice(updates, frozen)
-            yield from self.objective.updates(self.loader, rest, self.own_batches, position + (frozen or 0))
-
-    @property
-    def frozen_loader(self) -> Loader:
-        """The same as `loader`, unless the run freezes image tokens."""
-        return replace(self.loader, prefixes=self.prefixes)
-
-    @property
-    def frozen_work(self) -> float | None:
-        return freezing.work_left(self.model, self.adapter.spec, self.loader)
-
-    def describe_plan(self) -> str:
-        plan = self.memory.plan
-        saving = freezing.describe(self.frozen_work, plan.strategy, self.frozen_steps, self.total_steps)
-        return plan.describe(self.group.size) + saving
-
-    def own_batches(self, rows: list[int]) -> list[list[int]]:
-        return self.group.own_batches(rows, self.memory.plan.batch_size)
 
     @property
     def _has_stalled(self) -> bool:
@@ -323,7 +196,7 @@ class Trainer:
         if run.extended_from:
             counters.validations_without_gain = 0
             self.log.note("extended", self.optimizer.describe_extension(run.extended_from, counters.step))
-        size = f"{self.state.weights.size:,} weights on {console.plural(len(self.sampler.rows), 'row')}"
+        size = f"{self.adapter.size:,} weights on {console.plural(len(self.sampler.rows), 'row')}"
         length, dtype = console.plural(self.total_steps, "update"), self.model.precision.dtype_name
         console.note(f"Training {size}: {length}, {dtype} on {self.group.devices}.")
         console.note(describe_task(self.data.task, self.options.task))
@@ -357,11 +230,6 @@ class Trainer:
         if counters.position == 0 and self.validator:
             self.validator.validate(self.state)
 
-    def check_first_batch(self) -> None:
-        preflight.warn_of_untrained_tokens(self.model, self.loader.split, self.log)
-        rows = next(self.sampler.updates())[: self.memory.rows_at_once * self.group.size]
-        preflight.promote_inexact_blocks(self.objective, self.loader, self.group, rows, self.log)
-
     def _checkpoint(self, run: Run, update_seconds: float = 0.0) -> None:
         """Save if it is time to, and stop if a signal asked for that."""
         counters = self.state.progress
@@ -372,7 +240,10 @@ class Trainer:
             self.log.record("interrupted")
             raise Interrupted(number, f"Saved step {counters.step}; --resume continues from it.")
         is_due = counters.step % self.options.save_every == 0 and not self._will_validate
-        if (is_due or run.is_overdue(update_seconds)) and counters.is_sound:
+        is_due = (is_due or run.is_overdue(update_seconds)) and counters.is_sound
+        if self.options.full_fine_tuning:  # Every rank saves together, and no copy of the best is kept.
+            is_due = self.group.gather(is_due)[0] or counters.best_step == counters.step
+        if is_due:
             run.save(self.state)
 
     def _compare_with_frozen(self) -> None:
@@ -385,6 +256,11 @@ class Trainer:
 
     def _keep_last_good(self, run: Run, message: str) -> str:
         self.log.record("diverged", message=message)
+        if self.options.full_fine_tuning:
+            saved = read_whole_record(run.path) if run.folder else None
+            return (
+                f"{run.path} holds the model of step {saved['step']}." if saved else "No model was written."
+            )
         weights, step = self.divergence.last_good(self.state)
         if self.state.progress.step == 0 or run.folder is None:
             return "No adapter was written here."
@@ -402,7 +278,8 @@ class Trainer:
             message = "The adapter is no better on the validation data than the model that it started from."
             self.log.warn("no_gain", f"{message} Try a lower --learning-rate, or more data.")
         self.log.record("finished", adapter_step=step)
-        console.note(f"Saved the adapter of step {step} to {run.path}.")
+        noun = "model" if self.options.full_fine_tuning else "adapter"
+        console.note(f"Saved the {noun} of step {step} to {run.path}.")
         return TrainResult(
             steps=counters.step,
             loss=counters.loss,

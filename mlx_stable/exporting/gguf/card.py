@@ -14,11 +14,9 @@ from mlx_stable.exporting.gguf.usage import PHOTO_FILE, Usage
 def model_card(
     base_model: str, spec: LoraSpec, kind: str, comparison: Comparison, usage: Usage, differences: list[str]
 ) -> str:
-    header = {"base_model": base_model, "library_name": "gguf", "tags": ["lora", "gguf", "mlx_stable"]}
-    method = "DoRA" if spec.dora else "rsLoRA" if spec.rslora else "LoRA"
+    header = {"base_model": base_model, "library_name": "gguf", "tags": [*spec.tags, "gguf", "mlx_stable"]}
     paragraphs = [
-        f"A {method} adapter of rank {spec.rank} and alpha {spec.alpha:g}, "
-        f"{'for' if usage.lora_only else 'merged into'} {code(base_model)}, whose licence applies.",
+        f"{spec.describe(is_merged=not usage.lora_only)} {code(base_model)}, whose licence applies.",
         f"Exported by mlx_stable {__version__} in {kind}. Read back, its logits on {comparison.judged_on} "
         "differ from those of the base model with the adapter by at most "
         f"{comparison.max_difference:.2g}.",

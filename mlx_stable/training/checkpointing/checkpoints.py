@@ -17,7 +17,6 @@ from mlx_stable.training.checkpointing.state import Progress, State
 FORMAT_VERSION = 1
 _STATE_FILE = "state.json"
 _OPTIMIZER_FILE = "optimizer.safetensors"
-_CHECKED_FILES = (files.WEIGHTS_FILE, _OPTIMIZER_FILE)
 
 
 @dataclass
@@ -35,12 +34,12 @@ class Checkpoints:
         _empty(partial)
         try:
             partial.mkdir(exist_ok=True)
-            files.save_adapter(partial, self.adapter, state.weights, self.provenance)
+            self.write_weights(partial, state)
             vectors = {
                 name: np.array(vector) for name, vector in state.vectors().items() if name != "weights"
             }
             ownership.write(partial / _OPTIMIZER_FILE, safetensors.numpy.save(vectors))
-            checksum = storage.digest_files(partial / name for name in _CHECKED_FILES)
+            checksum = self._checksum(partial)
             header = {"format_version": FORMAT_VERSION, "checksum": checksum, "log_bytes": log_bytes}
             ownership.write(
                 partial / _STATE_FILE, storage.json_bytes(header | {"progress": asdict(state.progress)})
@@ -52,6 +51,29 @@ class Checkpoints:
             _empty(partial)
         for old in saved(self.folder)[: -self.keep]:
             _remove(old)
+
+    @property
+    def can_save_alone(self) -> bool:
+        """After a failure, when the other ranks may be gone."""
+        return True
+
+    def write_weights(self, folder: Path, state: State) -> None:
+        files.save_adapter(folder, self.adapter, state.weights, self.provenance)
+
+    def read_weights(self, folder: Path, step: int) -> mx.array:
+        return files.read_weights(folder, self.adapter)
+
+    def weight_files(self, folder: Path) -> list[Path]:
+        return [folder / files.WEIGHTS_FILE]
+
+    def help_save(self) -> None:
+        """What the other ranks do while rank 0 saves."""
+
+    def share(self, state: State) -> None:
+        """Give every rank its part of whatever else rank 0 has loaded."""
+
+    def _checksum(self, folder: Path) -> str:
+        return storage.digest_files([*self.weight_files(folder), folder / _OPTIMIZER_FILE])
 
     def load_latest(self) -> tuple[State, int] | None:
         """The newest sound checkpoint, with its `log_bytes`."""
@@ -74,7 +96,7 @@ class Checkpoints:
             return None
         storage.require_known_format(path / _STATE_FILE, header, FORMAT_VERSION)
         try:
-            if header["checksum"] != storage.digest_files(path / name for name in _CHECKED_FILES):
+            if header["checksum"] != self._checksum(path):
                 return None
             progress, log_bytes = Progress(**header["progress"]), int(header["log_bytes"])
         except (OSError, KeyError, TypeError):
@@ -83,7 +105,7 @@ class Checkpoints:
             name: mx.array(vector)
             for name, vector in safetensors.numpy.load_file(path / _OPTIMIZER_FILE).items()
         }
-        return State.of(vectors | {"weights": files.read_weights(path, self.adapter)}, progress), log_bytes
+        return State.of(vectors | {"weights": self.read_weights(path, progress.step)}, progress), log_bytes
 
 
 def saved(folder: Path) -> list[Path]:
@@ -110,7 +132,9 @@ def _numbered(folder: Path) -> list[Path]:
 
 
 def _files(checkpoint: Path) -> list[Path]:
-    return [checkpoint / name for name in ownership.CHECKPOINT_FILES]
+    """From the one that completes it to the one that vouches for the rest."""
+    *usual, config = (checkpoint / name for name in ownership.CHECKPOINT_FILES)
+    return [*usual, *sorted(checkpoint.glob(ownership.CHECKPOINT_TENSORS)), config]
 
 
 def _holds_only_ours(checkpoint: Path) -> bool:
@@ -124,7 +148,7 @@ def _publish(partial: Path, final: Path) -> None:
         # The user's files stay where they are. Ours join them singly, with the one that completes it last.
         ownership.require_replaceable(_files(final))
         final.mkdir(exist_ok=True)
-        for file in reversed(_files(partial)):
+        for file in filter(Path.exists, reversed(_files(partial))):
             ownership.write(final / file.name, file.read_bytes())
 
 

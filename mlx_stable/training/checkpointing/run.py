@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from datetime import date
@@ -12,9 +12,9 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_stable import ownership, storage
-from mlx_stable.adapters.files import CONFIG_FILE, save_adapter
+from mlx_stable.adapters.files import CONFIG_FILE, describe_whole, read_whole_record, save_adapter
 from mlx_stable.adapters.inherit import with_adapter
-from mlx_stable.adapters.lora import Adapter
+from mlx_stable.adapters.whole import WholeWeights, step_of
 from mlx_stable.config import Options
 from mlx_stable.errors import InputError, UnusableData
 from mlx_stable.training import host
@@ -27,6 +27,8 @@ from mlx_stable.training.distributed import ProcessGroup
 
 @contextmanager
 def open_run(given: dict[str, Any]) -> Iterator["Run"]:
+    if "adapter_path" in given and read_whole_record(Path(given["adapter_path"]).expanduser()):
+        raise InputError("--adapter-path is a whole model. To train on from it, give it as --model-path.")
     try:
         given = with_adapter(given)
     except InputError as error:
@@ -44,6 +46,12 @@ def open_run(given: dict[str, Any]) -> Iterator["Run"]:
             "--adapter-path is in --output-path, where this run would replace it. "
             "Choose another --output-path, or leave out --adapter-path and pass --resume."
         )
+    if (
+        options.model_path
+        and Path(options.model_path).expanduser().resolve() == path.resolve()
+        and (options.full_fine_tuning or read_whole_record(path))
+    ):
+        raise InputError("--model-path is --output-path, where this run would replace it. Choose another.")
     with ExitStack() as stack:
         stack.enter_context(host.staying_awake())
         folder = stack.enter_context(run_folder.claim(path)) if group.is_leader else None
@@ -95,20 +103,20 @@ class Run:
         self.extended_from: int | None = None
         """The updates that the run was to make, if it has been made longer at the point where it resumes."""
         self._saved_at = time.monotonic()
+        self.write_model: Callable[[dict[str, Any]], None]
+        """For full fine-tuning: writes the installed weights here as a model, with this record of them."""
 
     def start(
         self,
         current: dict[str, Any],
-        provenance: dict[str, Any],
-        adapter: Adapter,
+        checkpoints: Checkpoints,
         state: State,
         updates_per_epoch: int,
     ) -> State:
         """The state to go on from: the latest checkpoint's, or else `state`. `current` is its run.json."""
         manifest.require_same_on_all_ranks(current, self.group)
         earlier_total = self.saved and manifest.require_resumable(self.saved, current, updates_per_epoch)
-        path = self.path / run_folder.CHECKPOINTS
-        self._checkpoints = Checkpoints(path, adapter, provenance, self.options.keep_checkpoints)
+        self._checkpoints = checkpoints
         if self.folder:
             with self.folder.writing():
                 if self.saved is None:  # Only now, with every input accepted, does an older run make way.
@@ -119,6 +127,11 @@ class Run:
         progress = Progress(**self.group.gather(asdict(state.progress))[0])
         state = State.of(self.group.from_leader(state.vectors()), progress)
         mx.eval(state.vectors())
+        checkpoints.share(state)
+        if isinstance(whole := checkpoints.adapter, WholeWeights) and self.folder:
+            self._require_room_for_a_model()
+            if record := read_whole_record(self.path):
+                whole.is_saved_in(self.path, record["step"])
         extension, self._manifest = (self.saved or {}).get("extension"), self.saved or current
         if earlier_total:
             extension = {"position": progress.position, "earlier_total": earlier_total}
@@ -129,6 +142,19 @@ class Run:
             self.extended_from = extension["earlier_total"]
         self._saved_at = time.monotonic()
         return state
+
+    def _require_room_for_a_model(self) -> None:
+        """Found now, and not with hours of work in hand."""
+        taken = [
+            p
+            for p in self.path.iterdir()
+            if ownership.MODEL_FILES.fullmatch(p.name) and p.name != "README.md"
+        ]
+        if taken and self.saved is None:
+            raise InputError(
+                f"{taken[0]} is in the way of the model. Move it, or choose another --output-path."
+            )
+        ownership.require_replaceable(taken)
 
     @property
     def recorded_plan(self) -> dict[str, Any] | None:
@@ -152,20 +178,26 @@ class Run:
             with self.folder.writing():
                 self._checkpoints.save(state, self.folder.sync_log())
             self.save_adapter(state.adapter_weights()[0])
+        else:
+            self._checkpoints.help_save()
         self._saved_at = time.monotonic()
 
     def save_after_failure(self, state: State) -> str:
         """Returns what to tell the user. The failure itself matters more than a second one here."""
-        if self.folder and state.progress.position:
+        if self.folder and state.progress.position and self._checkpoints.can_save_alone:
             with suppress(InputError):
                 self.save(state)
                 return f"Saved step {state.progress.step}; --resume continues from it."
         return ""
 
     def save_adapter(self, weights: mx.array) -> None:
-        if self.folder:
+        adapter, provenance = self._checkpoints.adapter, self._checkpoints.provenance
+        if self.folder and not isinstance(adapter, WholeWeights):
             with self.folder.writing():
-                save_adapter(self.path, self._checkpoints.adapter, weights, self._checkpoints.provenance)
+                save_adapter(self.path, adapter, weights, provenance)
+        elif self.folder and isinstance(adapter, WholeWeights) and adapter.is_unsaved(weights):
+            self.write_model(describe_whole(adapter) | {"step": step_of(weights)} | provenance)
+            adapter.is_saved_in(self.path, step_of(weights))
 
     def _write_manifest(self, content: dict[str, Any]) -> None:
         if self.folder:

@@ -16,7 +16,7 @@ from mlx_stable.training.checkpointing import checkpoints
 RUN_FILE = "run.json"
 LOG_FILE = "metrics.jsonl"
 REPORT_FILE = "report.html"
-CLASSIFIER_FILE = "classifier.safetensors"
+CLASSIFIER_FILE = "baseline.classifier"
 CHECKPOINTS = "checkpoints"
 _OWN_FILES = (files.WEIGHTS_FILE, files.CONFIG_FILE, LOG_FILE, REPORT_FILE, CLASSIFIER_FILE, RUN_FILE)
 _DERIVED = ("tensorboard/events.out.tfevents.*", "eval/predictions.jsonl", f"eval/{REPORT_FILE}")
@@ -36,6 +36,9 @@ class RunFolder:
         """Remove what a run wrote, and nothing else that the user keeps here."""
         if self.holds_a_run:
             ownership.remove(path for pattern in _DERIVED for path in self.path.glob(pattern))
+        if self.holds_a_run and files.read_whole_record(self.path):
+            manifest = self.path / ownership.EXPORT_MANIFEST
+            ownership.remove([*filter(ownership.is_exported, self.path.iterdir()), manifest])
         # Checkpoints first: if removal is cut short, none may outlive the run.json that describes them.
         checkpoints.remove_all(self.path / CHECKPOINTS)
         ownership.remove(self.path / name for name in _OWN_FILES)

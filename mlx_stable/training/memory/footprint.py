@@ -1,5 +1,6 @@
 """The peak memory of a strategy, put together from what was measured on the worst rows."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -16,14 +17,18 @@ from mlx_stable.processing import pixels
 from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.split import Split
 from mlx_stable.training.memory import measure
+from mlx_stable.training.memory.layer_by_layer import Stages
 from mlx_stable.training.memory.plan import Strategy, Way
 from mlx_stable.training.objectives.base import Objective
 from mlx_stable.training.objectives.log_probs import chunk_tokens
+from mlx_stable.training.shards import BYTES_A_WEIGHT
 
 _MARGIN, _TRANSIENT_MARGIN = 1.05, 0.08
 _STATE_COPIES = 5
 """Of the adapter: its weights, two moments, the summed gradient and the last sound weights."""
 _OPTIMIZER_COPIES = 9
+_STAGE_COPIES = 4
+"""Of a layer's gradient in full fine-tuning: as it is made, unscaled, joined into a message, and summed."""
 _BUCKET_PADDING = 1.125
 
 
@@ -71,6 +76,7 @@ class Footprint:
         self._generation_scale = (longest + new_tokens) / self.tokens if new_tokens else 0
         self._adapter_bytes = trained.installed.nbytes if trained else 0
         self._state_bytes = (_STATE_COPIES + bool(others) + has_rates) * self._adapter_bytes
+        self._stage_bytes = 0
         self._head = cache(partial(measure.measure_head, model, trained))
         self._image, self._resizing, self.largest_image = measure.ImageFootprint(), 0, self.longest_row
 
@@ -99,6 +105,14 @@ class Footprint:
         self._distinct_images, self._patches = len(distinct), 1
         self._measure_images(trained if self.trains_images else None, loader, [split, *others])
         self._base = measure.in_use()
+
+    def hold_whole_weights(self, trained: Adapter, ranks: int) -> None:
+        """Count full fine-tuning's state. In one float32 process, the model's weights are the master ones."""
+        is_shared = ranks == 1 and self.model.precision.compute_dtype == mx.float32
+        self._state_bytes = (BYTES_A_WEIGHT - mx.float32.size * is_shared) * trained.size // ranks
+        stages = Stages.of(self.model, trained.split(trained.installed)).from_last_to_first
+        self._stage_bytes = mx.float32.size * max(sum(one.size for one in stage.values()) for stage in stages)
+        self._adapter_bytes = mx.float32.size * max(map(math.prod, trained.shapes.values()))
 
     def _measure_images(self, trained: Adapter | None, loader: Loader, splits: list[Split]) -> None:
         recipe, found = loader.features.recipe, dict[Size, tuple[Split, int]]()
@@ -153,7 +167,7 @@ class Footprint:
         # The next layer is read while this one runs.
         end, layer = max(reading[:ends], default=0), 2 * max(reading[ends:], default=0)
 
-        gradients, transients = self._adapter_bytes, list[float]()
+        gradients, transients = _STAGE_COPIES * self._stage_bytes or self._adapter_bytes, list[float]()
         resident += int(self.sampled_rows * self._images * image.features)
 
         def training(row: measure.RowFootprint, rows: int, way: Way) -> list[tuple[str, float, float]]:

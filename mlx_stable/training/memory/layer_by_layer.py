@@ -4,7 +4,7 @@ The forward pass keeps only each layer's input. Going back, each layer is read i
 again, differentiated and evaluated before the next.
 """
 
-from collections.abc import Container
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -39,7 +39,14 @@ class Stages:
             else:
                 is_late = name.startswith((f"{model.head_path}.", f"{model.decoder_path}.norm."))
                 (stages.after if is_late else stages.before)[name] = matrix
+        if model.head is None:  # The embedding is the head too.
+            table = f"{model.decoder_path}.embed_tokens.weight"
+            stages.after.update({table: matrices[table]} if table in matrices else {})
         return stages
+
+    @property
+    def from_last_to_first(self) -> list[Inputs]:
+        return [self.after, *reversed(self.layers), self.before]
 
     @property
     def first_trained_layer(self) -> int:
@@ -84,19 +91,29 @@ class LayerByLayer(Backward):
             arrays, context = self._enter(batch, {})
             inputs = context.inputs | constants
             saved = self._forward(context, arrays, stages.first_trained_layer)
-            score = partial(self._score, inputs, stages.after, saved.pop()[HIDDEN], loss_scale)
+            score = partial(
+                self._score, inputs, self.adapter.widened(stages.after), saved.pop()[HIDDEN], loss_scale
+            )
             totals, gradients = model.weights.run(model.output_modules, score)
             del score
-            self._backward(
-                context, saved, stages, gradients, constant=() if stages.before else context.states
-            )
+            finish = partial(self.finish_stage, gradients=gradients, factor=totals["count"] / loss_scale)
+            finish(stages.after)
+            self._backward(context, saved, stages, gradients, finish)
             if stages.before:
-                entry = partial(self._differentiate_entry, batch, stages.before, gradients)
+                entry = partial(
+                    self._differentiate_entry, batch, self.adapter.widened(stages.before), gradients
+                )
                 gradients |= model.weights.run(model.input_modules, entry)
-        pieces = [
-            gradients.get(name, mx.zeros(shape)).flatten() for name, shape in self.adapter.shapes.items()
-        ]
-        return totals | {"gradient": mx.concatenate(pieces) * (totals["count"] / loss_scale)}
+                del entry
+                finish(stages.before)
+        return totals | {"gradient": self.joined(gradients) * (totals["count"] / loss_scale)}
+
+    def finish_stage(self, matrices: Inputs, gradients: Inputs, factor: mx.array) -> None:
+        """These matrices' gradients are complete. Times `factor`, they are those of the summed loss."""
+
+    def joined(self, gradients: Inputs) -> mx.array:
+        shapes = self.adapter.shapes.items()
+        return mx.concatenate([gradients.get(name, mx.zeros(shape)).flatten() for name, shape in shapes])
 
     def _enter(self, batch: Batch, matrices: Inputs) -> tuple[Inputs, Context]:
         self.adapter.assign(matrices)
@@ -138,10 +155,11 @@ class LayerByLayer(Backward):
         saved: list[Inputs],
         stages: Stages,
         gradients: Inputs,
-        constant: Container[str],
+        finish: Callable[[Inputs], None],
     ) -> None:
         """Adds to `gradients` each layer's matrices', and replaces its outputs' with its inputs'."""
         model, first = self.objective.model, stages.first_trained_layer
+        constant = () if stages.before else context.states
         for index in reversed(range(first, len(model.layers))):
             arrays = saved.pop()
             outputs = [name for name in gradients if name not in self.adapter.shapes and name not in arrays]
@@ -156,6 +174,8 @@ class LayerByLayer(Backward):
                 name: gradients[name] + new if name in gradients else new for name, new in found.items()
             }
             mx.eval([gradients[name] for name in found])
+            del found
+            finish(stages.layers[index])
 
     def _differentiate_entry(self, batch: Batch, matrices: Inputs, gradients: Inputs) -> Inputs:
         """For an adapter that reaches the embedding, the projector or the tower."""

@@ -193,7 +193,8 @@ def measure_whole(objective: Objective, trained: Adapter | None, batch: Batch) -
 @_measuring()
 def measure_head(model: Model, trained: Adapter | None, tokens: int) -> float:
     hidden, targets = mx.zeros((tokens, model.text["hidden_size"])), mx.zeros(tokens, mx.int32)
-    after = Stages.of(model, trained.split(trained.installed)).after if trained else {}
+    own = Stages.of(model, trained.split(trained.installed)).after if trained else {}
+    after = trained.widened(own) if trained else {}
 
     def loss(given: Inputs) -> mx.array:
         if trained:
@@ -203,7 +204,10 @@ def measure_head(model: Model, trained: Adapter | None, tokens: int) -> float:
     function = mx.value_and_grad(loss) if trained else loss
     with trained.using(trained.installed) if trained else nullcontext():
         build = partial(_forward_only, partial(function, after | {HIDDEN: hidden}))
-        return model.weights.run(model.output_modules, partial(usage, build)).peak
+        peak = model.weights.run(model.output_modules, partial(usage, build)).peak
+        if trained:
+            trained.assign(own)
+    return peak
 
 
 @_measuring()

@@ -75,6 +75,9 @@ class Planner:
             if samples
             else 0,
         )
+        if trained and options.full_fine_tuning:
+            footprint.hold_whole_weights(trained, group.size)
+            compiles = False
         return cls(
             options,
             footprint,
@@ -149,6 +152,8 @@ class Planner:
     def _ways(self) -> list[Way]:
         if not self.footprint.parts:
             return ["whole"]
+        if self.options.full_fine_tuning:
+            return ["layer_by_layer"]
         if not self.footprint.trains:
             return ["whole", "layer_by_layer"]
         ways = list(_PASSES)[1:] if self.options.gradient_checkpointing else list(_PASSES)
@@ -161,7 +166,8 @@ class Planner:
         sizes = _sizes(share) | set(more_sizes)
         towers = [(True, False)]
         if self.footprint.encodes_images:
-            towers += [(True, True), (False, True)] if self.has_cache else [(False, False)]
+            can_go_first = self.has_cache and not self.options.full_fine_tuning
+            towers += [(True, True), (False, True)] if can_go_first else [(False, False)]
         for size, way, tower in product(
             sizes if self.footprint.model.batches_rows else [1], self._ways, towers
         ):
@@ -169,7 +175,7 @@ class Planner:
 
     def _fastest(self, batch_size: int, room: int) -> Plan | None:
         def variants(strategy: Strategy) -> Iterator[Strategy]:
-            counts = range(len(self.footprint.parts) + 1) if strategy.backward == "layer_by_layer" else [0]
+            counts = range(self._most_on_disk(strategy) + 1)
             return (replace(strategy, parts_on_disk=count) for count in counts)
 
         candidates = (variant for strategy in self._strategies(batch_size) for variant in variants(strategy))
@@ -218,11 +224,11 @@ class Planner:
 
     def _least(self, batch_size: int) -> Strategy:
         *_, last = (one for one in self._strategies(batch_size) if one.rows_at_once == 1)
-        return (
-            replace(last, parts_on_disk=len(self.footprint.parts))
-            if last.backward == "layer_by_layer"
-            else last
-        )
+        return replace(last, parts_on_disk=self._most_on_disk(last))
+
+    def _most_on_disk(self, strategy: Strategy) -> int:
+        can_stream = strategy.backward == "layer_by_layer" and not self.options.full_fine_tuning
+        return len(self.footprint.parts) if can_stream else 0
 
     def _fits(self, strategy: Strategy, room: int) -> bool:
         return self.footprint.peak(strategy, self.may_compile).total <= room
@@ -266,6 +272,8 @@ class Planner:
             "image": (f"{image}encoding this row's image", "Lower --max-image-size or --max-image-tokens"),
             "adapter": ("Training an adapter of this size", "Lower --lora-rank or --lora-layers"),
         }[peak.cause]
+        if self.options.full_fine_tuning:
+            subject, fix = "Full fine-tuning of this model", "Train LoRA, use more machines"
         hindrances = {
             "--compile on": self.options.compile == "on",
             "--train-vision": self.options.train_vision,

@@ -23,8 +23,8 @@ def chunk_tokens(vocabulary_size: int) -> int:
 def target_log_probs(
     model: Model, hidden: mx.array, targets: mx.array, differentiable: bool = True
 ) -> mx.array:
-    if differentiable and model.head is not None and tree_flatten(model.head.trainable_parameters()):
-        return _through_trained_head(model.head, model.project, model.vocabulary_size, hidden, targets)
+    if differentiable and (head := model.trained_head):
+        return _through_trained_head(head, model.project, model.vocabulary_size, hidden, targets)
     return chunked_log_probs(model.project, model.vocabulary_size, hidden, targets, differentiable)
 
 

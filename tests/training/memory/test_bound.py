@@ -42,6 +42,7 @@ def test_12_megapixel_photos_are_in_the_plan(train):
         {"dora": True, "lora_dropout": 0.1, "lora_plus_ratio": 2},
         {"train_vision": True, "train_projector": True},
         {"validation_dataset": long_rows("idefics3", 1500), "samples": 1},
+        {"group_size": 4, "objective": "grpo", "max_new_tokens": 20, "beta": 0.1},
         {"objective": "orpo", "dataset": [row | {"rejected": "no " * 99} for row in long_rows("idefics3")]},
     ],
     ids=lambda options: next(iter(options)),
