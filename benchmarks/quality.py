@@ -132,6 +132,14 @@ def preference(data: Path, output: Path) -> None:
     common.show(["validation reward accuracy", "before", "epoch 1", "epoch 2", "epoch 3"], lines)
 
 
+def grpo(data: Path, output: Path) -> None:
+    """One epoch, from the rewards alone."""
+    options = {"objective": "grpo", "max_new_tokens": 6, "epochs": 1, "samples": 0}
+    result = mlx_stable.train(**USUAL, **options, dataset=data, prompt=TRASH_PROMPT, output_path=output)
+    scores = [result["scores"][side]["exact_match"] for side in ("base", "adapter")]
+    common.show(["exact match", "before", "after"], [["validation", *scores]])
+
+
 def float16(data: Path, output: Path) -> None:
     """One image in each run, since a CPU is very slow in half precision."""
     ((photo, label),) = trash_photos(data, 1)
@@ -155,7 +163,7 @@ def float16(data: Path, output: Path) -> None:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (labels, agreement, suspects, preference, float16)}
+    cases = {case.__name__: case for case in (labels, agreement, suspects, preference, grpo, float16)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("data", type=Path, help="a folder with trashnet/ and vqa-rad/")

@@ -68,7 +68,11 @@ def make_parser(
         for option in (option for option in fields(group) if option.name in names):
             flag, text = config.flag(option.name), option.metadata["help"].replace("%", "%%")
             if (kinds := config.kinds(option.name)) == [bool]:
-                section.add_argument(flag, action="store_true", default=None, help=text)
+                # This one can be on by default, so it needs its --no- form.
+                action: Any = (
+                    argparse.BooleanOptionalAction if option.name == "freeze_image_tokens" else "store_true"
+                )
+                section.add_argument(flag, action=action, default=None, help=text)
                 continue
             words = {
                 int: "N",

@@ -11,7 +11,7 @@ from mlx_stable.options import StrPath
 
 _INHERITED = (
     *("no_image_splitting", "max_image_size", "max_image_tokens", "max_seq_length"),
-    *("ignore_columns", "classes"),
+    *("ignore_columns", "classes", "box_style"),
 )
 _COLUMNS = ("prompt", "answer_column", "image_column")
 SAVED_SETTINGS = (*_INHERITED, *_COLUMNS)

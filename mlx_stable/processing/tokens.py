@@ -114,7 +114,7 @@ class RowTokenizer:
             folder.image_recipe(options),
             options.max_seq_length or folder.context_length,
         )
-        self.box_style, self._answer_ids = folder.box_style, dict[str, np.ndarray]()
+        self.box_style, self._answer_ids = options.box_style or folder.box_style, dict[str, np.ndarray]()
         self.takes_images = bool(self.recipe or folder.needs_processor)
         # A prompt that attends both ways can see the very tokens that it would be asked to predict.
         self.learns_prompts = learns_prompts and not folder.family.two_way_prompt

@@ -98,7 +98,8 @@ def validate(
     supervision: Supervision = _ANSWERS,
 ) -> ValidatedData:
     """To "check" takes in every split, and to "score" just one, whose rows may lack answers."""
-    examples = open_examples(options, purpose, supervision.pairs, folder.box_style if folder else "plain")
+    style = options.box_style or (folder.box_style if folder else "plain")
+    examples = open_examples(options, purpose, supervision.pairs, style)
     tokenizer = make_tokenizer(options, folder, today, supervision.prompts) if folder else None
     images = ImageIndex(options.cache_path)
     stats = {

@@ -118,6 +118,7 @@ class _PaliGemmaStyle(BoxStyle):
 _QWEN_JSON = '{{"bbox_2d": [{0}, {1}, {2}, {3}], "label": {label}}}'
 STYLES = {
     "plain": BoxStyle("{0} {1} {2} {3} {label}", 100, 99, digits=2),
+    "coarse": BoxStyle("{label} {0}{1}{2}{3}", 9),
     "qwen2": BoxStyle(
         "<|object_ref_start|>{label}<|object_ref_end|><|box_start|>({0},{1}),({2},{3})<|box_end|>", 1000, 999
     ),
@@ -135,4 +136,4 @@ STYLES = {
         nothing="<doctag></doctag>",
     ),
 }
-"""A family names its own in `box_style`. "plain" is for those that have none."""
+"""A family names its own in `box_style`. "plain" and "coarse" are for those that have none."""

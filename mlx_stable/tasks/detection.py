@@ -17,6 +17,7 @@ from mlx_stable.tasks.box_matching import CROWD, LEAST_IOU, match, overlaps
 from mlx_stable.tasks.box_styles import STYLES
 
 _CANDIDATES = 300
+_MOST_LOST = 0.1
 _ANY_OVERLAP = 1e-6
 
 
@@ -51,6 +52,28 @@ class Detection(Task):
 
     def describe(self) -> str:
         return f"a list of boxes, with {console.plural(len(self.classes), 'label')}"
+
+    def warnings(self, answers: TrainingAnswers) -> list[str]:
+        style = STYLES[self.box_style]
+        lost = [
+            overlaps(style.read(style.write([box], row.scene.resized), row.scene.resized)[:1], [box]).sum()
+            < LEAST_IOU
+            for row in answers.sample
+            if row.scene
+            for box in _objects(row)
+        ]
+        if sum(lost) <= _MOST_LOST * len(lost):
+            return []
+        fix = "Pass --box-style plain" if self.box_style == "coarse" else "Crop the photos closer"
+        return [
+            f"{np.mean(lost):.0%} of the boxes are too small for the grid that they are written on. {fix}."
+        ]
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        """A small model that has never written a box needs more than the usual run. See docs/detection.md."""
+        is_new = self.box_style == "coarse"
+        return {"learning_rate": 1e-3, "epochs": 8.0, "freeze_image_tokens": True} if is_new else {}
 
     @property
     def columns(self) -> tuple[str, ...]:

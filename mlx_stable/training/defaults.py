@@ -17,9 +17,19 @@ _OF_FULL_FINE_TUNING: dict[str, Any] = {
 
 
 def with_defaults(options: Options, task: Task, settled: Collection[str]) -> Options:
-    defaults = _OF_FULL_FINE_TUNING if options.full_fine_tuning else task.defaults
+    defaults = (
+        _OF_FULL_FINE_TUNING
+        if options.full_fine_tuning
+        else task.defaults
+        if options.objective == "sft"
+        else {}
+    )
     taken = {*settled, *(["epochs"] if "steps" in settled else [])}
+    if options.train_vision or options.train_projector or options.adapter_path:
+        taken.add("freeze_image_tokens")
     if chosen := {name: value for name, value in defaults.items() if name not in taken}:
-        listed = " ".join(f"{flag(name)} {value:g}" for name, value in chosen.items())
+        listed = " ".join(
+            flag(name) if value is True else f"{flag(name)} {value:g}" for name, value in chosen.items()
+        )
         console.note(f"For this kind of training, the defaults are {listed}.")
     return replace(options, **chosen)

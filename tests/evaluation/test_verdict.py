@@ -34,6 +34,7 @@ def test_an_adapter_with_one_answer_for_everything_is_no_better_than_the_constan
         rows = [{"image": picture(n), "question": "?", "answer": SPELLINGS[task]("red")} for n in range(8)]
         same, mixed = rows[:2], rows[2:5] + [row | {"answer": SPELLINGS[task]("blue")} for row in rows[5:]]
     options = {"no_image_splitting": True, "samples": 0, "steps": 50, "validate_every": 50}
+    options |= {"box_style": "plain"} if task == "detection" else {}
     result = train(dataset=same, validation_dataset=mixed, task=task, **options)
     verdict, scores = result["verdict"], result["scores"]
     assert scores["adapter"][verdict["score"]] == scores["constant"][verdict["score"]] >= 0.5

@@ -54,7 +54,8 @@ def test_a_declared_size_shows_that_boxes_were_drawn_before_the_rotation(kind):
 @pytest.mark.parametrize(
     ("family", "written"),
     [
-        ("idefics3", "05 17 35 50 red"),
+        ("idefics3", "red 0234\nblue 5498"),
+        ("llava", "05 17 35 50 red"),
         ("qwen2_vl", "<|object_ref_start|>red<|object_ref_end|><|box_start|>(50,167),(350,500)<|box_end|>"),
         ("qwen2_5_vl", '[{"bbox_2d": ['),
         ("qwen3_vl", '[{"bbox_2d": [50, 167, 350, 500], "label": "red"}'),
@@ -120,6 +121,23 @@ def test_pixels_in_a_text_answer_are_warned_of_when_the_photo_is_resized(smol):
     assert "pixel coordinates" in dump(rows, model_path=smol.path)[1][0]
 
 
+def test_boxes_that_the_grid_would_lose_are_warned_of(smol):
+    folder = box_data.write("voc", "data", {"train": [[("red", 10, 20, 18, 28)]]})
+    assert "Pass --box-style plain" in dump(folder, model_path=smol.path)[1][0]
+    assert not dump(folder, model_path=smol.path, box_style="plain")[1]
+
+
+def test_the_tasks_defaults_give_way_to_flags_and_last_through_a_resume(usual):
+    def settled(*flags, **options):
+        succeed("lora", *flags, **options)
+        saved = json.loads(Path("run/run.json").read_text())["options"]
+        return [saved[name] for name in ("learning_rate", "epochs", "freeze_image_tokens")]
+
+    usual |= {"dataset": box_data.write("voc", "data", {"train": [BOXES]}), "learning_rate": None}
+    assert settled(**usual) == settled(output_path="run", resume=True) == [1e-3, 8, True]
+    assert settled("--no-freeze-image-tokens", **usual, steps=1, overwrite=True) == [1e-3, None, False]
+
+
 def test_the_preview_draws_the_boxes(smol):
     succeed(
         "check", dataset=box_data.write("voc", "data", {"train": [BOXES]}), model_path=smol.path, preview="p"
@@ -171,7 +189,7 @@ def test_scores():
 
 def test_predict_gives_boxes_in_the_pixels_of_the_upright_photo(train):
     folder = box_data.write("coco", "data", {"train": [BOXES[:1]]}, 6)
-    assert train(dataset=folder, steps=60, no_image_splitting=True)["task"] == "detection"
+    assert train(dataset=folder, steps=60, no_image_splitting=True, box_style="plain")["task"] == "detection"
     succeed("predict", "data/train/0.png", adapter_path="run", output_path="found.jsonl")
     ((box,),) = (row["boxes"] for row in read_jsonl("found.jsonl"))
     assert box["label"] == "red"

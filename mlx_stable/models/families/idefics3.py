@@ -70,6 +70,7 @@ class Idefics3Recipe(ImageRecipe):
 
 
 class Idefics3(MergingModel):
+    box_style = "coarse"
     recipe = Idefics3Recipe
     decoder_path = "language_model"
     tower_path = "vision_model"
