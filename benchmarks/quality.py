@@ -17,6 +17,7 @@ import mlx_stable
 from benchmarks.common import MODEL, TRASH_PROMPT
 from benchmarks.peers import scan_questions, trash_photos
 from mlx_stable.config import Options
+from mlx_stable.models.precision import DTYPES, on_cpu
 
 USUAL = {"model_path": MODEL, "no_image_splitting": True, "overwrite": True}
 LABELS = ["cardboard", "glass", "metal", "paper", "plastic", "trash"]
@@ -52,6 +53,8 @@ def agreement(data: Path, output: Path) -> None:
         setup, answering = code.split("\n\nimage = ")
         with chdir(output / kind):
             exec(setup, scope := dict[str, Any]())
+        if kind == "merged" and on_cpu():  # The same values. In bfloat16, a CPU takes over a minute a photo.
+            scope["model"].set_dtype(DTYPES["float32"])
         answers = []
         for photo in photos:
             with redirect_stdout(io.StringIO()) as printed:
