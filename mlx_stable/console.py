@@ -35,8 +35,9 @@ class _Stream:
         return getattr(getattr(stream, "rich_proxied_file", stream), attribute)
 
     def write(self, text: str) -> None:
+        encoding = self.encoding or "utf-8"
         try:
-            self.__getattr__("write")(text)
+            self.__getattr__("write")(text.encode(encoding, "backslashreplace").decode(encoding))
             self.__getattr__("flush")()
         except OSError:
             # The libraries' own messages, and Python's last flush, must not fail either.

@@ -197,3 +197,11 @@ def test_a_mistyped_flag_or_command_gets_a_suggestion(words, hint, monkeypatch, 
     with pytest.raises(SystemExit, match="2"):
         main()
     assert hint in capsys.readouterr().err
+
+
+def test_text_that_the_terminal_cannot_show_is_spelled_out():
+    Path("rows.jsonl").write_text(json.dumps({"question": "Where?", "answer": "caf\u00e9"}))
+    words = [sys.executable, "-m", "mlx_stable.check", "--dataset", "rows.jsonl"]
+    ended = subprocess.run(words, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True)
+    assert ended.returncode == 0
+    assert rb"caf\xe9" in ended.stdout

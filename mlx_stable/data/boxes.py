@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from mlx_stable.console import excerpt
-from mlx_stable.data.values import LISTS, as_json, as_text
+from mlx_stable.data.values import LISTS, as_json, as_text, composed
 from mlx_stable.errors import BadRow
 
 Size = tuple[int, int]
@@ -30,7 +30,7 @@ class Box(NamedTuple):
 
     @classmethod
     def read(cls, label: Any, numbers: Any, layout: str, is_crowd: bool = False) -> "Box":
-        if not (name := " ".join(as_text(label, "a box's label").split())):
+        if not (name := " ".join(composed(as_text(label, "a box's label")).split())):
             raise BadRow(f"the box {excerpt(numbers)} has no label. Give it one.")
         a, b, c, d = four_numbers(numbers)
         corners = {

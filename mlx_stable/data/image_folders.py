@@ -1,7 +1,6 @@
 """Folders of images with no table: one subfolder for each class, or a .txt beside each image."""
 
 import os
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,14 @@ from typing import Any
 from mlx_stable import console
 from mlx_stable.data import images, limits, text_files
 from mlx_stable.data.tables import SpooledTable, Table
+from mlx_stable.data.values import composed
 from mlx_stable.errors import BadRow, InputError, Problem
 
 
 def visible_entries(folder: Path) -> list[Path]:
     """Sorted, and without what macOS and Office leave behind: .DS_Store, ._*, __MACOSX and ~$*."""
     entries = (entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX", "~$")))
-    return sorted(entries, key=lambda entry: unicodedata.normalize("NFC", entry.name))
+    return sorted(entries, key=lambda entry: composed(entry.name))
 
 
 def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -52,7 +52,7 @@ def read(folder: Path, files: list[Path], encoding: str | None) -> Table:
                 return {"image": str(relative), "caption": file.read(2 * limits.ROW_TEXT_CHARACTERS).strip()}
         if has_captions:
             return BadRow(f"{relative} has no caption. Add {relative.with_suffix('.txt')}.")
-        if not (names := [unicodedata.normalize("NFC", name) for name in relative.parent.parts[level:]]):
+        if not (names := [composed(name) for name in relative.parent.parts[level:]]):
             return BadRow(f"{relative} is in no class's subfolder. Move it into one.")
         return {"image": str(relative), "label": names[0]} | ({"subfolder": names[-1]} if names[1:] else {})
 
@@ -72,7 +72,7 @@ def read(folder: Path, files: list[Path], encoding: str | None) -> Table:
 
 
 def _name(path: Path) -> str:
-    return unicodedata.normalize("NFC", str(path))
+    return composed(str(path))
 
 
 def _stem(path: Path) -> str:

@@ -23,7 +23,7 @@ from mlx_stable.data.locator import ImageLocator
 from mlx_stable.data.table_row import TableRow, column_list, named_column
 from mlx_stable.data.tables import Record
 from mlx_stable.data.usual_prompt import UsualPrompt
-from mlx_stable.data.values import as_json, as_text, is_blank, is_empty, require_shallow
+from mlx_stable.data.values import as_json, as_text, composed, is_blank, is_empty, require_shallow
 from mlx_stable.errors import BadRow, UnwantedRow
 
 CAPTION_PROMPT = "Describe this image."
@@ -286,7 +286,7 @@ class _RowReader:
 
     def _require_class(self, answer: str) -> None:
         classes = [name.casefold() for name in self.format.classes]
-        if classes and not self.annotation and answer.strip().casefold() not in classes:
+        if classes and not self.annotation and composed(answer).strip().casefold() not in classes:
             raise UnwantedRow("the answer is not among --classes, so the row is left out.")
 
     def _add_reasoning(self, drafts: list[Draft]) -> None:

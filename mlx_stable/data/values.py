@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
@@ -84,6 +85,11 @@ def as_text(value: Any, what: str) -> str:
     if is_number(value) or hasattr(value, "isoformat"):
         return str(value)
     raise BadRow(f"{what} holds {excerpt(value)}, which is not text. Make it a string.")
+
+
+def composed(text: str) -> str:
+    """An accent can be written in two ways, and a Mac's file names use the other."""
+    return unicodedata.normalize("NFC", text)
 
 
 def as_json(value: Any, what: str) -> str:

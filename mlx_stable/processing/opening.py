@@ -14,6 +14,7 @@ from mlx_stable.data.objects import BoxReading
 from mlx_stable.data.row_format import RowFormat
 from mlx_stable.data.tables import Table
 from mlx_stable.data.usual_prompt import UsualPrompt
+from mlx_stable.data.values import composed
 from mlx_stable.errors import InputError
 from mlx_stable.options import split_columns
 from mlx_stable.processing.earlier_run import recorded_task
@@ -60,7 +61,7 @@ def make_row_format(options: Options, purpose: Purpose, pairs: bool = False) -> 
         passes_columns_on=samples and any(":" in name for name in split_columns(options.reward)),
         needs_questions=samples,
         boxes=BoxReading(options.task, options.box_format, options.box_frame),
-        classes=tuple(name.strip() for name in split_columns(options.classes)),
+        classes=tuple(composed(name).strip() for name in split_columns(options.classes)),
     )
 
 

@@ -115,6 +115,26 @@ def test_classes_keeps_only_those_boxes():
     assert "Did you mean 'red'" in dump(folder, classes="redd")[2][0]
 
 
+@pytest.mark.parametrize("spell", [float, str])
+def test_a_coco_id_is_the_same_however_it_is_written(spell):
+    folder = box_data.write("coco", "data", {"train": [BOXES]})
+    document = json.loads((path := folder / "train/_annotations.coco.json").read_text())
+    for entry in document["annotations"]:
+        entry |= {key: spell(entry[key]) for key in ("image_id", "category_id")}
+    path.write_text(json.dumps(document))
+    assert_same_boxes(unanswered(checked(folder).splits["train"], 0).scene.boxes, 1e-6)
+
+
+@pytest.mark.parametrize("classes", [None, "caf\u00e9", "cafe\u0301"])
+def test_both_spellings_of_an_accent_are_one_class(classes):
+    folder = box_data.write("voc", "data", {"train": [BOXES[:1]] * 2})
+    for path, label in zip(sorted(folder.rglob("*.xml")), ["caf\u00e9", "cafe\u0301"], strict=True):
+        path.write_text(path.read_text().replace("red", label), encoding="utf-8")
+    rows = dump(folder, classes=classes)[0]
+    assert [json.loads(row["learned"][0])[0]["label"] for row in rows] == ["caf\u00e9"] * 2
+    assert "Find each caf\u00e9." in rows[0]["prompt"]
+
+
 def test_pixels_in_a_text_answer_are_warned_of_when_the_photo_is_resized(smol):
     picture(0, (WIDTH, HEIGHT)).save("0.png")
     rows = [{"image": "0.png", "question": "Where?", "answer": "[10, 20, 70, 60]"}]

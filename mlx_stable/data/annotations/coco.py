@@ -47,12 +47,12 @@ def read_file(path: Path, document: dict[str, Any]) -> Rows:
 
 def add(rows: Rows, path: Path, document: dict[str, Any], split: str) -> None:
     try:
-        names = {category["id"]: category["name"] for category in document.get("categories", ())}
+        names = {_key(category["id"]): category["name"] for category in document.get("categories", ())}
         by_image = defaultdict(list)
         for entry in document["annotations"]:
-            by_image[entry["image_id"]].append(dict(entry))
+            by_image[_key(entry["image_id"])].append(dict(entry))
         files = [PureWindowsPath(image["file_name"]).as_posix() for image in document["images"]]
-        numbers = [image["id"] for image in document["images"]]
+        numbers = [_key(image["id"]) for image in document["images"]]
         strays = by_image.keys() - set(numbers)
     except (KeyError, TypeError, ValueError) as error:
         cause = f"an entry lacks {error}" if isinstance(error, KeyError) else error
@@ -65,19 +65,24 @@ def add(rows: Rows, path: Path, document: dict[str, Any], split: str) -> None:
     if any(entry.get("segmentation") or entry.get("keypoints") for entry in document["annotations"]):
         rows.remarks.append(f"only the boxes of {path.name} are learned, and not its masks or keypoints.")
     home = _home(rows, path, files[:_TRIED_NAMES])
-    for image, name in zip(document["images"], files, strict=True):
+    for image, name, number in zip(document["images"], files, numbers, strict=True):
         source = f"{path.name}, image {console.excerpt(image['id'])}"
         places = (home / own for own in (name.lstrip("/"), Path(name).name) if home)
         picture = next(filter(Path.is_file, places), name)
-        rows.add(split, source, picture, partial(_annotation, image, by_image[image["id"]], names, source))
+        rows.add(split, source, picture, partial(_annotation, image, by_image[number], names, source))
 
 
-def _annotation(image: Any, entries: list[dict[str, Any]], names: dict[Any, Any], source: str) -> Annotation:
+def _key(number: Any) -> str:
+    """Scripts write the same id as 7, 7.0 or "7"."""
+    return str(int(number) if isinstance(number, float) and number.is_integer() else number)
+
+
+def _annotation(image: Any, entries: list[dict[str, Any]], names: dict[str, Any], source: str) -> Annotation:
     boxes = []
     for entry in entries:
-        if not isinstance(number := entry.get("category_id"), int | str) or number not in names:
+        if _key(number := entry.get("category_id")) not in names:
             raise BadRow(f"the category {console.excerpt(number)} is not among 'categories'. Add it.")
-        boxes.append(Box.read(names[number], entry.get("bbox"), "xywh", entry.get("iscrowd") == 1))
+        boxes.append(Box.read(names[_key(number)], entry.get("bbox"), "xywh", entry.get("iscrowd") == 1))
     size = declared_size(image.get("height"), image.get("width"))
     return Annotation(tuple(boxes), size, fix=f"Correct it in {source}")
 
