@@ -63,14 +63,20 @@ def real_model(work: Path) -> Path:
     return target
 
 
-def small_model(target: Path, width: int = 64, layers: int = 2, vocabulary: int = 49280) -> Path:
+def small_model(
+    target: Path, width: int = 64, layers: int = 2, vocabulary: int = 49280, side: int = 512
+) -> Path:
     """Random weights behind SmolVLM's tokenizer, with a tower that costs next to nothing."""
     _copy_settings(target)
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": width // 2}
     tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
     text = sizes | heads | {"vocab_size": vocabulary}
+    tower |= {"image_size": side}
     edit_json(target / "config.json", text_config=text, vision_config=tower, vocab_size=vocabulary)
+    sides = {"size": {"longest_edge": 4 * side}, "max_image_size": {"longest_edge": side}}
+    edit_json(target / "preprocessor_config.json", **sides)
+    edit_json(target / "processor_config.json", image_seq_len=(side // 64) ** 2)
     folder = ModelFolder.open(str(target))
     mx.random.seed(0)
     weights = tree_flatten(folder.family.build(folder.config).parameters())

@@ -1,5 +1,7 @@
 """How time and memory hold up with large photos, many rows and long runs, on a small random model."""
 
+import argparse
+import sys
 import tempfile
 from collections.abc import Iterator
 from datetime import date
@@ -71,6 +73,16 @@ def many_rows(work: Path, model: Path) -> Lines:
         yield [f"{count:,} rows", f"{figures}, resident memory {run.resident_bytes / 1e6:.0f} MB"]
 
 
+def predicting(work: Path, _: Path) -> Lines:
+    model = common.small_model(work / "quick", side=64)
+    for count in (1_000, 10_000):
+        photos(folder := work / f"new-{count}", count, (128, 96))
+        options = {"model_path": model, "prompt": "What?", "max_new_tokens": 2}
+        flags = common.flags(options | {"output_path": f"{folder}.csv", "cache_dir": work / "cache"})
+        run = common.timed([sys.executable, "-m", "mlx_stable.predict", *flags, folder], work / "predict.log")
+        yield [f"`predict` on {count:,} photos", f"resident memory {run.resident_bytes / 1e6:.0f} MB"]
+
+
 def long_run(work: Path, model: Path) -> Lines:
     lengths = np.random.default_rng(0).integers(8, 250, 2000)
     rows = [chat(None, "so " * int(length), "yes " * int(length % 7 + 1)) for length in lengths]
@@ -99,13 +111,14 @@ def long_run(work: Path, model: Path) -> Lines:
 
 
 def main() -> None:
+    cases = {case.__name__: case for case in (waiting, many_rows, predicting, long_run)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=cases, default=list(cases))
+    chosen = parser.parse_args().only
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         model = common.small_model(work / "model")
-        common.show(
-            ["case", "result"],
-            (line for case in (waiting, many_rows, long_run) for line in case(work, model)),
-        )
+        common.show(["case", "result"], (line for name in chosen for line in cases[name](work, model)))
 
 
 if __name__ == "__main__":
