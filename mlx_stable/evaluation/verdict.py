@@ -85,13 +85,16 @@ class Comparison:
             margin = f"{gain:+.1f} points, 95% interval {low:+.0f} to {high:+.0f}"
             return f"{self._score(side):.1%} for {_NAMES[side]} ({margin})"
 
-        losers = " or ".join(_NAMES[side] for side in unbeaten)
+        def short_of(words: str, is_ahead: bool) -> str:
+            names = [_NAMES[side] for side in unbeaten if (gains[side]["gain"] > 0) == is_ahead]
+            return f"{words} better than {' or '.join(names)}" if names else ""
+
         if self._is_constant:
             only = console.excerpt(self.task.show(self.answers["adapter"][0]), 60)
             opening = f"The adapter is no better than a constant answer: it says {only} to everything."
         elif unbeaten:
-            is_ahead = all(gains[side]["gain"] > 0 for side in unbeaten)
-            opening = f"The adapter is {'not clearly' if is_ahead else 'no'} better than {losers}."
+            clauses = filter(None, [short_of("no", False), short_of("not clearly", True)])
+            opening = f"The adapter is {', and '.join(clauses)}."
         elif self.seen_in_training:
             opening = "The adapter is better than both baselines."
         else:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -16,12 +17,24 @@ from mlx_stable.processing.split import Split
 from mlx_stable.tasks.base import Answer
 
 
+def _spellings(choice: str) -> list[str]:
+    """An untrained model writes "Cat." for "cat", and would seem worse than it is."""
+    capitalised = choice[:1].upper() + choice[1:]
+    return list(dict.fromkeys([choice, capitalised, capitalised.removesuffix(".") + "."]))
+
+
+def by_choice(choices: Sequence[str], probabilities: Sequence[float]) -> dict[str, float]:
+    """Adds up each choice's share of the probabilities of `choice_ids`."""
+    each = iter(probabilities)
+    return {one: sum(islice(each, len(_spellings(one)))) for one in choices} if probabilities else {}
+
+
 def choice_ids(split: Split, index: int, choices: Sequence[str]) -> list[np.ndarray]:
     """None are weighed for a row whose answer comes after reasoning, or before another turn."""
     last = split.examples[index].turns[-1] if choices else None
     if last is None or last.reasoning or "</think>" in last.text or last.role != "assistant":
         return []
-    return list(map(split.require_tokenizer().answer_ids, choices))
+    return [split.require_tokenizer().answer_ids(text) for one in choices for text in _spellings(one)]
 
 
 def answer_rows(
@@ -60,6 +73,6 @@ def answer_rows(
                 answers[done.number],
                 answer=tokenizer.answer_text(done.token_ids),
                 token_ids=done.all_token_ids,
-                probabilities=dict(zip(choices, done.probabilities, strict=False)),
+                probabilities=by_choice(choices, done.probabilities),
             )
     return [answers[index] for index in rows if index in answers]

@@ -11,7 +11,7 @@ from mlx_stable.data.image_index import ImageIndex
 from mlx_stable.data.tables import Table
 from mlx_stable.data.usual_prompt import UsualPrompt
 from mlx_stable.errors import BadRow, InputError
-from mlx_stable.inference.answers import choice_ids
+from mlx_stable.inference.answers import by_choice, choice_ids
 from mlx_stable.inference.decoding import Prompt
 from mlx_stable.inference.generation import GREEDY, Completion, generate
 from mlx_stable.inference.sampling import Sampling
@@ -114,7 +114,7 @@ def replies(
         for index in rows:
             while index not in finished and index not in loader.errors and (done := next(completions, None)):
                 text = tokenizer.answer_text(done.token_ids)
-                weights = dict(zip(choices, done.probabilities, strict=False))
+                weights = by_choice(choices, done.probabilities)
                 finished[done.number] = Reply(
                     done.number, text, done.log_probability, "", weights, scenes.pop(done.number, None)
                 )

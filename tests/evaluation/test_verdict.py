@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from mlx_stable.evaluation import ridge
-from mlx_stable.evaluation.verdict import paired_gain
+from mlx_stable.evaluation.verdict import Comparison, paired_gain
+from mlx_stable.tasks.base import Answer
+from mlx_stable.tasks.label import Label
 from tests.helpers import (
     COLOURS,
     QUESTION,
@@ -67,6 +69,15 @@ def test_rows_that_were_trained_on_prove_nothing(train, colours):
     verdict = succeed("eval", adapter_path="run", dataset=colours, max_new_tokens=4)["verdict"]
     assert not verdict["learned"]
     assert "trained on 12 rows of this test" in verdict["message"]
+
+
+def test_a_tie_with_one_baseline_and_an_unsure_lead_over_the_other_are_told_apart():
+    def answers(given):
+        return [Answer(expected=right, answer=own) for right, own in zip("aabb", given, strict=True)]
+
+    sides = {"adapter": answers("aaba"), "base": answers("aaab"), "constant": answers("aaaa")}
+    message = Comparison(Label(("a", "b"), "a"), sides, range(4), None, 0).verdict()["message"]
+    assert "no better than the base model, and not clearly better than the best constant answer." in message
 
 
 def test_the_interval_is_wide_for_few_rows_and_for_rows_that_share_an_image():

@@ -55,12 +55,14 @@ def test_the_confusion_table_takes_any_number_of_classes():
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_5"])
-def test_a_labels_probability_is_that_of_its_whole_answer(models, family):
+def test_a_labels_probability_is_that_of_its_whole_answer_in_each_spelling(models, family):
     labels = ["red", "red and green", "blue", "green", "very very blue"]
-    rows = [{"image": picture(), "question": "Which?", "answer": label} for label in labels]
+    texts = [text for label in labels for text in (label, label.capitalize(), f"{label.capitalize()}.")]
+    rows = [{"image": picture(), "question": "Which?", "answer": text} for text in texts]
     trainer = make_trainer(model_path=models(family).path, dataset=rows, task="label")
     scorer, counts = trainer.divergence.scorer, trainer.loader.split.stats.rows["supervised"]
     naive = np.array([-scorer([index], "")["loss"] * count for index, count in enumerate(counts)])
+    naive = np.logaddexp.reduce(naive.reshape(-1, 3), 1)
     (row,) = scorer.answer([0], 2, "", labels)
     assert_close(
         np.log([row.probabilities[label] for label in labels]), naive - np.logaddexp.reduce(naive), 1e-3
