@@ -1,7 +1,7 @@
 """Whether an adapter learned, in a few sentences: against the base model, and against one constant answer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ _RESAMPLES = 2000
 _NAMES = {"base": "the base model", "constant": "the best constant answer"}
 _SCORE_NAMES = {"f1": "F1", "anls": "ANLS"}
 _ENOUGH_ROWS = 200
+_WRITING_GAP = 0.1
 
 
 def score_name(key: str) -> str:
@@ -61,7 +62,8 @@ class Comparison:
         gains = {side: paired_gain(tallies["adapter"], tallies[side], self.groups) for side in _NAMES}
         unbeaten = [side for side in _NAMES if gains[side]["interval"][0] <= 0]
         unbeaten += ["constant"] if self._is_constant and "constant" not in unbeaten else []
-        sentences = [self._lead(gains, unbeaten), self._ridge(), self._swap(), self._advice(gains, unbeaten)]
+        sentences = [self._lead(gains, unbeaten), self._writing(), self._ridge(), self._swap()]
+        sentences.append(self._advice(gains, unbeaten))
         return Verdict(
             learned=not unbeaten and not self.seen_in_training,
             message=" ".join(filter(None, sentences)),
@@ -105,6 +107,16 @@ class Comparison:
         return (
             f"{opening} On {console.plural(len(self.groups), 'row')} its {score_name(self.task.headline)} is "
             f"{self._score('adapter'):.1%}, against {against('base')} and {against('constant')}."
+        )
+
+    def _writing(self) -> str:
+        """An adapter can rank the labels well before it has learned to write one."""
+        written = self.task.overall([replace(row, probabilities={}) for row in self.answers["adapter"]])
+        if written >= self._score("adapter") - _WRITING_GAP:
+            return ""
+        return (
+            f"That takes the likeliest label. What it writes freely, as in other tools, is right for only "
+            f"{written:.1%}, so train for longer."
         )
 
     def _ridge(self) -> str:

@@ -87,7 +87,8 @@ def _stop_the_worse_half(ranked: list[Trial]) -> None:
 def _advance(
     trial: Trial, given: dict[str, Any], root: RunFolder, inference: InferenceModel, share: float
 ) -> None:
-    with open_run(given | {"output_path": str(trial.path(root.path)), "resume": True}) as run:
+    path = trial.path(root.path)
+    with open_run(given | {"output_path": str(path), "resume": path.exists()}) as run:
         try:
             trainer = Trainer.of(run, inference)
         except InputError as error:

@@ -150,6 +150,8 @@ class Components:
 
     @property
     def frozen_work(self) -> float | None:
+        if self.objective.supervision.samples:  # Such an objective refuses the flag.
+            return None
         return freezing.work_left(self.model, self.adapter.spec, self.loader)
 
     def describe_plan(self) -> str:

@@ -80,6 +80,14 @@ def test_a_tie_with_one_baseline_and_an_unsure_lead_over_the_other_are_told_apar
     assert "no better than the base model, and not clearly better than the best constant answer." in message
 
 
+@pytest.mark.parametrize(("written", "is_told"), [("{}", False), ("Hmm, {}", True)])
+def test_an_adapter_that_ranks_the_labels_but_cannot_write_them_is_told_so(written, is_told):
+    rows = [Answer(expected=right, answer=written.format(right), probabilities={right: 1}) for right in "ab"]
+    sides = dict.fromkeys(["adapter", "base", "constant"], rows)
+    message = Comparison(Label(("a", "b"), "a"), sides, range(2), None, 0).verdict()["message"]
+    assert ("writes freely, as in other tools, is right for only 0.0%" in message) == is_told
+
+
 def test_the_interval_is_wide_for_few_rows_and_for_rows_that_share_an_image():
     def low(wins, groups):
         return paired_gain(np.tile([1.0, 1], (wins, 1)), np.tile([0.0, 1], (wins, 1)), groups)["interval"][0]

@@ -175,6 +175,10 @@ def test_the_reward_rises_and_the_log_and_report_show_it(grpo):
     )
 
 
+def test_the_plan_does_not_advise_a_flag_that_is_refused(grpo):
+    assert "freeze" not in make_trainer(**grpo).describe_plan()
+
+
 def test_a_resume_is_exact_and_keeps_the_length_of_answers(grpo):
     options = grpo | {"lr_schedule": "constant", "warmup": 0, "reward": "mine.py:sometimes"}
     succeed("lora", **options | {"steps": 4, "output_path": "whole"})
