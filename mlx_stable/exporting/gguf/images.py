@@ -42,7 +42,8 @@ def tiled(recipe: ImageRecipe, has_mmproj: bool) -> ImageHandling:
     elif edge:
         differences.append(
             "Where a photo does not fill its grid of tiles, llama.cpp b9222 adds black bars, and training "
-            f"stretched it. Stretch each photo to its grid: {columns * side}x{rows * side} if it is 4:3."
+            f"stretched it. Stretch each photo to its grid: {columns * side}x{rows * side} if it is 4:3. "
+            "It also shrinks the whole view with a coarser filter, which can change an unsure answer."
         )
     else:
         # Builds after b9222 take an edge of 0 to mean the photo's own size, unless this limits it.
