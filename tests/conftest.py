@@ -1,3 +1,4 @@
+import gc
 import os
 
 # The models are tiny, and the test processes already fill the cores.
@@ -13,6 +14,7 @@ from tests import helpers, tiny  # noqa: E402
 
 import mlx.core as mx  # noqa: E402  # isort: skip
 from mlx_stable.models import precision  # noqa: E402  # isort: skip
+from mlx_stable.training.memory import measure  # noqa: E402  # isort: skip
 from mlx_stable.training.memory.footprint import Footprint  # noqa: E402  # isort: skip
 from tests import chips  # noqa: E402  # isort: skip
 
@@ -21,6 +23,10 @@ chips.report_as_chip()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all of torch and transformers.
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +53,14 @@ def one_image_at_a_time(request, monkeypatch):
     """On a GPU, a feature's last bits depend on the images beside it, and many tests compare bits."""
     if not request.node.get_closest_marker("batched_tower"):
         monkeypatch.setattr(Footprint, "most_images_at_once", lambda *_: 1)
+
+
+@pytest.fixture(autouse=True)
+def rough_memory_plan(request, monkeypatch):
+    """MLX keeps a core busy while it waits under a limit. That costs a tiny model a quarter of its time."""
+    if not request.node.get_closest_marker("exact_memory"):
+        monkeypatch.setattr(mx, "set_memory_limit", lambda _: 0)
+        monkeypatch.setattr(measure, "_MOST_REPEATS", 1)
 
 
 @pytest.fixture(autouse=True)

@@ -85,6 +85,7 @@ def test_experts_train_in_float16(models, train, quantize):
 
 
 @pytest.mark.on_cpu
+@pytest.mark.exact_memory
 @pytest.mark.parametrize("way", [{}, FROM_DISK], ids=["whole", "from disk"])
 @pytest.mark.parametrize("name", NEW)
 def test_the_plan_bounds_the_peak(models, train, monkeypatch, name, way):

@@ -15,7 +15,7 @@ from mlx_stable.processing import pixels
 from mlx_stable.training.memory.measure import usage
 from tests.helpers import assert_close, make_trainer, mixed_rows
 
-pytestmark = pytest.mark.on_cpu
+pytestmark = [pytest.mark.on_cpu, pytest.mark.exact_memory]
 
 
 def with_gradients(function, *arrays):

@@ -164,6 +164,7 @@ def test_two_ranks_in_float16_follow_one_float32_process_and_either_resumes_the_
 
 
 @pytest.mark.on_cpu
+@pytest.mark.exact_memory
 @pytest.mark.parametrize(("dtype", "words"), [("float32", 1), ("float16", 1), ("float16", 300)])
 def test_the_plan_bounds_the_peak(train, dtype, words):
     gc.collect()

@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import FROM_DISK, force_plan, picture
 from tests.tiny.families import FAMILIES, VISION_FAMILIES
 
-pytestmark = pytest.mark.on_cpu
+pytestmark = [pytest.mark.on_cpu, pytest.mark.exact_memory]
 
 WAYS = {"whole": {}, "checkpointing": {"backward": "checkpointing"}, "from disk": FROM_DISK}
 

@@ -28,7 +28,7 @@ from tests.helpers import (
 )
 from tests.tiny import edit_json, families
 
-pytestmark = pytest.mark.on_cpu
+pytestmark = [pytest.mark.on_cpu, pytest.mark.exact_memory]
 
 LONG_ROWS = [*text_rows(30), {"question": "Go on.", "answer": "red green blue " * 100}]
 
