@@ -26,7 +26,9 @@ def _describe(task: Task) -> str:
     )
     line = count + task.fields["status"]
     if done and task.completed < task.total:
-        return f"{line}  {_roughly(elapsed * (task.total - task.completed) / done)} left"
+        once, first_pass = task.fields["once"], min(task.fields["first_pass"], task.total)
+        left = (elapsed - once) * (task.total - task.completed) + once * max(first_pass - task.completed, 0)
+        return f"{line}  {_roughly(left / done)} left"
     return line
 
 
@@ -47,11 +49,15 @@ class Phase:
     def __init__(self, label: str, total: int | None, start: int) -> None:
         self.id = _bars.add_task(label, total=total, completed=start, start=True, status="")
         self._task = _bars.tasks[-1]
-        self._task.fields["start"] = start
+        self._task.fields.update(start=start, once=0.0, first_pass=0)
         self._printed: float | None = None
 
     def advance(self, count: int = 1, status: str = "") -> None:
         _bars.update(self.id, advance=count, status=status and f"  {status}")
+
+    def spent_once(self, seconds: float, first_pass: int) -> None:
+        """Time on work that stops when the count reaches `first_pass`, such as filling a cache."""
+        self._task.fields.update(once=self._task.fields["once"] + seconds, first_pass=first_pass)
 
     def print_line(self) -> None:
         """For a log file. A terminal has the bar. No count is printed twice."""

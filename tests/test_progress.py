@@ -1,5 +1,7 @@
 import threading
 
+import pytest
+
 from mlx_stable import console, progress
 
 
@@ -26,3 +28,16 @@ def test_a_count_is_printed_once_and_the_last_has_no_time_left(capsys):
             bar.print_line()
             bar.print_line()
     assert capsys.readouterr().err.splitlines() == ["step 1/2  loss 1.5  1 s left", "step 2/2  loss 1.5"]
+
+
+@pytest.mark.parametrize(("done", "left"), [(2, "46 s"), (10, "20 s")])
+def test_filling_a_cache_counts_only_until_it_is_full(capsys, monkeypatch, done, left):
+    now = 0.0
+    monkeypatch.setattr(progress._bars, "get_time", lambda: now)
+    with progress.phase("step", 30) as bar:
+        for step in range(done):
+            now += 1 + (encoding := 6 if step < 5 else 0)
+            bar.spent_once(encoding, first_pass=5)
+            bar.advance()
+        bar.print_line()
+    assert capsys.readouterr().err.splitlines()[-1] == f"step {done}/30  {left} left"

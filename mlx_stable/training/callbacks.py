@@ -26,6 +26,11 @@ class Log:
     _warned_of_data: bool = False
     _warned_of_groups: bool = False
 
+    @property
+    def latest(self) -> dict[str, Any]:
+        """The last update's line."""
+        return self._recent[-1]
+
     def record(self, event: str, **details: object) -> None:
         """An event for the log alone. `after_step` keeps it apart from the lines that have a `step`."""
         self._write({"event": event, "after_step": self.step, **details})

@@ -103,6 +103,7 @@ class Trainer(Components):
         """Until the run is finished, or only `leaving` updates are left."""
         state, last_batch = self.state, None
         every = max(self.total_steps // _PLAIN_LINES, 1)
+        first_pass = state.progress.step + self.sampler.updates_per_epoch
         with (
             closing(self.updates()) as updates,
             progress.phase("step", self.total_steps, state.progress.step) as bar,
@@ -118,6 +119,8 @@ class Trainer(Components):
                     return run.save(state)
                 started, last_batch, (update, upcoming) = time.monotonic(), None, next(pairs)
                 if status := self.train_step(update, upcoming if self._updates_left > 1 else None):
+                    if (cache := self.loader.features.cache) and cache.is_accepting:
+                        bar.spent_once(self.log.latest["image_seconds"], first_pass)
                     bar.advance(status=status)
                     if state.progress.step in (1, self.total_steps) or state.progress.step % every == 0:
                         bar.print_line()
