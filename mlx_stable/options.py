@@ -236,17 +236,9 @@ class ExportOptions:
 
 
 GROUPS = (
-    *(
-        ModelOptions,
-        DataOptions,
-        ExportOptions,
-        CheckOptions,
-        ProbeOptions,
-        ProcessingOptions,
-        TrainingOptions,
-    ),
-    *(OptimizerOptions, AdapterOptions, ObjectiveOptions, RewardOptions, ValidationOptions, ScoringOptions),
-    *(MemoryOptions, CacheOptions, RunOptions),
+    *(ModelOptions, DataOptions, ExportOptions, CheckOptions, ProbeOptions, ProcessingOptions),
+    *(TrainingOptions, OptimizerOptions, AdapterOptions, ObjectiveOptions, RewardOptions),
+    *(ValidationOptions, ScoringOptions, MemoryOptions, CacheOptions, RunOptions),
 )
 """In the order of `--help`."""
 

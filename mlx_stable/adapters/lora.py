@@ -188,6 +188,23 @@ class LoraExperts(LoraLinear):
         return dense_weight(self.linear, rows, after) + self.scale * (self.lora_b[rows] @ self.lora_a[rows])
 
 
+def base_of(module: nn.Module) -> nn.Module:
+    return module.linear if isinstance(module, LoraLinear) else module
+
+
+def outer_modules(root: nn.Module) -> list[tuple[str, nn.Module]]:
+    """`named_modules` in order, where an adapted layer stands for the one that it wraps."""
+    named = sorted(root.named_modules(), key=lambda pair: pair[0])
+    wrapped = {id(module.linear) for _, module in named if isinstance(module, LoraLinear)}
+    return [(name, module) for name, module in named if id(module) not in wrapped]
+
+
+def linear_weights(*modules: nn.Module) -> int:
+    """The multiply-adds that one token costs in the linear layers under these modules."""
+    parts = (part for module in modules for part in module.modules())
+    return sum(math.prod(matrix_shape(part)) for part in parts if isinstance(part, LINEARS))
+
+
 class Adapter:
     """The trained parts of one model.
 

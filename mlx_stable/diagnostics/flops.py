@@ -1,11 +1,8 @@
 """Counts the arithmetic of a step and of an image, from the model's shapes."""
 
-import math
-
 import mlx.core as mx
-import mlx.nn as nn
 
-from mlx_stable.adapters.lora import LINEARS, Adapter, LoraLinear
+from mlx_stable.adapters.lora import Adapter, LoraLinear, linear_weights
 from mlx_stable.models.base import Model, TowerWork
 from mlx_stable.models.cpu_products import matrix_shape
 from mlx_stable.processing.batch import Batch, collate
@@ -24,18 +21,13 @@ def step_flops(model: Model, adapter: Adapter, batch: Batch) -> float:
     for layer in layers:
         if any(isinstance(part, LoraLinear) for part in layer.modules()):
             passes = 2  # Frozen matrices need only their input's gradient, and only from here up.
-        late = _matrix_weights(layer.mlp) if layer is layers[-1] and "mlp" in layer else 0
+        late = linear_weights(layer.mlp) if layer is layers[-1] and "mlp" in layer else 0
         keys = model.cross_attended_tokens(layer, len(plans), model.tower_work(plans[0]) if plans else None)
-        total += 2 * passes * ((_matrix_weights(layer) - late) * tokens + late * supervised)
+        total += 2 * passes * ((linear_weights(layer) - late) * tokens + late * supervised)
         total += (2 * passes - 1) * 4 * width * length * (keys or rows * length / 2)
     return total + 6 * tokens * adapter.size
 
 
 def tower_flops(model: Model, work: TowerWork) -> float:
-    per_patch = _matrix_weights(model.find(model.tower_path)) + 2 * work.layers * work.tokens * work.width
+    per_patch = linear_weights(model.find(model.tower_path)) + 2 * work.layers * work.tokens * work.width
     return 2.0 * work.sequences * work.tokens * per_patch
-
-
-def _matrix_weights(module: nn.Module) -> int:
-    """Multiply-adds that one token costs in the linear layers under `module`."""
-    return sum(math.prod(matrix_shape(leaf)) for leaf in module.modules() if isinstance(leaf, LINEARS))

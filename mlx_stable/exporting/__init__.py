@@ -1,1 +1,1 @@
-"""Exports: an adapter for PEFT, or a merged model for MLX or transformers."""
+"""Exports: an adapter for PEFT, or a merged model for MLX, transformers or llama.cpp."""

@@ -1,5 +1,6 @@
 """Writes an export beside its destination, reads it back, compares logits, and only then renames it."""
 
+import math
 import shutil
 from dataclasses import replace
 from datetime import date
@@ -7,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.numpy
 
 from mlx_stable import console, ownership, storage
@@ -20,7 +20,7 @@ from mlx_stable.exporting import merge, processor_files
 from mlx_stable.exporting.card import model_card
 from mlx_stable.exporting.destination import CARD_FILE, require_free, staging
 from mlx_stable.exporting.processor_files import ImageSettings
-from mlx_stable.exporting.read_back import ReadBack
+from mlx_stable.exporting.read_back import ROUNDING_ALLOWED, ReadBack
 from mlx_stable.exporting.snippet import Snippet
 from mlx_stable.inference.model import InferenceModel
 from mlx_stable.models import names
@@ -29,10 +29,6 @@ from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.earlier_run import usual_prompt
 from mlx_stable.processing.tokens import RowTokenizer
 from mlx_stable.processing.validate import make_tokenizer
-
-ROUNDING_ALLOWED = 0.1
-"""Of the adapter's own effect on the logits. A merge that errs by more has not preserved it."""
-_FLOAT32_NOISE = 1e-5
 
 
 def export(options: Options, destination: Path) -> dict[str, Any]:
@@ -82,23 +78,16 @@ def export(options: Options, destination: Path) -> dict[str, Any]:
             processor_files.write(staged, folder, saved, images, tokenizer.stop_ids if tokenizer else set())
             loaded = InferenceModel(exported, cast=False, resident=False)
             own, caveats = exported_tokenizer(replace(loaded.folder, path=staged))
-            errors = read_back.errors(loaded.model, own)
+            comparison = read_back.compare(loaded.model, own)
             del loaded
-            if not np.isfinite(errors).all():
+            if not math.isfinite(difference := comparison.max_difference):
                 raise InputError(
                     f"In {precision} the export gives non-finite logits. Pass --merged-precision float32."
                 )
-            attempts[precision] = float(errors.mean()) / max(
-                read_back.effect, _FLOAT32_NOISE / ROUNDING_ALLOWED
-            )
+            attempts[precision] = comparison.rounding_over_effect
             if attempts[precision] <= ROUNDING_ALLOWED:
                 break
-            console.warn(
-                f"On {judged_on}, merging into {precision} weights errs by {attempts[precision]:.0%} of the "
-                "adapter's effect."
-                + ("" if read_back.has_real_rows else " For a fairer figure, name its data with --dataset.")
-            )
-        difference = float(errors.max())
+            read_back.warn_of_rounding(comparison, f"merging into {precision} weights")
         place, prompt = options.push_to_hub or ".", usual_prompt(saved)
         snippet = Snippet(kind, place, folder, tokenizer, prompt, images) if tokenizer else None
         card = model_card(kind, folder.name, saved, snippet, caveats, difference, judged_on)

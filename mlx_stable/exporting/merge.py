@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_stable import storage
-from mlx_stable.adapters.lora import Adapter, LoraLinear
+from mlx_stable.adapters.lora import Adapter, LoraLinear, base_of, outer_modules
 from mlx_stable.exporting.shards import Source, write_shards
 from mlx_stable.models import expert_files, names
 from mlx_stable.models.base import Config, Model
@@ -37,7 +37,7 @@ def write_for_mlx(target: Path, folder: ModelFolder, model: Model, precision: st
     quantization: Config = {}
 
     def tensors(name: str, module: nn.Module) -> Arrays:
-        base = _base(module)
+        base = base_of(module)
         own = _own_arrays(base)
         if "scales" in base and (base is module or precision == "quantized"):
             quantization[name] = {"group_size": base.group_size, "bits": base.bits, "mode": base.mode}
@@ -72,7 +72,7 @@ def write_for_transformers(target: Path, folder: ModelFolder, model: Model, dtyp
         if _holds_experts(module):
             parts = (_dense(module[f"{part}_proj"], dtype_name) for part in ("gate", "up", "down"))
             return expert_files.fused(names.to_transformers(family, name), *parts)
-        base, result = _base(module), dict[str, mx.array]()
+        base, result = base_of(module), dict[str, mx.array]()
         if is_experts(base):
             return result
         own = {key: value for key, value in _own_arrays(base).items() if key not in ("scales", "biases")}
@@ -95,33 +95,25 @@ def write_for_transformers(target: Path, folder: ModelFolder, model: Model, dtyp
 
 
 def _write(target: Path, model: Model, tensors: Callable[[str, nn.Module], Arrays], kind: str) -> None:
-    """An adapted layer stands for the one that it wraps."""
-    named = sorted(model.module.named_modules(), key=lambda pair: pair[0])
-    wrapped = {id(module.linear) for _, module in named if isinstance(module, LoraLinear)}
     sources: list[Source] = [
         (
-            [_base(module)] if is_matrix(_base(module)) or _holds_experts(module) else [],
+            [base_of(module)] if is_matrix(base_of(module)) or _holds_experts(module) else [],
             partial(tensors, name, module),
         )
-        for name, module in named
-        if id(module) not in wrapped
+        for name, module in outer_modules(model.module)
     ]
     write_shards(target, sources, model.weights, kind)
 
 
 def _holds_experts(module: nn.Module) -> bool:
-    return "down_proj" in module and is_experts(_base(module.down_proj))
-
-
-def _base(module: nn.Module) -> nn.Module:
-    return module.linear if isinstance(module, LoraLinear) else module
+    return "down_proj" in module and is_experts(base_of(module.down_proj))
 
 
 def _dense(module: nn.Module, dtype_name: str) -> mx.array:
     """The whole matrix with any adapter merged in. Only a block of it is ever in float32."""
     block = module.merged_weight if isinstance(module, LoraLinear) else partial(dense_weight, module)
     pieces: list[mx.array] = []
-    for rows in row_blocks(_base(module)):
+    for rows in row_blocks(base_of(module)):
         pieces.append(block(rows, pieces[-1:]).astype(DTYPES[dtype_name]))
     return mx.concatenate(pieces)
 

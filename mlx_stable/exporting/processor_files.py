@@ -9,13 +9,13 @@ from mlx_stable import config, console, storage
 from mlx_stable.adapters.files import FORMAT_VERSION, SETTINGS_FILE, SavedAdapter
 from mlx_stable.config import Options
 from mlx_stable.models.folder import ModelFolder
-from mlx_stable.models.images import Size
+from mlx_stable.models.images import PHONE_PHOTO, Size
 from mlx_stable.processing import earlier_run
 from mlx_stable.processing.tokens import RowTokenizer
 
 _COMPANIONS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _NOT_COPIED = (".", "adapter_", "config.json", "export.json", SETTINGS_FILE)
-_SHAPES = ((3024, 4032), (4032, 3024), (1080, 1920), (1000, 1000), (384, 512))
+_SHAPES = (PHONE_PHOTO, PHONE_PHOTO[::-1], (1080, 1920), (1000, 1000), (384, 512))
 _IMAGE_OPTIONS = ("max_image_size", "max_image_tokens", "no_image_splitting")
 
 

@@ -1,9 +1,12 @@
 """Runs an export as its user would, from an image file and its own processor, against the adapter."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import mlx.core as mx
 import numpy as np
 
-from mlx_stable import progress
+from mlx_stable import console, progress
 from mlx_stable.adapters import targets
 from mlx_stable.adapters.files import SavedAdapter
 from mlx_stable.config import Options
@@ -12,11 +15,22 @@ from mlx_stable.exporting import trial_rows
 from mlx_stable.inference import sample_chat
 from mlx_stable.inference.model import InferenceModel
 from mlx_stable.models.base import EncodedSequence, Model
-from mlx_stable.models.images import Size
+from mlx_stable.models.images import PHONE_PHOTO, Size
 from mlx_stable.processing.tokens import RowTokenizer
 
+ROUNDING_ALLOWED = 0.1
+"""Of the adapter's own effect on the logits. An export that errs by more has not preserved it."""
+_SMALLEST_EFFECT = 1e-4
+"""Below this, float32's own noise would count as too much rounding."""
 _POSITIONS_A_ROW = 64
-_PHONE_PHOTO = (3024, 4032)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    judged_on: str
+    max_difference: float
+    rounding_over_effect: float
+    """The mean difference, over the mean change that the adapter makes."""
 
 
 class ReadBack:
@@ -25,46 +39,61 @@ class ReadBack:
         chosen = trial_rows.choose(options, inference, saved) if folder.has_tokenizer else None
         self.has_real_rows = chosen is not None
         sample = [sample_chat.example(inference.tokenizer)] if folder.has_tokenizer and not chosen else []
-        self._trial, self.judged_on = chosen or (sample, "a sample chat")
-        self._recipe = inference.tokenizer.recipe if self._trial else None
-        self._rows = [inference.tokenizer.tokenize(*one) for one in self._trial] or [
+        self._examples, self.judged_on = chosen or (sample, "a sample chat")
+        self._recipe = inference.tokenizer.recipe if self._examples else None
+        self.rows = [inference.tokenizer.tokenize(*one) for one in self._examples] or [
             sample_chat.chat(folder)[0]
         ]
         with adapter.using(adapter.identity_weights):
-            self._encoded = [sample_chat.encode(model, row, self._recipe) for row in self._rows]
+            self._encoded = [sample_chat.encode(model, row, self._recipe) for row in self.rows]
             base = self._logits(model, self._encoded)
+        self._seeing = [place for place, row in enumerate(self.rows) if row.images]
+        changed = self._seeing if targets.reaches_images(model, adapter.spec) else []
         # One image is enough to prove a tower that the adapter leaves alone.
-        seeing = [place for place, row in enumerate(self._rows) if row.images]
-        self._fresh = seeing if targets.reaches_images(model, adapter.spec) else seeing[:1]
-        self._expected = self._logits(model, self._encode(model, None))
-        self.effect = float(np.abs(self._expected - base).mean())
+        self._fresh = changed or self._seeing[:1]
+        self._expected = self._logits(model, self._encode(model, None, changed))
+        self._effect = max(float(np.abs(self._expected - base).mean()), _SMALLEST_EFFECT)
 
     @property
     def image_size(self) -> Size:
-        sizes = (image.size for _, images in self._trial for image in images if self.has_real_rows)
-        return next(sizes, _PHONE_PHOTO)
+        sizes = (image.size for _, images in self._examples for image in images if self.has_real_rows)
+        return next(sizes, PHONE_PHOTO)
 
     def require_same_tokens(self, tokenizer: RowTokenizer) -> None:
-        for one, row in zip(self._trial, self._rows, strict=True):
+        for one, row in zip(self._examples, self.rows, strict=True):
             if not np.array_equal(found := tokenizer.tokenize(*one).token_ids, row.token_ids):
                 raise InputError(
                     f"The export's processor gives a row other tokens than training did: {len(found):,} for "
                     f"{len(row.token_ids):,}. Nothing was written. Use the adapter with mlx-stable predict."
                 )
 
-    def errors(self, model: Model, tokenizer: RowTokenizer | None) -> np.ndarray:
-        """In the logits. Without the export's `tokenizer`, images are prepared as in training."""
-        return np.abs(self._logits(model, self._encode(model, tokenizer)) - self._expected)
+    def compare(
+        self, model: Model, tokenizer: RowTokenizer | None = None, has_rounded_tower: bool = False
+    ) -> Comparison:
+        """Without the export's `tokenizer`, images are prepared as in training."""
+        encoded = self._encode(model, tokenizer, self._seeing if has_rounded_tower else self._fresh)
+        errors = np.abs(self._logits(model, encoded) - self._expected)
+        return Comparison(self.judged_on, float(errors.max()), float(errors.mean()) / self._effect)
 
-    def _encode(self, model: Model, tokenizer: RowTokenizer | None) -> list[EncodedSequence]:
+    def warn_of_rounding(self, comparison: Comparison, cause: str, fix: str = "") -> None:
+        fairer = "" if self.has_real_rows else "For a fairer figure, name its data with --dataset."
+        finding = (
+            f"On {self.judged_on}, {cause} errs by {comparison.rounding_over_effect:.0%} of the "
+            "adapter's effect."
+        )
+        console.warn(" ".join(filter(None, [finding, fix, fairer])))
+
+    def _encode(
+        self, model: Model, tokenizer: RowTokenizer | None, places: Sequence[int]
+    ) -> list[EncodedSequence]:
         encoded = list(self._encoded)
-        for place in self._fresh:
-            row = tokenizer.tokenize(*self._trial[place]) if tokenizer else self._rows[place]
+        for place in places:
+            row = tokenizer.tokenize(*self._examples[place]) if tokenizer else self.rows[place]
             encoded[place] = sample_chat.encode(model, row, tokenizer.recipe if tokenizer else self._recipe)
         return encoded
 
     def _logits(self, model: Model, encoded: list[EncodedSequence]) -> np.ndarray:
         """Where the rows' answers are predicted."""
-        positions = [mx.array(np.flatnonzero(row.supervised)[:_POSITIONS_A_ROW] - 1) for row in self._rows]
+        positions = [mx.array(np.flatnonzero(row.supervised)[:_POSITIONS_A_ROW] - 1) for row in self.rows]
         pairs = progress.track(list(zip(encoded, positions, strict=True)), "Comparing logits")
         return np.concatenate([np.array(model.row_logits([row], at)) for row, at in pairs])

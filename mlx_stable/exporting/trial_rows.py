@@ -17,13 +17,15 @@ from mlx_stable.processing import earlier_run
 from mlx_stable.processing.opening import open_examples
 from mlx_stable.processing.tokens import RowTokenizer
 
-Trial = list[tuple[Example, list[CheckedImage]]]
+TrialRows = list[tuple[Example, list[CheckedImage]]]
 
 ROWS = 4
 _CANDIDATES = 64
 
 
-def choose(options: Options, inference: InferenceModel, adapter: SavedAdapter) -> tuple[Trial, str] | None:
+def choose(
+    options: Options, inference: InferenceModel, adapter: SavedAdapter
+) -> tuple[TrialRows, str] | None:
     """With their description. From --dataset, or the run's data, or the text that run.json kept of it."""
     if options.dataset is not None:
         return _from_data(options, inference.tokenizer), "rows of --dataset"
@@ -47,7 +49,7 @@ def choose(options: Options, inference: InferenceModel, adapter: SavedAdapter) -
     return None
 
 
-def _from_data(options: Options, tokenizer: RowTokenizer) -> Trial:
+def _from_data(options: Options, tokenizer: RowTokenizer) -> TrialRows:
     examples, images = open_examples(options, "export")["train"], ImageIndex(options.cache_path)
     rows, problem = [], None
     for index in np.random.default_rng(0).permutation(len(examples))[:_CANDIDATES]:

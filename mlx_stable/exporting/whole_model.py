@@ -11,8 +11,7 @@ from mlx_stable.exporting import merge, processor_files
 from mlx_stable.exporting.destination import staging
 from mlx_stable.exporting.processor_files import ImageSettings
 from mlx_stable.inference.model import InferenceModel
-
-_PHONE_PHOTO = (3024, 4032)
+from mlx_stable.models.images import PHONE_PHOTO
 
 
 def write(inference: InferenceModel, options: Options, destination: Path, record: dict[str, Any]) -> None:
@@ -22,6 +21,6 @@ def write(inference: InferenceModel, options: Options, destination: Path, record
     with staging(destination) as staged:
         staged.mkdir()
         merge.write_for_mlx(staged, folder, model, model.precision.dtype_name)
-        images = ImageSettings.of(folder, options, tokenizer, _PHONE_PHOTO)
+        images = ImageSettings.of(folder, options, tokenizer, PHONE_PHOTO)
         processor_files.write(staged, folder, saved, images, tokenizer.stop_ids)
         storage.write_json(staged / files.SETTINGS_FILE, record)

@@ -18,6 +18,7 @@ CLIP_COLOURS = {
 
 Size = tuple[int, int]
 """Height, width."""
+PHONE_PHOTO = (3024, 4032)
 
 
 @dataclass(frozen=True)

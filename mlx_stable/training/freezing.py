@@ -3,15 +3,13 @@
 import math
 from dataclasses import replace
 
-import mlx.nn as nn
 import numpy as np
 
 from mlx_stable import console
 from mlx_stable.adapters import targets
-from mlx_stable.adapters.lora import LINEARS, LoraSpec
+from mlx_stable.adapters.lora import LoraSpec, linear_weights
 from mlx_stable.errors import InputError
 from mlx_stable.models.base import Model
-from mlx_stable.models.cpu_products import matrix_shape
 from mlx_stable.options import TrainingOptions
 from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.prefixes import PrefixSource
@@ -67,17 +65,12 @@ def work_left(model: Model, spec: LoraSpec, loader: Loader) -> float | None:
     tower = model.tower_work(loader.split.tokenize(int(frozen["index"][0])).images[0].plan)
     # Cross-attention's keys and values, in tokens. They need no gradient for their input, which halves them.
     an_image = sum(
-        model.cross_attended_tokens(layer, 1, tower) * _weights([layer.cross_attn.k_proj])
+        model.cross_attended_tokens(layer, 1, tower) * linear_weights(layer.cross_attn.k_proj)
         for layer in model.layers
         if "cross_attn" in layer
-    ) / _weights(model.layers)
+    ) / linear_weights(*model.layers)
     saved = frozen["prefix"].sum() + an_image * frozen["images"].sum()
     return float(1 - saved / (rows["tokens"].sum() + an_image * rows["images"].sum()))
-
-
-def _weights(modules: list[nn.Module]) -> int:
-    parts = (part for module in modules for part in module.modules())
-    return sum(math.prod(matrix_shape(part)) for part in parts if isinstance(part, LINEARS))
 
 
 def describe(share: float | None, strategy: Strategy, frozen: int, total: int) -> str:

@@ -1,5 +1,6 @@
 """Fills an export's folder: the GGUF files, read back and compared, then the Modelfile and the card."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,24 +9,26 @@ import gguf
 from mlx_stable import console
 from mlx_stable.adapters.files import SavedAdapter
 from mlx_stable.config import Options
+from mlx_stable.errors import InputError
 from mlx_stable.exporting.card import public_name
 from mlx_stable.exporting.destination import CARD_FILE, staging
-from mlx_stable.exporting.exporter import ROUNDING_ALLOWED
 from mlx_stable.exporting.gguf import files, vocabulary
 from mlx_stable.exporting.gguf.card import model_card
 from mlx_stable.exporting.gguf.chat import Chat
-from mlx_stable.exporting.gguf.comparison import Comparison, Trial
 from mlx_stable.exporting.gguf.decoders import Decoder
 from mlx_stable.exporting.gguf.families import GgufFamily
-from mlx_stable.exporting.gguf.images import PHONE_PHOTO, ImageHandling
+from mlx_stable.exporting.gguf.images import ImageHandling
 from mlx_stable.exporting.gguf.lora import LoraFile
 from mlx_stable.exporting.gguf.modelfile import modelfile
 from mlx_stable.exporting.gguf.stored_model import use_stored_matrices
 from mlx_stable.exporting.gguf.tensors import Tensor
 from mlx_stable.exporting.gguf.usage import LORA_FILE, MMPROJ_FILE, MODEL_FILE, TEMPLATE_FILE, Usage
+from mlx_stable.exporting.read_back import ROUNDING_ALLOWED, Comparison, ReadBack
 from mlx_stable.inference.model import InferenceModel
 from mlx_stable.models.folder import ModelFolder
+from mlx_stable.models.images import PHONE_PHOTO
 from mlx_stable.processing.earlier_run import usual_prompt
+from mlx_stable.processing.tokens import TokenizedRow
 
 _SPARE_CONTEXT = 4096
 """Beyond the longest row or photo. A model's whole context would take llama.cpp gigabytes."""
@@ -94,8 +97,8 @@ def write(
             # A tower is small, and too sensitive for four bits.
             planned.append(_File(MMPROJ_FILE, metadata, list(tower.tensors()), kind.replace("q4", "q8")))
 
-    trial = Trial(options, inference, saved)
-    usage = _usage(options, saved, decoder, chat, images, trial)
+    read_back = ReadBack(options, inference, saved)
+    usage = _usage(options, saved, decoder, chat, images, read_back.rows)
     with staging(destination) as staged:
         staged.mkdir()
         stored: dict[str, files.StoredTensor] = {}
@@ -105,7 +108,9 @@ def write(
             adapter.install(lora.weights_in(stored))
         else:
             use_stored_matrices(model, [tensor for file in planned for tensor in file.tensors], stored)
-        comparison = trial.compare(has_new_tower=not lora)
+        comparison = read_back.compare(model, has_rounded_tower=not lora)
+        if not math.isfinite(comparison.max_difference):
+            raise InputError("As GGUF the model gives non-finite logits. Use --format merged.")
         tokenizer = folder.tokenizer
         stops, bos = tokenizer.convert_ids_to_tokens(chat.stop_ids), vocabulary.leading_token(tokenizer)
         texts = {
@@ -116,11 +121,7 @@ def write(
             (staged / file_name).write_text(text, encoding="utf-8")
 
     if comparison.rounding_over_effect > ROUNDING_ALLOWED:
-        console.warn(
-            f"On {comparison.judged_on}, rounding to {kind} errs by {comparison.rounding_over_effect:.0%} "
-            f"of the adapter's effect. {_FINER[kind]} keeps more of it."
-            + ("" if trial.is_like_training else " For a fairer figure, name its data with --dataset.")
-        )
+        read_back.warn_of_rounding(comparison, f"rounding to {kind}", f"{_FINER[kind]} keeps more of it.")
     if lora and (saved.quantization or folder.config.get("quantization")):
         console.warn(
             "The adapter was trained on a model that MLX quantized. "
@@ -143,13 +144,13 @@ def _usage(
     decoder: Decoder,
     chat: Chat,
     images: ImageHandling | None,
-    trial: Trial,
+    rows: list[TokenizedRow],
 ) -> Usage:
     flags = images.flags if images else ()
-    learned = "".join(chat.tokenizer.decode(row.token_ids[row.supervised]) for row in trial.rows)
+    learned = "".join(chat.tokenizer.decode(row.token_ids[row.supervised]) for row in rows)
     if not images and "enable_thinking" in (chat.template or "") and "</think>" not in learned:
         flags += ("--reasoning", "off")
-    longest = max(len(row.token_ids) for row in trial.rows)
+    longest = max(len(row.token_ids) for row in rows)
     prompt = saved.settings.get("prompt") or usual_prompt(saved).question.replace("<image>", "") or None
     if recipe := chat.tokenizer.recipe:
         longest = max(longest, recipe.tokens(recipe.plan(PHONE_PHOTO)))

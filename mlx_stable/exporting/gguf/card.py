@@ -7,8 +7,8 @@ import yaml
 from mlx_stable import __version__, console
 from mlx_stable.adapters.lora import LoraSpec
 from mlx_stable.exporting.card import code, fence_for
-from mlx_stable.exporting.gguf.comparison import Comparison
 from mlx_stable.exporting.gguf.usage import PHOTO_FILE, Usage
+from mlx_stable.exporting.read_back import Comparison
 
 
 def model_card(

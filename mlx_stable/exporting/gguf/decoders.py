@@ -6,6 +6,7 @@ import gguf
 import mlx.nn as nn
 import numpy as np
 
+from mlx_stable.adapters.lora import base_of
 from mlx_stable.errors import InputError
 from mlx_stable.exporting.gguf import tensors
 from mlx_stable.exporting.gguf.tensors import Tensor
@@ -43,7 +44,7 @@ class Decoder:
     def describe(self, writer: gguf.GGUFWriter) -> None:
         text, attention = self.text, self.model.layers[0].self_attn
         require(text["hidden_act"] in self.activations, f"activation, {text['hidden_act']}")
-        require(self.takes_output_bias or "bias" not in tensors.base_of(attention.o_proj), "attention biases")
+        require(self.takes_output_bias or "bias" not in base_of(attention.o_proj), "attention biases")
         writer.add_block_count(len(self.model.layers))
         writer.add_context_length(self.context_length)
         writer.add_embedding_length(text["hidden_size"])

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mlx_stable.models.families.qwen2_vl import QwenRecipe
-from mlx_stable.models.images import ImageRecipe
+from mlx_stable.models.images import PHONE_PHOTO, ImageRecipe
 
-PHONE_PHOTO = (3024, 4032)
 _SHAPES = (PHONE_PHOTO, (1000, 1000), (1000, 1500), (900, 1600))
 
 

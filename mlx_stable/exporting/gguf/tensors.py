@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_stable.adapters.lora import LoraLinear
+from mlx_stable.adapters.lora import LoraLinear, base_of, outer_modules
 from mlx_stable.models.cpu_products import dense_weight, matrix_shape
 
 
@@ -38,16 +38,10 @@ def in_memory(name: str, values: mx.array | np.ndarray, may_be_rounded: bool = F
     return Tensor(name, wide.shape, wide.__getitem__, may_be_rounded)
 
 
-def base_of(module: nn.Module) -> nn.Module:
-    return module.linear if isinstance(module, LoraLinear) else module
-
-
 def own_weights(root: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    """The modules with a weight, by their full paths. An adapted layer stands for the one that it wraps."""
-    named = sorted(root.named_modules(), key=lambda pair: pair[0])
-    wrapped = {id(module.linear) for _, module in named if isinstance(module, LoraLinear)}
-    for name, module in named:
-        if id(module) not in wrapped and "weight" in base_of(module):
+    """The modules with a weight, by their full paths."""
+    for name, module in outer_modules(root):
+        if "weight" in base_of(module):
             yield f"{prefix}.{name}", module
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_stable.adapters.lora import LoraLinear
+from mlx_stable.adapters.lora import LoraLinear, outer_modules
 from mlx_stable.models import ops
 from mlx_stable.models.base import Model
 from mlx_stable.models.precision import Block
@@ -131,12 +131,10 @@ def _peak(x: mx.array) -> mx.array:
 def tracing(model: Model) -> Iterator[Trace]:
     """Record every block and leaf module. Only this model's own instances are touched, and then restored."""
     trace, precision = Trace(), model.precision
-    named = dict(model.module.named_modules())
-    wrapped = {id(module.linear) for module in named.values() if isinstance(module, LoraLinear)}
     leaves = [
         (name, module, type(module))
-        for name, module in named.items()
-        if id(module) not in wrapped and (isinstance(module, LoraLinear) or len(module.modules()) == 1)
+        for name, module in outer_modules(model.module)
+        if isinstance(module, LoraLinear) or len(module.modules()) == 1
     ]
 
     def observe(name: str, block: Block, x: mx.array) -> mx.array:
