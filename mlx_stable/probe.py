@@ -54,7 +54,7 @@ def _run(given: dict[str, Any]) -> command.Result:
         console.note(
             f"The probe only times updates and writes nothing, so these do not apply: {', '.join(idle)}."
         )
-    trainer = Trainer(options, ProcessGroup(options.peer_timeout), date.today())
+    trainer = Trainer(options, ProcessGroup(options.peer_timeout), date.today(), settled=given)
     with host.staying_awake(), trainer.memory.in_force():
         console.note(trainer.describe_plan())
         trainer.check_first_batch()

@@ -57,7 +57,7 @@ class Components:
         self.data.require_usable(options.skip_bad_rows)
         require_rows_to_validate(options, self.data)
         if settled is not None:
-            self.options = options = with_defaults(options, self.data.task, settled)
+            self.options = options = with_defaults(options, self.data.task, folder.family, settled)
         if options.full_fine_tuning:
             folder.family.require("--full-fine-tuning")
         if advice := blas.advice():

@@ -6,7 +6,9 @@ from typing import Any
 
 from mlx_stable import console
 from mlx_stable.config import Options, flag
+from mlx_stable.models.base import Model
 from mlx_stable.tasks.base import Task
+from mlx_stable.training import freezing
 
 _OF_FULL_FINE_TUNING: dict[str, Any] = {
     "learning_rate": 1e-5,
@@ -16,16 +18,13 @@ _OF_FULL_FINE_TUNING: dict[str, Any] = {
 }
 
 
-def with_defaults(options: Options, task: Task, settled: Collection[str]) -> Options:
-    defaults = (
-        _OF_FULL_FINE_TUNING
-        if options.full_fine_tuning
-        else task.defaults
-        if options.objective == "sft"
-        else {}
-    )
+def with_defaults(options: Options, task: Task, family: type[Model], settled: Collection[str]) -> Options:
+    defaults = task.defaults if options.objective == "sft" else {}
+    if options.full_fine_tuning:
+        defaults = _OF_FULL_FINE_TUNING
     taken = {*settled, *(["epochs"] if "steps" in settled else [])}
-    if options.train_vision or options.train_projector or options.adapter_path:
+    can_freeze = not (family.two_way_prompt or freezing.FLAG in family.unsupported)
+    if options.train_vision or options.train_projector or options.adapter_path or not can_freeze:
         taken.add("freeze_image_tokens")
     if chosen := {name: value for name, value in defaults.items() if name not in taken}:
         listed = " ".join(

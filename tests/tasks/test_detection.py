@@ -158,6 +158,18 @@ def test_the_tasks_defaults_give_way_to_flags_and_last_through_a_resume(usual):
     assert settled("--no-freeze-image-tokens", **usual, steps=1, overwrite=True) == [1e-3, None, False]
 
 
+def test_a_model_that_cannot_freeze_image_tokens_gets_the_other_defaults(models, train):
+    data = box_data.write("voc", "data", {"train": [BOXES]})
+    train(model_path=models("paligemma").path, dataset=data, box_style="coarse", learning_rate=None, steps=1)
+    saved = json.loads(Path("run/run.json").read_text())["options"]
+    assert (saved["learning_rate"], saved["freeze_image_tokens"]) == (1e-3, False)
+
+
+def test_the_probe_times_the_run_that_the_tasks_defaults_make(smol):
+    result = succeed("probe", model_path=smol.path, dataset=box_data.write("voc", "data", {"train": [BOXES]}))
+    assert result["steps"] == 8 and result["stages"]["first_epoch"]["image_tokens"] > 0
+
+
 def test_the_preview_draws_the_boxes(smol):
     succeed(
         "check", dataset=box_data.write("voc", "data", {"train": [BOXES]}), model_path=smol.path, preview="p"
