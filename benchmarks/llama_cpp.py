@@ -26,6 +26,7 @@ from typing import Any
 from PIL import Image
 
 from benchmarks import common
+from mlx_stable.exporting.gguf.images import MARKER
 
 _HOST = "127.0.0.1"
 
@@ -77,10 +78,13 @@ def encoded(image: Image.Image) -> str:
 
 
 def user_turn(question: str, images: list[Image.Image]) -> dict[str, Any]:
-    parts = [
+    """The images go in the place of a marker in the question, or else first."""
+    before, _, after = question.rpartition(MARKER)
+    parts: list[dict[str, Any]] = [{"type": "text", "text": before}] if before else []
+    parts += [
         {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded(one)}"}} for one in images
     ]
-    return {"role": "user", "content": [*parts, {"type": "text", "text": question}] if images else question}
+    return {"role": "user", "content": [*parts, {"type": "text", "text": after}] if images else question}
 
 
 def main() -> None:
@@ -93,6 +97,7 @@ def main() -> None:
     parser.add_argument(
         "--stretch", type=int, nargs=2, metavar=("WIDTH", "HEIGHT"), help="resize each photo first"
     )
+    parser.add_argument("--prompt", help="the one in the export's card, if it is not the rows' own")
     parser.add_argument("--threads", type=int, default=1)
     given = parser.parse_args()
     with given.dataset.open(newline="") as file:
@@ -103,7 +108,8 @@ def main() -> None:
         for row in rows:
             photo = Image.open(photos[row["row"] - 1]).convert("RGB")
             photo = photo.resize(given.stretch, Image.Resampling.LANCZOS) if given.stretch else photo
-            request = {"messages": [user_turn(row["question"], [photo])], "temperature": 0, "max_tokens": 32}
+            turn = user_turn(given.prompt or row["question"], [photo])
+            request = {"messages": [turn], "temperature": 0, "max_tokens": 32}
             reply = server.ask("/v1/chat/completions", request)
             row["theirs"] = reply["choices"][0]["message"]["content"].strip()
             print(row["row"], *(repr(row[key]) for key in ("expected", "prediction", "theirs")), flush=True)

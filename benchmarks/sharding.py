@@ -1,6 +1,7 @@
 """Full fine-tuning on two ranks in float16, against one float32 process: the losses and the peak memory."""
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,13 @@ from benchmarks import common
 from benchmarks.common import chat, write_rows
 
 WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+# Only rank 0 prints or logs, so each writes down its own peak.
+RANK = """
+import json, os, pathlib, mlx_stable
+work = pathlib.Path(__file__).parent
+result = mlx_stable.train(**json.loads((work / "options.json").read_text()))
+(work / f"peak-{os.environ['MLX_RANK']}").write_text(str(result["peak_memory_bytes"]))
+"""
 
 
 def main() -> None:
@@ -26,16 +34,21 @@ def main() -> None:
             "dataset": write_rows(work / "rows", rows),
             **{"full_fine_tuning": True, "steps": arguments.steps, "cache_dir": work / "cache"},
         }
-        _, alone = common.ours(work, **options, dtype="float32")
+        run, alone = common.ours(work, **options, dtype="float32")
         launch = [Path(sys.executable).with_name("mlx.launch"), "--backend", "ring", "--hosts", "127.0.0.1"]
-        launch += ["-n", "2", "--", sys.executable, "-m", "mlx_stable.lora"]
-        flags = common.flags(options | {"dtype": "float16", "output_path": work / "two"})
-        with subprocess.Popen(list(map(str, [*launch, *flags])), stdin=subprocess.PIPE) as process:
+        launch += ["-n", "2", "--", sys.executable, work / "rank.py"]
+        options |= {"dtype": "float16", "output_path": work / "two"}
+        (work / "options.json").write_text(json.dumps(options, default=str))
+        (work / "rank.py").write_text(RANK)
+        with subprocess.Popen(list(map(str, launch)), stdin=subprocess.PIPE) as process:
             process.wait()
         two = [line for line in common.read_lines(work / "two/metrics.jsonl") if "event" not in line]
+        runs = {"one process, float32": (alone, json.loads(run.output)["peak_memory_bytes"])}
+        for rank in range(2):
+            runs[f"rank {rank} of two, float16"] = two, int((work / f"peak-{rank}").read_text())
     lines = (
-        [title, *(f"{line['loss']:.4f}" for line in log), f"{log[-1]['peak_memory_bytes'] / 1e9:.2f} GB"]
-        for title, log in (("one process, float32", alone), ("rank 0 of two, float16", two))
+        [title, *(f"{line['loss']:.4f}" for line in log), f"{peak / 1e9:.2f} GB"]
+        for title, (log, peak) in runs.items()
     )
     common.show(["loss at step", *map(str, range(1, arguments.steps + 1)), "peak"], lines)
 

@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -114,11 +115,11 @@ def waves(size):
     return Image.fromarray((128 + 100 * np.stack(channels, axis=-1)).astype(np.uint8))
 
 
-def our_prompt(inference, images):
+def our_prompt(inference, images, before=()):
     sources = [ImageSource("image", Path(f"{number}.png").resolve()) for number in range(len(images))]
     for image, source in zip(images, sources, strict=True):
         image.save(source.content)
-    example = Example((Turn("user", (*sources, QUESTION)), Turn("assistant", ("red",))))
+    example = Example((Turn("user", (*before, *sources, QUESTION)), Turn("assistant", ("red",))))
     row = inference.tokenizer.tokenize(example, list(map(ImageIndex(Path("index")).check, sources)))
     sequence = sample_chat.encode(inference.model, row, inference.tokenizer.recipe)
     return replace(sequence, token_ids=row.token_ids[: row.answer_starts[0]])
@@ -131,18 +132,18 @@ def not_text():
     return [index for index, text in enumerate(texts) if text in chats.CONTROLS or not text.isascii()]
 
 
-def their_answer(server, images):
-    prompt = server.ask("/apply-template", {"messages": [user_turn(QUESTION, images)]})["prompt"]
+def their_answer(server, images, question=QUESTION):
+    prompt = server.ask("/apply-template", {"messages": [user_turn(question, images)]})["prompt"]
     prompt = {"prompt_string": prompt, "multimodal_data": list(map(encoded, images))} if images else prompt
     banned = [[index, False] for index in not_text()]
     request = {"prompt": prompt, "temperature": 0, "cache_prompt": False, "return_tokens": True}
     return server.ask("/completion", request | {"n_predict": 8, "n_probs": 5, "logit_bias": banned})
 
 
-def assert_agrees(server, images):
+def assert_agrees(server, images, before=(), question=QUESTION):
     """The prompt's length, every greedy token, and the probabilities of the likeliest tokens."""
     inference = InferenceModel(Options(**with_adapter({"adapter_path": "run"})))
-    prompt, answer = our_prompt(inference, images), their_answer(server, images)
+    prompt, answer = our_prompt(inference, images, before), their_answer(server, images, question)
     assert answer["timings"]["prompt_n"] == len(prompt.token_ids)
     whole = replace(prompt, token_ids=np.array([*prompt.token_ids, *answer["tokens"][:-1]], np.int32))
     logits = inference.model.row_logits([whole])[len(prompt.token_ids) - 1 :]
@@ -210,10 +211,32 @@ def test_a_quantized_mlx_conversion_exports(adapt):
 def test_a_one_tile_adapter_gets_one_tile_and_is_told_of_the_blank_line(adapt, capsys):
     adapt("idefics3", no_image_splitting=True)
     result, images = export(), [waves((64, 48))]
-    assert "--max-image-size 64" in result["differences"][0] in capsys.readouterr().err
+    assert "--max-image-size 32" in result["differences"][0] in capsys.readouterr().err
     ours = our_prompt(InferenceModel(Options(**with_adapter({"adapter_path": "run"}))), images)
     with serve(*model_flags(result)) as server:
         assert their_answer(server, images)["timings"]["prompt_n"] == len(ours.token_ids) + 1
+
+
+@needs_llama_cpp
+def test_one_tile_agrees_with_the_prompt_that_the_warning_gives(adapt):
+    rows = [{"image": waves((32, 32)), "answer": "red"}]
+    adapt("idefics3", dataset=rows, max_image_size=32, prompt=f"Photo:\n\n\n<image>{QUESTION}")
+    result = export(gguf_type="f16")
+    assert not any("blank line" in difference for difference in result["differences"])
+    with serve(*model_flags(result)) as server:
+        assert_agrees(server, [waves((32, 32))], ["Photo:\n\n"], shlex.split(result["command"])[-1])
+
+
+@needs_llama_cpp
+def test_the_cards_command_puts_each_image_where_training_did(adapt):
+    rows = [{"image": [waves((32, 32))] * 2, "answer": "red"}]
+    adapt("gemma3", dataset=rows, prompt="Is <image> like <image>? Say {{red}}.")
+    words = shlex.split(export()["command"])
+    assert words[-1] == "Is <__media__> like <__media__>? Say {red}."
+    waves((32, 32)).save("out/photo.jpg")
+    limits = ["-n", "2", "-t", "1", "--grammar", "root ::= [a-z]+"]
+    done = subprocess.run([*words, *limits], cwd="out", stdin=subprocess.DEVNULL, capture_output=True)
+    assert done.returncode == 0  # It refuses a prompt whose markers and images differ in number.
 
 
 @needs_llama_cpp

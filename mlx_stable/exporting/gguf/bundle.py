@@ -70,7 +70,8 @@ def write(
     images = (
         family.image_handling(recipe, not options.lora_only) if family.image_handling and recipe else None
     )
-    template, differences = chat.template_for(images), [*(images.differences if images else ())]
+    template, question = chat.template_for(images), _question(saved)
+    differences = images.differences_for(question) if images else []
     if decoder.context_length < folder.context_length:
         differences.append(
             "llama.cpp has no sliding window for this family. "
@@ -98,7 +99,7 @@ def write(
             planned.append(_File(MMPROJ_FILE, metadata, list(tower.tensors()), kind.replace("q4", "q8")))
 
     read_back = ReadBack(options, inference, saved)
-    usage = _usage(options, saved, decoder, chat, images, read_back.rows)
+    usage = _usage(options, question, decoder, chat, images, read_back.rows)
     with staging(destination) as staged:
         staged.mkdir()
         stored: dict[str, files.StoredTensor] = {}
@@ -138,9 +139,15 @@ def _metadata(architecture: str, name: str) -> gguf.GGUFWriter:
     return writer
 
 
+def _question(saved: SavedAdapter) -> str:
+    """What every row asked, or else the --prompt that their columns went into."""
+    prompt = saved.settings.get("prompt")
+    return usual_prompt(saved).question or (prompt if isinstance(prompt, str) else "")
+
+
 def _usage(
     options: Options,
-    saved: SavedAdapter,
+    question: str,
     decoder: Decoder,
     chat: Chat,
     images: ImageHandling | None,
@@ -151,7 +158,6 @@ def _usage(
     if not images and "enable_thinking" in (chat.template or "") and "</think>" not in learned:
         flags += ("--reasoning", "off")
     longest = max(len(row.token_ids) for row in rows)
-    prompt = saved.settings.get("prompt") or usual_prompt(saved).question.replace("<image>", "") or None
     if recipe := chat.tokenizer.recipe:
         longest = max(longest, recipe.tokens(recipe.plan(PHONE_PHOTO)))
     return Usage(
@@ -159,6 +165,6 @@ def _usage(
         takes_images=images is not None,
         has_template=bool(chat.template),
         context_length=min(_SPARE_CONTEXT + longest // 1024 * 1024, decoder.context_length),
-        prompt=prompt if isinstance(prompt, str) else None,
+        prompt=(images.prompt_for(question) if images else question) or None,
         flags=flags,
     )

@@ -7,6 +7,7 @@ import yaml
 from mlx_stable import __version__, console
 from mlx_stable.adapters.lora import LoraSpec
 from mlx_stable.exporting.card import code, fence_for
+from mlx_stable.exporting.gguf.images import MARKER
 from mlx_stable.exporting.gguf.usage import PHOTO_FILE, Usage
 from mlx_stable.exporting.read_back import Comparison
 
@@ -22,7 +23,9 @@ def model_card(
         f"{comparison.max_difference:.2g}.",
     ]
     if usage.prompt:
-        paragraphs += ["It was trained with this prompt:", _block(usage.prompt, "text")]
+        paragraphs += ["This asks what training asked:", _block(usage.prompt, "text")]
+        if MARKER in usage.prompt:
+            paragraphs.append(f"An image goes in the place of `{MARKER}`.")
         if re.search(r"\{.+\}", usage.prompt):
             paragraphs.append("In training, a column's name in braces stood for that column's value.")
     if usage.lora_only:

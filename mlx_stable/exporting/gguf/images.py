@@ -1,11 +1,13 @@
 """How to make llama.cpp prepare images as training did, and where it cannot."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlx_stable.models.families.qwen2_vl import QwenRecipe
 from mlx_stable.models.images import PHONE_PHOTO, ImageRecipe
 
+MARKER = "<__media__>"
+"""An image's place in a prompt for llama.cpp."""
 _SHAPES = (PHONE_PHOTO, (1000, 1000), (1000, 1500), (900, 1600))
 
 
@@ -21,6 +23,19 @@ class ImageHandling:
     """What the chat template writes for an image, if it must see images to write the prompt of training."""
     margin: str = ""
     """The text that training put on both sides of an image."""
+    lead: str = ""
+    """The text that llama.cpp puts before an image, whether or not training did."""
+    without_lead: str = ""
+    """The difference, if training did not."""
+
+    def differences_for(self, question: str) -> list[str]:
+        """`question` is that of training, with `<image>` for any image that did not come first."""
+        has_lead = question.count(f"{self.lead}<image>") == question.count("<image>") > 0
+        return [*([self.without_lead] if self.lead and not has_lead else []), *self.differences]
+
+    def prompt_for(self, question: str) -> str:
+        """What makes llama.cpp write that question."""
+        return question.replace(f"{self.lead}<image>", MARKER).replace("<image>", MARKER)
 
 
 Describe = Callable[[ImageRecipe, bool], ImageHandling]
@@ -32,7 +47,7 @@ def tiled(recipe: ImageRecipe, has_mmproj: bool) -> ImageHandling:
     plans = [recipe.plan(shape) for shape in _SHAPES]
     (rows, columns), side = plans[0].grid, plans[0].tile[0]
     edges = [max(plan.grid) * side if plan.thumbnail else 0 for plan in plans]
-    edge, flags, differences = edges[0], tuple[str, ...](), []
+    edge, handling, differences = edges[0], ImageHandling(), []
     if not has_mmproj and edge != recipe.settings["size"].get("longest_edge"):
         differences.append(
             "The base model's mmproj cuts a photo into more tiles than training did. Leave out --lora-only, "
@@ -45,19 +60,24 @@ def tiled(recipe: ImageRecipe, has_mmproj: bool) -> ImageHandling:
             "It also shrinks the whole view with a coarser filter, which can change an unsure answer."
         )
     else:
-        # Builds after b9222 take an edge of 0 to mean the photo's own size, unless this limits it.
-        flags = ("--image-max-tokens", str(recipe.tokens(plans[0])))
+        handling = ImageHandling(
+            # Builds after b9222 take an edge of 0 to mean the photo's own size, unless this limits it.
+            flags=("--image-max-tokens", str(recipe.tokens(plans[0]))),
+            lead="\n\n",
+            without_lead="llama.cpp puts a blank line before a one-tile image, and that can change many "
+            f"answers. For the very tokens of training, train with --max-image-size {side} and a prompt "
+            r"that has one too: --prompt $'Photo:\n\n\n<image>Your question'.",
+        )
         differences.append(
-            "llama.cpp cannot write the prompt of a one-tile image, and that can change many answers: b9222 "
-            "adds a blank line, and later builds add tiles too. For the very tokens of training, train with "
-            f"--max-image-size {2 * side} and without --no-image-splitting."
+            f"llama.cpp resizes with a coarser filter, so stretch each photo to {side}x{side} first. "
+            "Builds after b9222 add a tile to a one-tile image."
         )
     if len(set(edges)) > 1:
         differences.append(
             "llama.cpp limits this model's tiles by the longer side, so only photos near 4:3 get those of "
             f"training. Train with --max-image-size {edge or 2 * side} in place of --max-image-tokens."
         )
-    return ImageHandling(tuple(differences), flags, edge, recipe.image_token)
+    return replace(handling, differences=tuple(differences), tiled_edge=edge, token=recipe.image_token)
 
 
 def native(recipe: ImageRecipe, has_mmproj: bool) -> ImageHandling:

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 
 from mlx_stable import console
+from mlx_stable.exporting.gguf.images import MARKER
 
 MODEL_FILE, MMPROJ_FILE, LORA_FILE = "model.gguf", "mmproj.gguf", "adapter.gguf"
 BASE_FILE = "base.gguf"
@@ -18,7 +19,7 @@ class Usage:
     has_template: bool
     context_length: int
     prompt: str | None
-    """The adapter's."""
+    """The adapter's, as llama.cpp must be given it."""
     flags: tuple[str, ...]
 
     @property
@@ -30,7 +31,7 @@ class Usage:
     def command(self) -> str:
         if self.takes_images:
             words = ["llama-mtmd-cli", "-m", self.model_files[0], "--mmproj", MMPROJ_FILE]
-            words += ["--image", PHOTO_FILE]
+            words += ["--image", ",".join([PHOTO_FILE] * max((self.prompt or "").count(MARKER), 1))]
         elif self.has_template:
             words = ["llama-cli", "-m", self.model_files[0], "--single-turn"]
         else:
