@@ -25,6 +25,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests that are marked so")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=[one for one in items if one.get_closest_marker("exhaustive")])
+        items[:] = [one for one in items if not one.get_closest_marker("exhaustive")]
+
+
 def pytest_collection_finish():
     gc.freeze()  # Otherwise every full collection walks all of torch and transformers.
 

@@ -26,6 +26,10 @@ COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 QUESTION = "What colour is this?"
 
 
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def picture(seed=0, size=(40, 30), colour=(128, 128, 128)):
     noise = np.random.default_rng(seed).integers(-40, 41, (size[1], size[0], 3))
     return Image.fromarray((noise + colour).astype(np.uint8))

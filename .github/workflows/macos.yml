@@ -20,5 +20,5 @@ jobs:
           python-version: "3.12"
       - run: scripts/setup test
       - run: .venv/bin/mlx-stable doctor
-      - run: scripts/test
+      - run: scripts/test --exhaustive
       - run: scripts/demo

@@ -10,7 +10,7 @@ import transformers as tf
 import mlx_stable
 from mlx_stable.processing.batch import collate
 from tests import reference, surgery
-from tests.helpers import download, losses, make_trainer, picture, text_rows
+from tests.helpers import download, exhaustive, losses, make_trainer, picture, text_rows
 
 pytestmark = pytest.mark.real_model
 
@@ -52,7 +52,7 @@ def test_smolvlm_in_float16_survives_the_residual_that_breaks_a_hand_written_nor
     assert abs(loss() - expected) > 1
 
 
-@pytest.mark.parametrize("name", ["SmolLM2-135M-Instruct", "SmolVLM2-256M-Video-Instruct"])
+@pytest.mark.parametrize("name", ["SmolLM2-135M-Instruct", exhaustive("SmolVLM2-256M-Video-Instruct")])
 def test_other_real_models_train(name):
     rows = [row | ({"image": picture()} if "VLM" in name else {}) for row in text_rows(1)]
     path = download(f"HuggingFaceTB/{name}")

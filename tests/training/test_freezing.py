@@ -19,6 +19,7 @@ from tests.helpers import (
     adapter_vector,
     assert_close,
     events,
+    exhaustive,
     force_plan,
     losses,
     make_trainer,
@@ -85,10 +86,18 @@ def test_loss_and_gradient_equal_the_twin_fresh_and_from_the_cache(models, name)
         assert_close(gradient, expected, bound(name))
 
 
-@pytest.mark.parametrize("name", ["gemma4", "mllama", "qwen3_5"])
+UNUSUAL_PASTS = ["gemma4", "mllama", "qwen3_5"]
+COMPILED = {"frozen_rows_at_once": 4}, {"compile": "on"}
+
+
 @pytest.mark.parametrize(
-    ("plan", "options"),
-    [({"backward": "checkpointing"}, {}), (FROM_DISK, {}), ({"frozen_rows_at_once": 4}, {"compile": "on"})],
+    ("name", "plan", "options"),
+    [
+        *((name, plan, {}) for name in UNUSUAL_PASTS for plan in ({"backward": "checkpointing"}, FROM_DISK)),
+        ("mllama", *COMPILED),
+        # On a CPU, the C++ compiler takes minutes over these.
+        *(exhaustive(name, *COMPILED) for name in ("gemma4", "qwen3_5")),
+    ],
 )
 def test_every_plan_trains_alike(models, train, monkeypatch, name, plan, options):
     usual = {

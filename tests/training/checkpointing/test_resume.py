@@ -10,7 +10,17 @@ from mlx_stable import InputError, storage
 from mlx_stable.training import host
 from mlx_stable.training.checkpointing import run_folder
 from tests import processes
-from tests.helpers import adapter_vector, command, flags, read_jsonl, succeed, text_rows, updates, write_jsonl
+from tests.helpers import (
+    adapter_vector,
+    command,
+    exhaustive,
+    flags,
+    read_jsonl,
+    succeed,
+    text_rows,
+    updates,
+    write_jsonl,
+)
 from tests.tiny import edit_json
 
 
@@ -42,14 +52,15 @@ def stop_at(step):
     return [callback]
 
 
-def test_kill_9_at_20_moments_always_resumes_to_the_same_adapter(run, tmp_path):
+@pytest.mark.parametrize("kills", [6, exhaustive(20)])
+def test_kill_9_at_any_moment_resumes_to_the_same_adapter(run, tmp_path, kills):
     run |= {"validation_fraction": 0.2, "samples": 0}
     whole = str(run["output_path"])
     assert (
         processes.finish(processes.start(flags(run), "whole.log", signal_at=(signal.SIGKILL, whole, 0))) == 0
     )
     operations, during_a_save = json.loads(Path("whole.count").read_text()), 0
-    for moment in np.random.default_rng(0).choice(np.arange(1, operations), 20, replace=False):
+    for moment in np.random.default_rng(0).choice(np.arange(1, operations), kills, replace=False):
         folder = tmp_path / f"killed-{moment}"
         child = processes.start(
             flags(run | {"output_path": folder}), "killed.log", None, (signal.SIGKILL, str(folder), moment)
@@ -58,7 +69,7 @@ def test_kill_9_at_20_moments_always_resumes_to_the_same_adapter(run, tmp_path):
         during_a_save += (folder / "checkpoints/.partial").exists()
         succeed("lora", **run | {"output_path": folder}, resume=True)
         assert same_as(folder, whole), moment
-    assert during_a_save >= 5
+    assert during_a_save >= kills // 4
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from tests.helpers import FROM_DISK, force_plan, picture
+from tests.helpers import FROM_DISK, exhaustive, force_plan, picture
 from tests.tiny.families import FAMILIES, VISION_FAMILIES
 
 pytestmark = [pytest.mark.on_cpu, pytest.mark.exact_memory]
@@ -20,8 +20,13 @@ def long_rows(name, words=500):
     ]
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", FAMILIES)
+def every_family_in_one_way_first():
+    for number, name in enumerate(FAMILIES):
+        for place, way in enumerate(WAYS):
+            yield (name, way) if number % len(WAYS) == place else exhaustive(name, way)
+
+
+@pytest.mark.parametrize(("name", "way"), list(every_family_in_one_way_first()))
 def test_the_plan_bounds_the_peak(models, train, monkeypatch, name, way):
     force_plan(monkeypatch, **WAYS[way])
     gc.collect()

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 from mlx_stable import UnstableTrainingError
 from mlx_stable.training.optimizer import Optimizer
 from tests import surgery
-from tests.helpers import command, download, losses, succeed, text_rows, write_jsonl
+from tests.helpers import command, download, exhaustive, losses, succeed, text_rows, write_jsonl
 
 EASY = [row | {"answer": "red"} for row in text_rows(8)]
 
@@ -56,7 +56,7 @@ def test_hard_rows_raise_no_alarm(skilled):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize(("rate", "steps"), [(1, 4), (0.02, 4), (0.02, 10)])
+@pytest.mark.parametrize(("rate", "steps"), [exhaustive(1, 4), (0.02, 4), exhaustive(0.02, 10)])
 def test_smollm2_at_too_high_a_rate_has_diverged(rate, steps):
     facts = {
         "cats": "sleep for most of the day, and hunt at dusk.",
