@@ -23,8 +23,8 @@ def with_defaults(options: Options, task: Task, family: type[Model], settled: Co
     if options.full_fine_tuning:
         defaults = _OF_FULL_FINE_TUNING
     taken = {*settled, *(["epochs"] if "steps" in settled else [])}
-    can_freeze = not (family.two_way_prompt or freezing.FLAG in family.unsupported)
-    if options.train_vision or options.train_projector or options.adapter_path or not can_freeze:
+    may_reach_images = options.train_vision or options.train_projector or options.adapter_path
+    if may_reach_images or freezing.family_obstacle(family):
         taken.add("freeze_image_tokens")
     if chosen := {name: value for name, value in defaults.items() if name not in taken}:
         listed = " ".join(

@@ -23,14 +23,20 @@ _RATIO, _MARGIN = 1.2, 0.05
 """The two losses disagree when the ordinary one is higher by both."""
 
 
+def family_obstacle(family: type[Model]) -> str | None:
+    if FLAG in family.unsupported:
+        return "it needs a model of a family in docs/models.md"
+    if family.two_way_prompt:
+        return "in this model an image's tokens also read the prompt after them, so they are not constants"
+    return None
+
+
 def obstacle(model: Model, spec: LoraSpec, rows: np.ndarray) -> str | None:
     """Why this run cannot freeze image tokens, if it cannot."""
     if not rows["images"].any():
         return "these rows have no images"
-    if FLAG in model.unsupported:
-        return "it needs a model of a family in docs/models.md"
-    if model.two_way_prompt:
-        return "in this model an image's tokens also read the prompt after them, so they are not constants"
+    if cause := family_obstacle(type(model)):
+        return cause
     if targets.reaches_images(model, spec):
         return "this adapter trains the vision tower or the projector, which only image tokens reach"
     if not rows["prefix"].any():
