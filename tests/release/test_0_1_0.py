@@ -1,4 +1,4 @@
-"""What a release wrote still opens, and what was written against it still runs."""
+"""What release 0.1.0 wrote still opens, and what was written against it still runs."""
 
 import json
 import shutil
@@ -8,14 +8,13 @@ import pytest
 
 import mlx_stable
 from tests.helpers import adapter_vector, assert_close, command, losses, succeed, updates, write_jsonl
+from tests.release.comparing import ROUNDING, assert_same_shape
 from tests.release.record import flags_of
-from tests.release.runs import RUNS
+from tests.release.runs import RUNS_0_1_0 as RUNS
 
-FIXTURES = Path(__file__).with_name("format-1")
+FIXTURES = Path(__file__).with_name("0.1.0")
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
 DATA = {name: RUNS["sft"][name] for name in ("model_path", "dataset", "prompt")}
-ROUNDING = 2e-5
-"""Another processor or BLAS rounds differently."""
 
 
 @pytest.fixture(autouse=True)
@@ -74,18 +73,6 @@ def test_a_run_is_replaced_whole():
 @pytest.mark.parametrize("name", EXPECTED["flags"])
 def test_every_flag_is_still_there(name):
     assert set(flags_of(name)) >= set(EXPECTED["flags"][name])
-
-
-def assert_same_shape(found, released, place):
-    """Every released key is there, with a value of its kind."""
-    if isinstance(released, dict) and not place.endswith(("confusion", "rounding_over_effect")):
-        for key, value in released.items():
-            assert key in found, f"{place}.{key}"
-            assert_same_shape(found[key], value, f"{place}.{key}")
-    elif isinstance(released, list) and released:
-        assert_same_shape(found[0], released[0], f"{place}[0]")
-    elif released is not None and found is not None:
-        assert type(found) is type(released), place
 
 
 @pytest.mark.parametrize(

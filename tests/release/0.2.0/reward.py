@@ -1,0 +1,2 @@
+def length(completions, **_):
+    return [len(text) for text in completions]
