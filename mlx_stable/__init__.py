@@ -10,7 +10,7 @@ from mlx_stable.api import evaluate, load_model, train
 from mlx_stable.errors import InputError, UnstableTrainingError
 from mlx_stable.results import EvalResult, TrainResult
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "EvalResult",
     "InputError",

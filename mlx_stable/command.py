@@ -20,6 +20,7 @@ _ARITY: dict[str, dict[str, Any]] = {
     "target_modules": {"nargs": "+"},
     "compile": {"nargs": "?", "const": "on"},
     "reward": {"action": "append"},
+    "dataset": {"action": "append"},
 }
 """The first two are as mlx-vlm takes them."""
 
@@ -31,6 +32,16 @@ class Result:
     status: int = 0
 
 
+class _StoreLast(argparse.Action):
+    """Stores a flag's value, and warns if that replaces another."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if flag and (before := getattr(namespace, self.dest, None)) not in (self.default, value):
+            first, last = console.excerpt(before), console.excerpt(value)
+            console.warn(f"{flag} is given twice, as {first} and as {last}. Only {last} is used.")
+        setattr(namespace, self.dest, value)
+
+
 class Parser(argparse.ArgumentParser):
     """Its help opens with an example, and its errors are two lines long."""
 
@@ -38,6 +49,7 @@ class Parser(argparse.ArgumentParser):
         self._example = example
         layout = partial(argparse.RawDescriptionHelpFormatter, max_help_position=32)
         super().__init__(name, f"{name} {usage}", description, formatter_class=layout, allow_abbrev=False)
+        self.register("action", None, _StoreLast)
 
     def format_help(self) -> str:
         return f"Example:\n  {self._example}\n\n{super().format_help()}"

@@ -5,7 +5,7 @@ import os
 import types
 import typing
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import Field, dataclass, fields
+from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,26 @@ import yaml
 
 from mlx_stable.console import did_you_mean, excerpt
 from mlx_stable.errors import InputError
-from mlx_stable.options import CheckOptions, ExportOptions, ProbeOptions, RewardOptions, StrPath, TrainOptions
+from mlx_stable.options import (
+    CheckOptions,
+    ExportOptions,
+    ProbeOptions,
+    RewardOptions,
+    StrPath,
+    TrainOptions,
+    is_path_list,
+)
+
+HOLDOUT_RULE = 2
+"""Rule 1 was a random draw alone. Rule 2 covers every class, and heeds a fine-tuned model's own record."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(TrainOptions, CheckOptions, ProbeOptions, ExportOptions):
     """Those of every command. One that a command does not take keeps its default."""
+
+    holdout_rule: int = field(default=HOLDOUT_RULE, metadata={"free_on_resume": False})
+    """No flag sets this. A resumed run keeps the rule by which it was split."""
 
     def __post_init__(self) -> None:
         for first, second in _EXCLUSIVE:
@@ -59,7 +73,7 @@ class Options(TrainOptions, CheckOptions, ProbeOptions, ExportOptions):
         """For run.json. In-memory data has no name, so it is left out."""
         values = {name: getattr(self, name) for name in names_in(TrainOptions)}
         values["beta"] = self.beta or 0.0 if self.objective == "grpo" else self.preference_beta
-        return {name: value for name, value in values.items() if isinstance(value, str | Real | None)}
+        return {n: v for n, v in values.items() if isinstance(v, str | Real | None) or is_path_list(v)}
 
 
 FIELDS: dict[str, Field[Any]] = {option.name: option for option in fields(Options)}
@@ -133,6 +147,9 @@ def _validate(name: str, value: Any, allowed: Collection[str]) -> Any:
     if name not in allowed:
         raise InputError(f"There is no option {name!r}.{did_you_mean(name, allowed)}")
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if name == "dataset" and is_path_list(value):
+        distinct = list({Path(one).expanduser().resolve(): os.fspath(one) for one in value}.values())
+        value = distinct if len(distinct) > 1 else distinct[0]
     if accepts(name, Sequence) and isinstance(value, list | tuple):
         if any(map(callable, value)):
             raise InputError(f"{flag(name)} takes names. Give a function as FILE.py:FUNCTION.")

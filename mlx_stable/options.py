@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 DEFAULT_EPOCHS = 3
 DEFAULT_BETA = 0.1
+DEFAULT_ANSWER_LIMIT = 256
 
 StrPath = str | os.PathLike[str]
 Names = str | Sequence[str]
@@ -22,6 +23,12 @@ def split_names(names: Names | None) -> list[str]:
 def split_columns(names: Names | None) -> list[str]:
     """A column's name may hold spaces."""
     return [name for name in (names.split(",") if isinstance(names, str) else names or ()) if name.strip()]
+
+
+def is_path_list(value: Any) -> bool:
+    """Several data sets by name. Any other list is the rows of one."""
+    is_list = isinstance(value, list | tuple) and len(value) > 0
+    return is_list and all(isinstance(item, str | os.PathLike) for item in value)
 
 
 def _option(default: Any, text: str, *, free: bool = False, **bounds: float) -> Any:
@@ -45,7 +52,7 @@ class ModelOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
-    dataset: Any = _option(None, "a file, a folder or a Hugging Face id", free=True)
+    dataset: Any = _option(None, "a file, a folder or a Hugging Face id; repeat it to use several", free=True)
     split: str | None = _option(None, "a split, or a slice such as 'train[:20%]'")
     prompt: str | None = _option(None, "the question for rows that have none; {name} inserts a column")
     answer_column: str | None = _option(None, "the column to learn, if its name is unusual")
@@ -72,6 +79,10 @@ class DataOptions:
         least=0,
         below=257,
     )
+
+    @property
+    def datasets(self) -> list[Any]:
+        return list(self.dataset) if is_path_list(self.dataset) else [self.dataset]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +114,16 @@ class CacheOptions:
 @dataclass(frozen=True, kw_only=True)
 class ScoringOptions:
     all_rows: bool = _option(False, "use every row, whichever ones --adapter-path's run held out")
-    max_new_tokens: int = _option(256, "the longest answer to generate", free=True, least=1)
+    max_new_tokens: int | None = _option(
+        None,
+        f"the longest answer to generate; {DEFAULT_ANSWER_LIMIT} if unset, or more if training's were long",
+        free=True,
+        least=1,
+    )
+
+    @property
+    def answer_limit(self) -> int:
+        return self.max_new_tokens or DEFAULT_ANSWER_LIMIT
 
 
 @dataclass(frozen=True, kw_only=True)

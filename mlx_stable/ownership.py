@@ -7,8 +7,8 @@ needs no ledger, so it also covers folders that were copied, and those that an e
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ MODEL_FILES = re.compile(
 def is_ours(path: Path) -> bool:
     if path.is_symlink() or not path.exists():
         return False
-    if _SCRATCH.fullmatch(path.name):
+    if is_scratch(path):
         return True
     with suppress(OSError, ValueError, RecursionError):
         if path.is_file() and (_in_checkpoint(path) or _has_signature(path)):
@@ -82,6 +82,29 @@ def remove(paths: Iterable[Path]) -> None:
 def remove_scratch(folder: Path) -> None:
     """Remove what a killed process left half written."""
     remove(folder.glob(f".*{storage.PARTIAL_SUFFIX}"))
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A hidden folder that is locked while in use. Those that killed processes left in `parent` go first."""
+    remove_abandoned(parent)
+    (path := storage.scratch_path(parent)).mkdir(parents=True)
+    try:
+        with storage.locked(path):
+            yield path
+    finally:
+        remove([path])
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Remove the scratch folders that no live process has locked."""
+    for path in filter(Path.is_dir, parent.glob(f".*{storage.PARTIAL_SUFFIX}")):
+        with suppress(OSError), storage.locked(path):
+            remove([path])
+
+
+def is_scratch(path: Path) -> bool:
+    return bool(_SCRATCH.fullmatch(path.name))
 
 
 def remove_if_empty(folder: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from mlx_stable import config, console
 from mlx_stable.errors import InputError
+from mlx_stable.options import is_path_list
 
 _RENAMED = {
     "model": "model_path",
@@ -98,6 +99,7 @@ def translate(given: Mapping[str, Any], command: str, allowed: Collection[str]) 
     """The parsed flags and their --config, as our options. If any was a peer's, prints our command."""
     flags = {name: value for name, value in given.items() if value is not None}
     path = flags.pop("config", None)
+    flags |= config.gather({"dataset": flags.get("dataset")}, ["dataset"])
     saved = config.read_file(path) if path else {}
     both = saved | flags
     if not (
@@ -111,7 +113,8 @@ def translate(given: Mapping[str, Any], command: str, allowed: Collection[str]) 
     options = config.merge(saved, config.gather(_Translation(flags, both).ours, allowed), allowed)
     words = (
         [config.flag(name)] if value is True else [config.flag(name), str(value)]
-        for name, value in options.items()
+        for name, values in options.items()
+        for value in (values if is_path_list(values) else [values])
         if value is not False
     )
     console.note(

@@ -25,7 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--output-path", metavar="FILE", help="a .csv or .jsonl file to write, or to continue"
     )
-    parser.add_argument("--overwrite", action="store_true", help="start that file again")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="answer again all the rows that you have not corrected"
+    )
     return command.run(parser, argv, _run)
 
 
@@ -34,6 +36,7 @@ def _run(given: dict[str, Any]) -> command.Result:
     from mlx_stable.models.folder import ModelFolder
     from mlx_stable.predicting import inputs
     from mlx_stable.predicting.predictor import Predictor
+    from mlx_stable.processing.earlier_run import answer_limit
 
     # A config file's output_path is the run's folder, so only the flag counts.
     names, output, overwrite = (given.pop(name) for name in ("inputs", "output_path", "overwrite"))
@@ -48,6 +51,7 @@ def _run(given: dict[str, Any]) -> command.Result:
     folder = ModelFolder.from_options(config.Options(**settings))
     # A question is never truncated.
     options = replace(config.Options(**with_exported(settings, folder.path)), max_seq_length=None)
+    options = replace(options, max_new_tokens=answer_limit(options, folder))
     predictor, summary = Predictor(options, folder, table), dict[str, Any](output_path=output)
     if output:
         predictor.to_file(Path(output).expanduser(), overwrite)
@@ -59,6 +63,11 @@ def _run(given: dict[str, Any]) -> command.Result:
         listing = "".join(f"\n  {error}" for error in predictor.errors)
         more = "\n  ..." if counts["errors"] > len(predictor.errors) else ""
         console.warn(f"{console.plural(counts['errors'], 'row')} could not be answered:{listing}{more}")
+    if cut := counts["cut"]:
+        console.warn(
+            f"{console.plural(cut, 'answer')} reached {options.answer_limit:,} tokens and got cut there. "
+            "Run the command again with a larger --max-new-tokens."
+        )
     if output:
         console.say(f"Wrote {console.plural(counts['answered'], 'answer')} to {output}.")
     return command.Result(counts | summary, 0 if counts["answered"] + counts["answered_before"] else 2)

@@ -11,12 +11,17 @@ class Gain(TypedDict):
 
 class Verdict(TypedDict):
     learned: bool
-    """Whether the adapter is clearly better than both baselines, on rows that it was not trained on."""
+    """Whether the adapter is clearly better than both baselines, on rows that it was not trained on.
+
+    An adapter that scores below the one that its run started from has not learned.
+    """
     message: str
     score: str
     """The key of the score that was compared."""
     over_base: Gain
     over_constant: Gain
+    over_start: Gain | None
+    """Over the adapter that the run started from, if there was one."""
     unchanged_by_swap: float | None
     """The share of a few answers that stayed the same with another row's images."""
 
@@ -44,7 +49,7 @@ class TrainResult(TypedDict):
     verdict: Verdict | None
     """None without validation rows that have answers."""
     scores: dict[str, dict[str, Any]]
-    """On the validation rows, for "base", "adapter", "constant" and any "ridge"."""
+    """On the validation rows, for "base", "adapter", "constant", and any "start" and "ridge"."""
 
 
 class Scores(TypedDict):

@@ -13,10 +13,10 @@ import mlx_stable  # noqa: E402 - before MLX, for its BLAS
 from tests import helpers, tiny  # noqa: E402
 
 import mlx.core as mx  # noqa: E402  # isort: skip
-from mlx_stable.models import precision  # noqa: E402  # isort: skip
+from mlx_stable.models import fast_paths, precision  # noqa: E402  # isort: skip
 from mlx_stable.training.memory import measure  # noqa: E402  # isort: skip
 from mlx_stable.training.memory.footprint import Footprint  # noqa: E402  # isort: skip
-from tests import chips  # noqa: E402  # isort: skip
+from tests import chips, compiler  # noqa: E402  # isort: skip
 
 DEFAULT_DEVICE = mx.default_device
 chips.report_as_chip()
@@ -71,6 +71,33 @@ def rough_memory_plan(request, monkeypatch):
     if not request.node.get_closest_marker("exact_memory"):
         monkeypatch.setattr(mx, "set_memory_limit", lambda _: 0)
         monkeypatch.setattr(measure, "_MOST_REPEATS", 1)
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(request):
+    """A fast path that fails must fail the test. Its plain twin would hide the fault."""
+    with fast_paths.pinned(may_fall_back=bool(request.node.get_closest_marker("falls_back"))):
+        yield
+
+
+@pytest.fixture(scope="session")
+def compiler_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compiler")
+    return folder if compiler.write_quick_compiler(folder) else None
+
+
+@pytest.fixture
+def quick_compiler(compiler_folder, monkeypatch):
+    """With a kernel cache of its own, so that no benchmark gets these unoptimised kernels."""
+    if compiler_folder:
+        monkeypatch.setenv("PATH", str(compiler_folder), prepend=os.pathsep)
+        monkeypatch.setenv("TMPDIR", str(compiler_folder))
+
+
+@pytest.fixture
+def as_chip(monkeypatch):
+    for name, value in chips.patches("Apple M3").items():
+        monkeypatch.setattr(mx, name, value)
 
 
 @pytest.fixture(autouse=True)

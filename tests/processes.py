@@ -53,7 +53,9 @@ def _run(command, arguments, log, environment, signal_at):
 
     if signal_at:
         sys.addaudithook(hook)
-    with log.with_suffix(".json").open("w") as output, redirect_stdout(output):
+    rejects = importlib.import_module("tests.faults").plant_from_environment()
+    pinned = importlib.import_module("mlx_stable.models.fast_paths").pinned(may_fall_back=rejects)
+    with log.with_suffix(".json").open("w") as output, redirect_stdout(output), pinned:
         status = importlib.import_module(f"mlx_stable.{command}").main(
             ["--json", "--dtype", "float32", *arguments]
         )

@@ -36,7 +36,7 @@ def test_a_run_from_disk_learns(train, monkeypatch):
     assert (np.diff(losses("run")) < 0).all()
 
 
-def test_the_probe_and_doctor_run(usual):
+def test_the_probe_and_doctor_run(usual, quick_compiler):
     assert succeed("probe", **usual)["loader_seconds"] > 0
     result = command("doctor")[1]
     assert result["automatic_dtype"] == resolve_dtype("auto")

@@ -7,10 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx2
 import pytest
+from huggingface_hub.errors import GatedRepoError
 
 import mlx_stable
-from mlx_stable import config
+from mlx_stable import config, options
 from mlx_stable.__main__ import COMMANDS, main
 from tests.helpers import ROOT, command, flags, succeed, updates
 
@@ -53,8 +55,12 @@ def test_a_run_writes_what_the_design_promises(usual, capsys):
     )
     assert set(keys.split()) <= updates("run")[0].keys()
     assert "rows/s" in capsys.readouterr().err
-    for name in ("run.json", "adapter_config.json", "checkpoints/step-0000003/state.json"):
-        assert json.loads(Path("run", name).read_text())["format_version"] == 1
+    for name, version in (
+        ("run.json", 2),
+        ("adapter_config.json", 1),
+        ("checkpoints/step-0000003/state.json", 1),
+    ):
+        assert json.loads(Path("run", name).read_text())["format_version"] == version
 
 
 def test_flags_override_a_yaml_config(usual):
@@ -66,7 +72,7 @@ def test_flags_override_a_yaml_config(usual):
 
 
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("given", "words"),
     [
         ({"steps": 0}, "--steps is 0"),
         ({"steps": 1, "epochs": 1}, "not both"),
@@ -85,8 +91,8 @@ def test_flags_override_a_yaml_config(usual):
         ({"prompt": "Hm?"}, "would replace the column"),
     ],
 )
-def test_bad_options_exit_2_with_a_message(usual, options, words):
-    status, result = command("lora", **usual | options)
+def test_bad_options_exit_2_with_a_message(usual, given, words):
+    status, result = command("lora", **usual | given)
     assert (status, Path("run").exists()) == (2, False)
     assert words in result["error"]
 
@@ -118,7 +124,7 @@ def test_imports_run_one_way_and_never_reach_torch():
 
 def test_every_flag_is_in_the_docs():
     page = (ROOT / "docs/commands.md").read_text()
-    assert [name for name in config.FIELDS if f"`{config.flag(name)}" not in page] == []
+    assert [name for name in config.names_in(*options.GROUPS) if f"`{config.flag(name)}" not in page] == []
 
 
 @pytest.mark.install
@@ -205,3 +211,28 @@ def test_text_that_the_terminal_cannot_show_is_spelled_out():
     ended = subprocess.run(words, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True)
     assert ended.returncode == 0
     assert rb"caf\xe9" in ended.stdout
+
+
+def test_a_flag_that_is_given_twice_with_two_values_gets_a_warning(colours, capsys):
+    succeed("check", "--seed", "1", "--split", "train", dataset=colours, seed=2, split="train")
+    assert [line for line in capsys.readouterr().err.splitlines() if "twice" in line] == [
+        "Warning: --seed is given twice, as '1' and as '2'. Only '2' is used."
+    ]
+
+
+def failures_of_the_hub():
+    request = httpx2.Request("GET", "https://example.invalid")
+    gated = GatedRepoError("401", response=httpx2.Response(401, request=request))
+    return [(gated, "is gated. Accept its licence"), (httpx2.RemoteProtocolError("peer closed"), "broke off")]
+
+
+@pytest.mark.parametrize(("error", "words"), failures_of_the_hub())
+@pytest.mark.parametrize("option", ["model_path", "adapter_path", "dataset"])
+def test_a_gated_or_dropped_download_says_what_to_do(usual, monkeypatch, option, error, words):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", fail)
+    monkeypatch.setattr("datasets.load_dataset", fail)
+    status, result = command("lora", **usual | {option: "owner/name"})
+    assert (status, words in result["error"]) == (2, True)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from mlx_stable import ownership
 from tests.helpers import ROOT, command, picture, succeed, updates
 
 
@@ -143,3 +144,13 @@ def test_only_the_modules_that_hold_the_rule_remove_anything():
         "ownership.py",
         "storage.py",
     }
+
+
+@pytest.mark.parametrize("home", [".", "out"])
+def test_what_a_killed_export_left_is_removed_and_a_live_ones_is_not(train, home):
+    train(steps=1)
+    plant(f"{home}/.{'a' * 32}.partial/model.safetensors")
+    with ownership.scratch_folder(Path("run")) as live:
+        live = live.rename(live.name)
+        succeed("export", adapter_path="run", format="peft", output_path="out")
+        assert list(Path().rglob("*.partial")) == [live]

@@ -29,6 +29,11 @@ WEIGHTS_FILE = "adapters.safetensors"
 CONFIG_FILE = "adapter_config.json"
 SETTINGS_FILE = "training_settings.json"
 """In an export, whose other files have no place for the prompt."""
+EXPORTED_KEYS = {
+    **dict.fromkeys(["preprocessing", "usual_prompt", "task", "data_history"], dict),
+    **{"answer_limit": int, "base_fingerprint": str},
+}
+"""What an export keeps of its adapter's config, with each value's type."""
 _WRONG_MODEL = "Load the adapter with the model that it was trained on."
 
 
@@ -200,11 +205,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
     saved = storage.read_json_object(path) if (path := folder / SETTINGS_FILE).exists() else {}
     if saved:
         storage.require_known_format(path, saved, FORMAT_VERSION)
-    return {
-        key: saved[key]
-        for key in ("preprocessing", "usual_prompt", "task")
-        if isinstance(saved.get(key), dict)
-    }
+    return {key: saved[key] for key, kind in EXPORTED_KEYS.items() if isinstance(saved.get(key), kind)}
 
 
 def _is_peft(config: dict[str, Any]) -> bool:

@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import progress
+from mlx_stable import downloads, progress
 from mlx_stable.data import annotations, image_folders, split_names, text_files, workbooks
 from mlx_stable.data.tables import ArrowTable, JoinedTable, SequenceTable, SpooledTable, Table
 from mlx_stable.errors import InputError, Problem
@@ -99,7 +99,10 @@ def _through_datasets(name: str, folder: Path, function: str, *arguments: Any, *
     import pyarrow
 
     try:
-        loaded = getattr(datasets, function)(*arguments, **keywords)
+        with downloads.explaining_failures(name):
+            loaded = getattr(datasets, function)(*arguments, **keywords)
+    except InputError:
+        raise
     except (
         OSError,
         ValueError,

@@ -10,7 +10,7 @@ from mlx_stable.data.example import Example
 from mlx_stable.data.fields import Ledger
 from mlx_stable.data.row_format import RowFormat
 from mlx_stable.data.tables import Table
-from mlx_stable.data.values import LISTS
+from mlx_stable.data.values import LISTS, composed
 from mlx_stable.errors import BadRow, InputError, Problem
 
 _SAMPLED_ROWS = 1000
@@ -51,6 +51,13 @@ class Examples:
             if labels is None and isinstance(values, Mapping):
                 break
         return None if labels is None else tuple(sorted(labels))
+
+    def distinct_answers(self) -> set[str]:
+        answers = set()
+        for index in range(len(self)):
+            with suppress(BadRow):
+                answers.add(composed(self[index].answer).strip())
+        return answers
 
     def problem(self, index: int, message: str) -> Problem:
         record = self.table[int(index)]

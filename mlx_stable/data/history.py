@@ -71,6 +71,15 @@ class DataHistory:
             self.is_complete,
         )
 
+    def joined(self, later: "DataHistory") -> "DataHistory":
+        """The record of an adapter on a model that was itself fine-tuned."""
+        still_out = np.setdiff1d(self.held_out, later.trained)
+        return DataHistory(
+            np.union1d(self.trained, later.trained),
+            np.union1d(still_out, later.held_out),
+            self.is_complete and later.is_complete,
+        )
+
     def to_json(self) -> dict[str, Any]:
         def text(keys: np.ndarray) -> str:
             return base64.b64encode(keys.astype(_KEY).tobytes()).decode()

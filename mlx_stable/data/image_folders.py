@@ -57,6 +57,9 @@ def read(folder: Path, files: list[Path], encoding: str | None) -> Table:
         return {"image": str(relative), "label": names[0]} | ({"subfolder": names[-1]} if names[1:] else {})
 
     table = SpooledTable(str(folder), folder, enumerate(map(record, pictures, captions), 1))
+    table.categories = frozenset(
+        () if has_captions else (composed(home[level]) for home in deepest if home[level:])
+    )
     if unused := sorted(set(files) - set(pictures) - set(captions)):
         count = console.plural(len(unused), "file")
         table.warnings.append(

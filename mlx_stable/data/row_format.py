@@ -57,6 +57,8 @@ class RowFormat:
     boxes: objects.BoxReading = field(default_factory=objects.BoxReading)
     classes: tuple[str, ...] = ()
     """The labels, or the classes of boxes, to keep. All, if empty."""
+    cased_labels: tuple[str, ...] = ()
+    """Labels that are kept only if `classes` has them in this very case."""
 
     def asking(self, usual: UsualPrompt) -> "RowFormat":
         prompt = {"prompt": usual.as_option} if usual.question else {}
@@ -285,8 +287,10 @@ class _RowReader:
             raise UnwantedRow("every answer is marked as not to be learned, so the row is left out.")
 
     def _require_class(self, answer: str) -> None:
-        classes = [name.casefold() for name in self.format.classes]
-        if classes and not self.annotation and composed(answer).strip().casefold() not in classes:
+        classes, label = self.format.classes, composed(answer).strip()
+        if label not in self.format.cased_labels:
+            classes, label = tuple(name.casefold() for name in classes), label.casefold()
+        if classes and not self.annotation and label not in classes:
             raise UnwantedRow("the answer is not among --classes, so the row is left out.")
 
     def _add_reasoning(self, drafts: list[Draft]) -> None:

@@ -32,6 +32,8 @@ class Table(Protocol):
     """Of its records. None where they are not ours to read ahead, as in a data set with a transform."""
     warnings: list[Problem]
     """About the file or folder as a whole."""
+    categories: frozenset[str]
+    """The classes that the data declares, as folders or in a list. Labels that were typed are not."""
 
     def __len__(self) -> int: ...
 
@@ -43,6 +45,7 @@ class SpooledTable:
 
     def __init__(self, file: str, folder: Path, records: Iterable[tuple[int, Any]]) -> None:
         self._file, self._folder, self.warnings = file, folder, list[Problem]()
+        self.categories = frozenset[str]()
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the table
         weakref.finalize(self, self._spool.close)
         self._offsets, content = array("q", [0]), xxhash.xxh3_128()
@@ -73,6 +76,7 @@ class SequenceTable:
     def __init__(self, file: str, folder: Path, rows: Sequence[Any]) -> None:
         self._file, self._folder, self._rows = file, folder, rows
         self.warnings: list[Problem] = []
+        self.categories = frozenset[str]()
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -90,6 +94,7 @@ class ArrowTable(SequenceTable):
             _stop_decoding(dataset.features)
         super().__init__(file, folder, dataset)
         self._features = {name: kind for name, kind in dataset.features.items() if _has_classes(name, kind)}
+        self.categories = frozenset(_class_names(self._features))
 
     def __getitem__(self, index: int) -> Record:
         record = super().__getitem__(index)
@@ -100,6 +105,12 @@ class ArrowTable(SequenceTable):
 
 def _has_classes(column: str, feature: Any) -> bool:
     return hasattr(feature, "names") or column == "objects"
+
+
+def _class_names(feature: Any) -> list[str]:
+    if isinstance(feature, dict):
+        return [name for child in feature.values() for name in _class_names(child)]
+    return _class_names(feature.feature) if hasattr(feature, "feature") else getattr(feature, "names", [])
 
 
 def _with_names(value: Any, feature: Any) -> Any:
@@ -127,6 +138,7 @@ class ChosenRows:
 
     def __init__(self, table: Table, rows: Sequence[int]) -> None:
         self._table, self._rows, self.warnings = table, rows, table.warnings
+        self.categories = table.categories
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -141,6 +153,7 @@ class JoinedTable:
     def __init__(self, pieces: list[tuple[Table, range]]) -> None:
         self._pieces = pieces
         self.warnings = list(dict.fromkeys(found for table, _ in pieces for found in table.warnings))
+        self.categories = frozenset(name for table, _ in pieces for name in table.categories)
         known = [(table.digest, rows) for table, rows in pieces if table.digest]
         self.digest = storage.digest_values(known) if len(known) == len(pieces) else None
 

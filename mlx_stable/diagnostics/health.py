@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from mlx_stable import __version__, blas, console, progress
 from mlx_stable.config import Options
 from mlx_stable.diagnostics import device, numerics
+from mlx_stable.diagnostics.rehearsal import rehearse
 from mlx_stable.inference import sample_chat
 from mlx_stable.inference.model import InferenceModel
 from mlx_stable.models.precision import FLOAT16_MAX, device_name, resolve_dtype
@@ -23,7 +24,7 @@ _LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "transformers", "datasets", "numpy", "
 
 
 def examine(options: Options) -> dict[str, Any]:
-    checks = [*_macos(), *_versions(), _blas(), _float32_products(), *numerics.check_all()]
+    checks = [*_macos(), *_versions(), _blas(), _float32_products(), *numerics.check_all(), *rehearse()]
     system = f"{platform.platform(terse=True)} {platform.machine()}, Python {platform.python_version()}"
     result = {"version": __version__, "system": system, "device": device_name(), "checks": checks}
     result["automatic_dtype"] = resolve_dtype("auto")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mlx_stable import progress
+from mlx_stable import ownership, progress
 from mlx_stable.diagnostics import device, flops
 from mlx_stable.processing.batch import Batch
 from mlx_stable.processing.feature_cache import FeatureCache
@@ -69,8 +69,8 @@ def measure(trainer: Trainer, same_batch: bool) -> Timings:
     has_cache = features.cache is not None and len(loader.split.stats.images) > 0
     total = 1 + same_batch * steps * options.probe_repeats + (1 + has_cache) * len(schedule)
     with (
-        tempfile.TemporaryDirectory(
-            dir=options.cache_path if options.cache_path.is_dir() else None
+        ownership.scratch_folder(
+            options.cache_path if options.cache_path.is_dir() else Path(tempfile.gettempdir())
         ) as scratch,
         progress.phase("Timing updates", total) as bar,
     ):
@@ -86,7 +86,7 @@ def measure(trainer: Trainer, same_batch: bool) -> Timings:
                     run(update)
                 return _time(run, updates, features, options.probe_repeats, steps)
 
-        features.cache = cache = _ColdCache(Path(scratch), math.inf) if has_cache else None
+        features.cache = cache = _ColdCache(scratch, math.inf) if has_cache else None
         resident = ResidentUpdate(schedule[0], map(loader.fetch, trainer.own_batches(schedule[0])), loader)
         run(resident)
         replayed = (

@@ -22,7 +22,9 @@ def assess(trainer: Trainer, run: Run) -> Assessment:
         trainer.memory.load_decoder()
         if validator:
             rows = validator.scorer.loader.split.stats.spread(trainer.options.score_rows)
-            sides = {"base": trainer.adapter.identity_weights, "adapter": trainer.state.adapter_weights()[0]}
+            sides = {"base": trainer.adapter.identity_weights}
+            sides |= {"start": trainer.divergence.start_weights} if trainer.options.adapter_path else {}
+            sides["adapter"] = trainer.state.adapter_weights()[0]
             for side, weights in sides.items():
                 found.ask(side, validator.scorer, rows, validator.longest_answer, weights)
         if pooling.is_possible(trainer.loader):
@@ -33,7 +35,9 @@ def assess(trainer: Trainer, run: Run) -> Assessment:
             classifier_file.save(run.path, classifier, features)
     if validator:
         found.add_baselines(classifier, found.audit.vectors.get("validation", {}))
-        found.conclude(validator.scorer.loader.split.stats.rows, validator.seen_in_training)
+        found.conclude(
+            validator.scorer.loader.split.stats.rows, validator.seen_in_training, validator.longest_answer
+        )
     return found
 
 

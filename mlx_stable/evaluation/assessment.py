@@ -55,11 +55,12 @@ class Assessment:
                 replace(row, answer=classifier.label(vectors[row.index]), probabilities={}) for row in rows
             ]
 
-    def conclude(self, rows: np.ndarray, seen_in_training: int | None) -> None:
-        """`rows` are the split's statistics."""
+    def conclude(self, rows: np.ndarray, seen_in_training: int | None, limit: int) -> None:
+        """`rows` are the split's statistics, and `limit` is the most tokens that an answer could have."""
         scored = {side: [a for a in own if a.expected is not None] for side, own in self.answers.items()}
         if scored.get("adapter"):
-            groups = rows["group"][np.searchsorted(rows["index"], [row.index for row in scored["adapter"]])]
+            rows = rows[np.searchsorted(rows["index"], [row.index for row in scored["adapter"]])]
+            is_limit_short = bool((rows["answer_tokens"] > limit).any())
             self.verdict = Comparison(
-                self.task, scored, groups.tolist(), self.swap, seen_in_training
+                self.task, scored, rows["group"].tolist(), self.swap, seen_in_training, is_limit_short
             ).verdict()

@@ -1,12 +1,15 @@
 """What the image features say of the data: likely wrong labels, and near-duplicates across splits."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from mlx_stable import console
 from mlx_stable.evaluation import ridge
 from mlx_stable.evaluation.ridge import Ridge
+from mlx_stable.evaluation.verdict import paired_gain
 from mlx_stable.processing.answer_key import unanswered
 from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.pooling import MOST_ROWS, pooled_features
@@ -17,6 +20,8 @@ from mlx_stable.tasks.label import Label
 Vectors = Mapping[int, np.ndarray]
 
 MOST_LISTED = 40
+_LEAST_PHOTOS = 5
+"""With fewer in a class, leaving one out leaves the classifier too little to know the class by."""
 _LEAST_SIMILARITY = 0.95
 _COMPARED_AT_ONCE = 512
 
@@ -52,6 +57,8 @@ class Audit:
     classifier: Ridge | None = None
     suspects: list[Suspect] = field(default_factory=list)
     near_duplicates: list[NearDuplicate] = field(default_factory=list)
+    unjudged: str = ""
+    """Which labels could not be checked, and why."""
 
 
 def audit(task: Task, loaders: Mapping[str, Loader], only_cached: bool) -> Audit:
@@ -62,7 +69,7 @@ def audit(task: Task, loaders: Mapping[str, Loader], only_cached: bool) -> Audit
     if not (train := result.vectors.get("train")):
         return result
     if isinstance(task, Label):
-        result.classifier, result.suspects = _classify(task, splits, result.vectors)
+        _classify(task, splits, result)
     for role in list(splits)[1:]:
         result.near_duplicates += [
             NearDuplicate(_photo(splits, role, index), _photo(splits, "train", other), similarity)
@@ -72,28 +79,44 @@ def audit(task: Task, loaders: Mapping[str, Loader], only_cached: bool) -> Audit
     return result
 
 
-def _classify(
-    task: Label, splits: Mapping[str, Split], vectors: Mapping[str, Vectors]
-) -> tuple[Ridge | None, list[Suspect]]:
+def _classify(task: Label, splits: Mapping[str, Split], result: Audit) -> None:
     """Only where every row asks the same, as otherwise the image does not decide the label."""
-    rows = [row for index in vectors["train"] if (row := unanswered(splits["train"], index)) and row.expected]
+    vectors = result.vectors["train"]
+    rows = [row for index in vectors if (row := unanswered(splits["train"], index)) and row.expected]
     labels = [task.class_of(row.expected or "") for row in rows]
     if len({row.question for row in rows}) != 1 or not 1 < len(set(labels)) < len(labels):
-        return None, []
-    classifier, scores = ridge.fit(np.stack([vectors["train"][row.index] for row in rows]), labels)
-    is_own = np.array(labels)[:, None] == np.array(classifier.classes)
+        return
+    result.classifier, scores = ridge.fit(np.stack([vectors[row.index] for row in rows]), labels)
+    classes, counts = result.classifier.classes, Counter(labels)
+    is_own = np.array(labels)[:, None] == np.array(classes)
     others = np.where(is_own, -np.inf, scores)
     doubts = others.max(1) - scores[is_own]
-    return classifier, [
+    if small := [name for name in classes if counts[name] < _LEAST_PHOTOS]:
+        named = ", ".join(map(console.excerpt, small[:5])) + (", ..." if small[5:] else "")
+        result.unjudged = (
+            f"A class with under {_LEAST_PHOTOS} photos has too few to judge its labels: {named}."
+        )
+    if len(small) < len(classes) and not _beats_a_constant(doubts <= 0, labels):
+        result.unjudged = (
+            "A classifier on these photos is no better than a constant answer, so no label can be judged."
+        )
+        return
+    result.suspects = [
         Suspect(
             _photo(splits, "train", rows[place].index),
             labels[place],
-            classifier.classes[others[place].argmax()],
+            classes[others[place].argmax()],
             float(doubts[place]),
         )
-        for place in np.argsort(-doubts, kind="stable")[:MOST_LISTED]
-        if doubts[place] > 0
-    ]
+        for place in np.argsort(-doubts, kind="stable")
+        if doubts[place] > 0 and labels[place] not in small
+    ][:MOST_LISTED]
+
+
+def _beats_a_constant(is_right: np.ndarray, labels: list[str]) -> bool:
+    is_commonest = np.array(labels) == Counter(labels).most_common(1)[0][0]
+    classifier, constant = (np.stack([own, np.ones(len(own))], 1) for own in (is_right, is_commonest))
+    return paired_gain(classifier, constant, range(len(labels)))["interval"][0] > 0
 
 
 def _near_duplicates(held_out: Vectors, train: Vectors) -> list[tuple[int, int, float]]:

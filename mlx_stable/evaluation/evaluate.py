@@ -1,6 +1,6 @@
 """Scores an adapter beside its base model and the baselines."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from mlx_stable.evaluation.scored_task import task_to_score
 from mlx_stable.inference.model import InferenceModel
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing import pooling
+from mlx_stable.processing.earlier_run import answer_limit
 from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.validate import ValidatedData, validate
 from mlx_stable.tasks import describe_task
@@ -43,6 +44,8 @@ def score_model(options: Options) -> Evaluation:
     kind, folder, group = objective_class(options), ModelFolder.from_options(options), ProcessGroup()
     data = validate(options, folder, date.today(), "score", kind.supervision)
     data.require_usable(options.skip_bad_rows)
+    longest = data.splits["train"].stats.longest_answer
+    options = replace(options, max_new_tokens=answer_limit(options, folder, longest))
     found = Assessment(task_to_score(options, folder, data))
     console.note(describe_task(found.task, options.task))
     require_room_for_weights(options, folder)
@@ -61,7 +64,7 @@ def score_model(options: Options) -> Evaluation:
         console.note(memory.plan.describe())
     scorer, rows = Scorer(objective, loader, group, memory), split.stats.by_length()
     answered = [index for index in rows if split.examples[index].has_answer]
-    if cut := int((split.stats.rows["supervised"] > options.max_new_tokens + 1).sum()):
+    if cut := int((split.stats.rows["answer_tokens"] > options.answer_limit).sum()):
         console.warn(
             f"The right answers of {console.plural(cut, 'row')} are over --max-new-tokens. Raise it."
         )
@@ -73,8 +76,8 @@ def score_model(options: Options) -> Evaluation:
         promote_inexact_blocks(objective, loader, group, rows[:1], memory.log)
         memory.encode_first([(loader, rows)])
         for side, weights in sides.items():
-            found.ask(side, scorer, sorted(rows), options.max_new_tokens, weights)
+            found.ask(side, scorer, sorted(rows), options.answer_limit, weights)
             found.losses[side] = scorer(answered, f"Scoring ({side})") if answered else {"loss": None}
         found.add_baselines(classifier, pooling.pooled_features(loader, rows) if classifier else {})
-    found.conclude(split.stats.rows, data.seen_in_training("train"))
+    found.conclude(split.stats.rows, data.seen_in_training("train"), options.answer_limit)
     return Evaluation(data, len(answered), found)

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from mlx_stable import console
 from mlx_stable.config import Options
+from mlx_stable.data import label_case
 from mlx_stable.data.dataset import Examples
-from mlx_stable.data.tables import ChosenRows
+from mlx_stable.data.tables import ChosenRows, JoinedTable
 from mlx_stable.errors import InputError
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.answer_key import fit_task, sample_answers
@@ -27,7 +28,13 @@ def task_to_score(options: Options, folder: ModelFolder, data: ValidatedData) ->
     def suits(task: Task) -> bool:
         return options.task in ("auto", task.name) and 2 * sum(map(task.can_score, sample)) >= len(sample)
 
-    if (task := recorded_task(options, folder)) and suits(task):
+    def merges_labels(task: Task) -> bool:
+        """Release 0.2.0 recorded labels that differ only in case as one class."""
+        labels = scored.examples.box_classes or {row.expected or "" for row in sample}
+        cased = label_case.kept_apart(labels, scored.examples.table.categories)
+        return bool(task.classes) and len(set(map(task.key, cased))) < len(cased)
+
+    if (task := recorded_task(options, folder)) and suits(task) and not merges_labels(task):
         return task
     with suppress(InputError):  # What is wrong with rows that were not asked for need not stop this.
         if training := data.left_unscored or _training_split(options, scored):
@@ -40,10 +47,10 @@ def task_to_score(options: Options, folder: ModelFolder, data: ValidatedData) ->
 
 
 def _training_split(options: Options, scored: Split) -> Split | None:
-    container = open_container(options.dataset, options)
-    if len(container.splits) == 1 or (name := container.find_split("train")) is None:
+    containers = [open_container(dataset, options) for dataset in options.datasets]
+    splits = [(one, one.find_split("train")) for one in containers if len(one.splits) > 1]
+    if not len(table := JoinedTable.of(one.select(name, name) for one, name in splits if name)):
         return None
-    table = container.select(name, name)
     rows = ChosenRows(table, range(0, len(table), len(table) // _TRAINING_ROWS + 1))
     examples = Examples(rows, scored.examples.row_format)
     stats = collect_stats(examples, scored.images.remembering(), scored.tokenizer, options.workers)

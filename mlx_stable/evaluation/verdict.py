@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -14,10 +15,12 @@ NO_VALIDATION = (
     "It is unknown whether the adapter learned, as no rows were held out to test it. "
     "Train with --validation-fraction 0.1, or score it on new rows with mlx-stable eval."
 )
+_TOO_FEW_ROWS = "These are too few rows to tell. Validate on more photos."
+_RAISE_LIMIT = "Raise --max-new-tokens, and score it again with mlx-stable eval."
 _RESAMPLES = 2000
 _NAMES = {"base": "the base model", "constant": "the best constant answer"}
 _SCORE_NAMES = {"f1": "F1", "anls": "ANLS"}
-_ENOUGH_ROWS = 200
+_LEAST_ROWS, _FEW_ROWS, _ENOUGH_ROWS = 5, 30, 200
 _WRITING_GAP = 0.1
 
 
@@ -46,32 +49,63 @@ def paired_gain(first: np.ndarray, second: np.ndarray, groups: Sequence[int]) ->
     return Gain(gain=gain, interval=[min(low, gain), max(high, gain)])
 
 
+def _margin(gain: Gain) -> str:
+    low, high = gain["interval"]
+    return f"{100 * gain['gain']:+.1f} points, 95% interval {100 * low:+.0f} to {100 * high:+.0f}"
+
+
 @dataclass(frozen=True)
 class Comparison:
     task: Task
     answers: Mapping[str, Sequence[Answer]]
-    """For "base", "adapter" and "constant", and any "ridge". Every row has a right answer."""
+    """For "base", "adapter" and "constant", and any "start" and "ridge". Every row has a right answer."""
     groups: Sequence[int]
     swap: Swap | None
     seen_in_training: int | None
+    is_limit_short: bool = False
+    """Whether some right answers are longer than the limit on tokens."""
 
     def verdict(self) -> Verdict:
-        tallies = {
-            side: np.array(list(map(self.task.tally, rows)), float) for side, rows in self.answers.items()
-        }
-        gains = {side: paired_gain(tallies["adapter"], tallies[side], self.groups) for side in _NAMES}
+        gains = {side: self._gain("adapter", side) for side in (*_NAMES, "start") if side in self.answers}
         unbeaten = [side for side in _NAMES if gains[side]["interval"][0] <= 0]
         unbeaten += ["constant"] if self._is_constant and "constant" not in unbeaten else []
-        sentences = [self._lead(gains, unbeaten), self._writing(), self._ridge(), self._swap()]
-        sentences.append(self._advice(gains, unbeaten))
+        is_worse = "start" in gains and gains["start"]["gain"] < 0
+        sentences = [self._lead(gains, unbeaten, is_worse), self._start(gains), self._cut()]
+        if unbeaten and self._has_too_few_rows:
+            sentences += [self._swap(), _TOO_FEW_ROWS, _RAISE_LIMIT if self._limit_cuts_answers else ""]
+        else:
+            sentences += [
+                self._writing(),
+                self._ridge(),
+                self._swap(),
+                self._advice(gains, unbeaten, is_worse),
+            ]
         return Verdict(
-            learned=not unbeaten and not self.seen_in_training,
+            learned=not (unbeaten or self.seen_in_training or is_worse),
             message=" ".join(filter(None, sentences)),
             score=self.task.headline,
             over_base=gains["base"],
             over_constant=gains["constant"],
+            over_start=gains.get("start"),
             unchanged_by_swap=self.swap.share if self.swap else None,
         )
+
+    def _tallies(self, side: str) -> np.ndarray:
+        return np.array(list(map(self.task.tally, self.answers[side])), float)
+
+    def _gain(self, side: str, other: str) -> Gain:
+        return paired_gain(self._tallies(side), self._tallies(other), self.groups)
+
+    @cached_property
+    def _has_too_few_rows(self) -> bool:
+        """Whether even right answers to all of these few rows would not be clearly above the constant."""
+        constant = self._tallies("constant")
+        best = paired_gain(constant[:, [1, 1]], constant, self.groups)
+        return len(set(self.groups)) < _FEW_ROWS and best["interval"][0] <= 0
+
+    @property
+    def _limit_cuts_answers(self) -> bool:
+        return self.is_limit_short and any(row.is_cut for row in self.answers["adapter"])
 
     @property
     def _is_constant(self) -> bool:
@@ -81,38 +115,63 @@ class Comparison:
     def _score(self, side: str) -> float:
         return self.task.overall(self.answers[side])
 
-    def _lead(self, gains: Mapping[str, Gain], unbeaten: list[str]) -> str:
+    def _lead(self, gains: Mapping[str, Gain], unbeaten: list[str], is_worse: bool) -> str:
         def against(side: str) -> str:
-            gain, (low, high) = 100 * gains[side]["gain"], (100 * end for end in gains[side]["interval"])
-            margin = f"{gain:+.1f} points, 95% interval {low:+.0f} to {high:+.0f}"
-            return f"{self._score(side):.1%} for {_NAMES[side]} ({margin})"
+            return f"{self._score(side):.1%} for {_NAMES[side]} ({_margin(gains[side])})"
 
         def short_of(words: str, is_ahead: bool) -> str:
             names = [_NAMES[side] for side in unbeaten if (gains[side]["gain"] > 0) == is_ahead]
             return f"{words} better than {' or '.join(names)}" if names else ""
 
-        if self._is_constant:
+        is_constant = self._is_constant and len(self.groups) >= _LEAST_ROWS
+        if unbeaten and self._has_too_few_rows and not is_constant:
+            opening = "It is unknown whether the adapter learned."
+        elif self._is_constant:
             only = console.excerpt(self.task.show(self.answers["adapter"][0]), 60)
             opening = f"The adapter is no better than a constant answer: it says {only} to everything."
         elif unbeaten:
             clauses = filter(None, [short_of("no", False), short_of("not clearly", True)])
             opening = f"The adapter is {', and '.join(clauses)}."
-        elif self.seen_in_training:
+        elif self.seen_in_training != 0 or is_worse:
             opening = "The adapter is better than both baselines."
         else:
             opening = "The adapter learned: it is better than the base model and than any constant answer."
         if self.seen_in_training:
             count = console.plural(self.seen_in_training, "row")
             opening += f" It was trained on {count} of this test, which flatters it."
+        elif self.seen_in_training is None:
+            opening += " It is unknown whether it was trained on these rows, which would flatter it."
+        if is_worse and not self._has_too_few_rows:
+            surely = "made" if gains["start"]["interval"][1] < 0 else "may have made"
+            opening = f"This run {surely} the adapter worse than it was at the start. {opening}"
         return (
             f"{opening} On {console.plural(len(self.groups), 'row')} its {score_name(self.task.headline)} is "
             f"{self._score('adapter'):.1%}, against {against('base')} and {against('constant')}."
         )
 
+    def _start(self, gains: Mapping[str, Gain]) -> str:
+        if (gain := gains.get("start")) is None:
+            return ""
+        how = "not clearly better" if gain["gain"] > 0 else "worse" if gain["gain"] else "no better"
+        how = "better" if gain["interval"][0] > 0 else how
+        return (
+            f"It is {how} than the starting adapter, which gets {self._score('start'):.1%} ({_margin(gain)})."
+        )
+
+    def _cut(self) -> str:
+        if not (count := sum(row.is_cut for row in self.answers["adapter"])):
+            return ""
+        cause = (
+            "which is too low for the right answers"
+            if self.is_limit_short
+            else "although the right answers are shorter, so it has not learned where to stop"
+        )
+        return f"{count:,} of its answers got cut at the limit on tokens, {cause}."
+
     def _writing(self) -> str:
         """An adapter can rank the labels well before it has learned to write one."""
         written = self.task.overall([replace(row, probabilities={}) for row in self.answers["adapter"]])
-        if written >= self._score("adapter") - _WRITING_GAP:
+        if written >= self._score("adapter") - _WRITING_GAP or self._limit_cuts_answers:
             return ""
         return (
             f"That takes the likeliest label. What it writes freely, as in other tools, is right for only "
@@ -134,9 +193,13 @@ class Comparison:
             "same with the images swapped."
         )
 
-    def _advice(self, gains: Mapping[str, Gain], unbeaten: list[str]) -> str:
+    def _advice(self, gains: Mapping[str, Gain], unbeaten: list[str], is_worse: bool) -> str:
+        if self._limit_cuts_answers:
+            return _RAISE_LIMIT
+        if is_worse:
+            return "Keep the starting adapter, or train again with a lower --learning-rate and its rows too."
         if not unbeaten:
-            return "Score it on rows that it has not seen." if self.seen_in_training else ""
+            return "Score it on rows that it has not seen." if self.seen_in_training != 0 else ""
         is_ahead = all(gains[side]["gain"] > 0 for side in unbeaten) and not self._is_constant
         if is_ahead and len(self.groups) < _ENOUGH_ROWS:
             return "Validate on more rows to be sure, or train for more --epochs."

@@ -16,7 +16,9 @@ CARD_FILE = "README.md"
 def require_free(destination: Path, overwrite: bool, sources: list[Path]) -> None:
     if any(source.resolve().is_relative_to(destination.resolve()) for source in sources):
         raise InputError(f"{destination} holds the model or the adapter. Choose another --output-path.")
-    if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
+    if not destination.exists() or (
+        destination.is_dir() and all(map(ownership.is_scratch, destination.iterdir()))
+    ):
         return
     names = [destination / ownership.EXPORT_MANIFEST, destination / CARD_FILE]
     ownership.require_replaceable(names)
@@ -30,26 +32,29 @@ def require_free(destination: Path, overwrite: bool, sources: list[Path]) -> Non
 def staging(destination: Path) -> Iterator[Path]:
     """Yields the path of a folder to fill. The destination changes only once that has succeeded."""
     destination = destination.resolve()
-    staged = storage.scratch_path(destination if destination.exists() else destination.parent)
     try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        yield staged
-        files = sorted(file for file in staged.iterdir() if file.name != ownership.EXPORT_MANIFEST)
-        hashes = {file.name: storage.digest_files([file]) for file in files}
-        manifest = staged / ownership.EXPORT_MANIFEST
-        storage.write_json(manifest, {"format_version": FORMAT_VERSION, "exported_files": hashes})
-        for path in [*files, staged]:
-            storage.sync(path)
-        if destination.exists():
-            _replace_export(destination, [manifest, *files])
-        else:
-            staged.rename(destination)
+        if destination.exists():  # An export that was killed before its folder existed left its files here.
+            ownership.remove_abandoned(destination.parent)
+        with ownership.scratch_folder(destination if destination.exists() else destination.parent) as scratch:
+            yield (staged := storage.scratch_path(scratch))
+            _publish(staged, destination)
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(
             f"Cannot write {destination}: {error}. Make room, or choose another --output-path."
         ) from error
-    finally:
-        ownership.remove([staged])
+
+
+def _publish(staged: Path, destination: Path) -> None:
+    files = sorted(file for file in staged.iterdir() if file.name != ownership.EXPORT_MANIFEST)
+    hashes = {file.name: storage.digest_files([file]) for file in files}
+    manifest = staged / ownership.EXPORT_MANIFEST
+    storage.write_json(manifest, {"format_version": FORMAT_VERSION, "exported_files": hashes})
+    for path in [*files, staged]:
+        storage.sync(path)
+    if destination.exists():
+        _replace_export(destination, [manifest, *files])
+    else:
+        staged.rename(destination)
 
 
 def _replace_export(destination: Path, files: list[Path]) -> None:
@@ -60,5 +65,4 @@ def _replace_export(destination: Path, files: list[Path]) -> None:
     ownership.remove([*earlier, *vouchers])
     for file in files:
         file.rename(destination / file.name)
-    ownership.remove_scratch(destination)
     storage.sync(destination)

@@ -26,7 +26,7 @@ from mlx_stable.inference.model import InferenceModel
 from mlx_stable.models import names
 from mlx_stable.models.base import Model
 from mlx_stable.models.folder import ModelFolder
-from mlx_stable.processing.earlier_run import usual_prompt
+from mlx_stable.processing.earlier_run import answer_limit, usual_prompt
 from mlx_stable.processing.tokens import RowTokenizer
 from mlx_stable.processing.validate import make_tokenizer
 
@@ -89,7 +89,11 @@ def export(options: Options, destination: Path) -> dict[str, Any]:
                 break
             read_back.warn_of_rounding(comparison, f"merging into {precision} weights")
         place, prompt = options.push_to_hub or ".", usual_prompt(saved)
-        snippet = Snippet(kind, place, folder, tokenizer, prompt, images) if tokenizer else None
+        snippet = (
+            Snippet(kind, place, folder, tokenizer, prompt, images, answer_limit(options, folder))
+            if tokenizer
+            else None
+        )
         card = model_card(kind, folder.name, saved, snippet, caveats, difference, judged_on)
         (staged / CARD_FILE).write_text(card, encoding="utf-8")
     for caveat in caveats:

@@ -34,7 +34,7 @@ def push(folder: Path, repository: str, is_public: bool, overwrite: bool) -> str
         stale = [name for name in _claim(api, repository, is_public, overwrite) if name not in names]
         operations: list[Any] = [
             *(CommitOperationDelete(name) for name in stale),
-            *(CommitOperationAdd(name, _without_paths(folder / name)) for name in names),
+            *(CommitOperationAdd(name, _without_private_parts(folder / name)) for name in names),
         ]
         api.create_commit(repository, operations, commit_message="Upload an export of mlx_stable")
     except InputError as error:
@@ -81,9 +81,12 @@ def _is_shared(name: str) -> bool:
     return any(kind.fullmatch(name) for kind in (ownership.MODEL_FILES, _ALSO_SHARED, _REMOTE_CODE))
 
 
-def _without_paths(file: Path) -> Path | bytes:
+def _without_private_parts(file: Path) -> Path | bytes:
     if file.name == CARD_FILE:  # The Hub refuses a base model that is none of its own.
         return re.sub(rb"(?m)\A(---\n)base_model: [^/\n]*\n", rb"\1", file.read_bytes())
+    if file.name == SETTINGS_FILE:  # Its hashes would tell anyone whether a given photo was trained on.
+        settings = storage.read_json_object(file)
+        return storage.json_bytes({key: value for key, value in settings.items() if key != "data_history"})
     if not file.name.endswith(("config.json", "_map.json")):
         return file
     content = storage.read_json_object(file)

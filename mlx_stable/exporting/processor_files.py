@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_stable import config, console, storage
-from mlx_stable.adapters.files import FORMAT_VERSION, SETTINGS_FILE, SavedAdapter
+from mlx_stable.adapters.files import EXPORTED_KEYS, FORMAT_VERSION, SETTINGS_FILE, SavedAdapter
 from mlx_stable.config import Options
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.images import PHONE_PHOTO, Size
@@ -76,8 +76,8 @@ def write(
     if isinstance(template, str):  # The one file that both the tokenizer and the processor read.
         (target / "chat_template.jinja").write_text(template, encoding="utf-8")
     amend("generation_config.json", lambda own: own | {"eos_token_id": _with_stops(own, stop_ids)})
-    kept = {"preprocessing": saved.settings, "usual_prompt": asdict(earlier_run.usual_prompt(saved))}
-    kept |= {"task": saved.config["task"]} if "task" in saved.config else {}
+    kept = {key: saved.config[key] for key in EXPORTED_KEYS if key in saved.config}
+    kept |= {"preprocessing": saved.settings, "usual_prompt": asdict(earlier_run.usual_prompt(saved))}
     storage.write_json(target / SETTINGS_FILE, {"format_version": FORMAT_VERSION} | kept)
 
 

@@ -14,6 +14,7 @@ from mlx_stable.errors import InputError
 from mlx_stable.exporting import trial_rows
 from mlx_stable.inference import sample_chat
 from mlx_stable.inference.model import InferenceModel
+from mlx_stable.models import fast_paths
 from mlx_stable.models.base import EncodedSequence, Model
 from mlx_stable.models.images import PHONE_PHOTO, Size
 from mlx_stable.processing.tokens import RowTokenizer
@@ -95,5 +96,9 @@ class ReadBack:
     def _logits(self, model: Model, encoded: list[EncodedSequence]) -> np.ndarray:
         """Where the rows' answers are predicted."""
         positions = [mx.array(np.flatnonzero(row.supervised)[:_POSITIONS_A_ROW] - 1) for row in self.rows]
-        pairs = progress.track(list(zip(encoded, positions, strict=True)), "Comparing logits")
-        return np.concatenate([np.array(model.row_logits([row], at)) for row, at in pairs])
+
+        def compute() -> np.ndarray:
+            pairs = progress.track(list(zip(encoded, positions, strict=True)), "Comparing logits")
+            return np.concatenate([np.array(model.row_logits([row], at)) for row, at in pairs])
+
+        return fast_paths.with_fallback(compute)

@@ -19,6 +19,7 @@ class Snippet:
     tokenizer: RowTokenizer
     prompt: UsualPrompt
     images: ImageSettings
+    answer_limit: int
 
     def __str__(self) -> str:
         sees = self.tokenizer.takes_images
@@ -80,10 +81,12 @@ class Snippet:
 
     def _on_mlx(self) -> tuple[list[str], list[str], list[str]]:
         if not self.tokenizer.takes_images:
-            answering = ["print(generate(model, processor, text, max_tokens=256).strip())"]
+            answering = [f"print(generate(model, processor, text, max_tokens={self.answer_limit}).strip())"]
             return ["from mlx_lm import generate, load"], ["model, processor = load(path)"], answering
         answering = [
-            "print(generate(model, processor, text, images, max_tokens=256, temperature=0).text.strip())"
+            f"result = generate(model, processor, text, images, max_tokens={self.answer_limit}, "
+            "temperature=0)",
+            "print(result.text.strip())",
         ]
         return ["from mlx_vlm import generate, load"], ["model, processor = load(path)"], answering
 
@@ -107,7 +110,8 @@ class Snippet:
         )
         answering = [
             f'inputs = processor({given}, return_tensors="pt")',
-            f"output = model.generate(**inputs, max_new_tokens=256, do_sample=False, eos_token_id={stops})",
+            f"output = model.generate(**inputs, max_new_tokens={self.answer_limit}, do_sample=False, "
+            f"eos_token_id={stops})",
             'answer = output[0, inputs["input_ids"].shape[1] :].tolist()',
             f"print(processor.decode([token for token in answer if token not in {stops}]).strip())",
         ]

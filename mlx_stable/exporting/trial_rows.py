@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -33,7 +32,7 @@ def choose(
         return None
     with suppress(InputError, KeyError):
         then = replace(earlier_run.run_options(run), adapter_path=options.adapter_path, cache_dir=None)
-        if then.dataset is not None and Path(then.dataset).exists():
+        if earlier_run.is_on_disk(then):
             then = replace(then, validation_dataset=None, validation_split=None)
             return _from_data(then, inference.tokenizer), "training rows"
     with suppress(InputError, LookupError, TypeError, ValueError):

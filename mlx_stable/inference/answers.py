@@ -17,16 +17,20 @@ from mlx_stable.processing.split import Split
 from mlx_stable.tasks.base import Answer
 
 
-def _spellings(choice: str) -> list[str]:
-    """An untrained model writes "Cat." for "cat", and would seem worse than it is."""
-    capitalised = choice[:1].upper() + choice[1:]
-    return list(dict.fromkeys([choice, capitalised, capitalised.removesuffix(".") + "."]))
+def _spellings(choices: Sequence[str]) -> list[list[str]]:
+    """An untrained model writes "Cat." for "cat". A capital that makes another choice is not credited."""
+    taken, spellings = set(choices), []
+    for choice in choices:
+        capitalised = choice[:1].upper() + choice[1:]
+        capitalised = choice if capitalised in taken else capitalised
+        spellings.append(list(dict.fromkeys([choice, capitalised, capitalised.removesuffix(".") + "."])))
+    return spellings
 
 
 def by_choice(choices: Sequence[str], probabilities: Sequence[float]) -> dict[str, float]:
     """Adds up each choice's share of the probabilities of `choice_ids`."""
-    each = iter(probabilities)
-    return {one: sum(islice(each, len(_spellings(one)))) for one in choices} if probabilities else {}
+    each, pairs = iter(probabilities), zip(choices, _spellings(choices), strict=True)
+    return {choice: sum(islice(each, len(own))) for choice, own in pairs} if probabilities else {}
 
 
 def choice_ids(split: Split, index: int, choices: Sequence[str]) -> list[np.ndarray]:
@@ -34,7 +38,7 @@ def choice_ids(split: Split, index: int, choices: Sequence[str]) -> list[np.ndar
     last = split.examples[index].turns[-1] if choices else None
     if last is None or last.reasoning or "</think>" in last.text or last.role != "assistant":
         return []
-    return [split.require_tokenizer().answer_ids(text) for one in choices for text in _spellings(one)]
+    return [split.require_tokenizer().answer_ids(text) for own in _spellings(choices) for text in own]
 
 
 def answer_rows(
@@ -73,6 +77,8 @@ def answer_rows(
                 answers[done.number],
                 answer=tokenizer.answer_text(done.token_ids),
                 token_ids=done.all_token_ids,
+                log_probability=done.log_probability,
+                is_cut=done.stop_token is None,
                 probabilities=by_choice(choices, done.probabilities),
             )
     return [answers[index] for index in rows if index in answers]

@@ -14,14 +14,16 @@ from mlx_stable.adapters import hub
 from mlx_stable.adapters.files import CONFIG_FILE
 from mlx_stable.adapters.inherit import with_adapter, with_exported
 from mlx_stable.config import Options, gather
-from mlx_stable.console import excerpt
+from mlx_stable.console import excerpt, plural, warn
 from mlx_stable.data.tables import SequenceTable
 from mlx_stable.errors import InputError
 from mlx_stable.inference import questions
 from mlx_stable.inference.model import InferenceModel
 from mlx_stable.inference.sampling import Sampling
+from mlx_stable.models import device_errors, fast_paths
 from mlx_stable.models.folder import ModelFolder, find
 from mlx_stable.options import StrPath
+from mlx_stable.processing.earlier_run import answer_limit
 
 Chat = Sequence[Mapping[str, Any]]
 
@@ -45,6 +47,7 @@ class LoadedModel:
         settings = with_exported(settings, folder.path)
         self._options = replace(Options(**settings), max_seq_length=None)  # A question is never truncated.
         self._inference = InferenceModel(self._options, folder)
+        self._answer_limit = answer_limit(self._options, folder)
 
     def logits(self, **inputs: Any) -> np.ndarray:
         """Float32 logits of shape (rows, tokens, vocabulary) for what a transformers processor returns.
@@ -52,7 +55,7 @@ class LoadedModel:
         Padding may be on either side. Its logits are zero.
         """
         arrays = {name: np.asarray(value) for name, value in inputs.items() if value is not None}
-        return self._inference.model.logits(arrays)
+        return fast_paths.with_fallback(lambda: self._inference.model.logits(arrays))
 
     @overload
     def generate(self, prompt: str | Chat | None = ..., images: Any = ..., **options: Any) -> str: ...
@@ -67,7 +70,7 @@ class LoadedModel:
         prompt: Any = None,
         images: Any = None,
         *,
-        max_new_tokens: int = 256,
+        max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_p: float = 1.0,
         top_k: int = 0,
@@ -80,7 +83,8 @@ class LoadedModel:
         several questions, give one image for all, or an image or a list for each. Lists of images inside
         `images` also ask one question several times.
         """
-        limit = gather({"max_new_tokens": max_new_tokens}, ["max_new_tokens"])["max_new_tokens"]
+        given = gather({"max_new_tokens": max_new_tokens}, ["max_new_tokens"])
+        limit = given.get("max_new_tokens") or self._answer_limit
         sampling = Sampling(temperature, top_p, min_p, top_k, secrets.randbits(32) if seed is None else seed)
         rows, is_many = _rows(prompt, images)
         if self._inference.tokenizer.takes_images and not all(row["images"] or len(row) > 1 for row in rows):
@@ -92,10 +96,16 @@ class LoadedModel:
             place = f"Question {problem.row}" if is_many else "The question"
             raise InputError(f"{place} cannot be answered: {problem.message.replace('--prompt', 'prompt')}")
         loader, answers = questions.TolerantLoader(split, inference.features, self._options.workers), []
-        for reply in questions.replies(loader, range(len(rows)), limit, _ANSWERS_AT_ONCE, sampling):
+        with device_errors.explained("ask fewer questions at once"):
+            replies = fast_paths.with_fallback(
+                lambda: list(questions.replies(loader, range(len(rows)), limit, _ANSWERS_AT_ONCE, sampling))
+            )
+        for reply in replies:
             if reply.error:
                 raise InputError(f"Question {reply.index + 1} cannot be answered: {reply.error}")
             answers.append(reply.answer)
+        if cut := sum(reply.is_cut for reply in replies):
+            warn(f"{plural(cut, 'answer')} reached {limit:,} tokens and got cut there. Raise max_new_tokens.")
         return answers if is_many else answers[0]
 
 

@@ -12,6 +12,7 @@ from mlx_stable.adapters.whole import WholeWeights
 from mlx_stable.config import Options
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.loading import load_weights
+from mlx_stable.processing.earlier_run import warn_if_base_changed
 from mlx_stable.processing.feature_cache import FeatureCache
 from mlx_stable.processing.features import FeatureSource
 from mlx_stable.processing.score_cache import ScoreCache
@@ -37,6 +38,8 @@ class InferenceModel:
             self.folder, options.dtype, (saved and saved.quantization) or options.quantize, cast, resident
         )
         self.adapter: Adapter | None = saved.attach(self.model) if saved else None
+        if saved:
+            warn_if_base_changed(saved, self.folder)
         self.stopwatch = Stopwatch()
 
     def start_again(self, options: Options, today: date) -> None:

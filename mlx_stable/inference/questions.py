@@ -34,6 +34,7 @@ class Reply:
     error: str = ""
     probabilities: Mapping[str, float] = field(default_factory=dict)
     scene: Scene | None = None
+    is_cut: bool = False
 
 
 def usual_prompt(options: Options, folder: ModelFolder) -> UsualPrompt:
@@ -116,6 +117,12 @@ def replies(
                 text = tokenizer.answer_text(done.token_ids)
                 weights = by_choice(choices, done.probabilities)
                 finished[done.number] = Reply(
-                    done.number, text, done.log_probability, "", weights, scenes.pop(done.number, None)
+                    done.number,
+                    text,
+                    done.log_probability,
+                    "",
+                    weights,
+                    scenes.pop(done.number, None),
+                    done.stop_token is None,
                 )
             yield finished.pop(index) if index in finished else Reply(index, error=loader.errors.pop(index))

@@ -3,6 +3,7 @@
 import io
 from datetime import date
 
+import mlx.core as mx
 import numpy as np
 from PIL import Image
 
@@ -11,6 +12,7 @@ from mlx_stable.config import Options
 from mlx_stable.data import images
 from mlx_stable.data.example import Example, ImageSource, Turn
 from mlx_stable.data.image_index import CheckedImage
+from mlx_stable.models import fast_paths
 from mlx_stable.models.base import EncodedSequence, Model
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.images import ImageRecipe
@@ -53,4 +55,10 @@ def encode(model: Model, row: TokenizedRow, recipe: ImageRecipe | None) -> Encod
         for placed in row.images
         if recipe
     }
-    return Batch([0], [row], tiles, is_encoded=recipe is None).encode(model, [len(row.token_ids)])[0]
+
+    def run_tower() -> EncodedSequence:
+        (sequence,) = Batch([0], [row], tiles, is_encoded=recipe is None).encode(model, [len(row.token_ids)])
+        mx.eval(sequence.features)
+        return sequence
+
+    return fast_paths.with_fallback(run_tower)

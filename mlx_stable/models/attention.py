@@ -5,13 +5,14 @@ pass makes again.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_stable.models import ops
+from mlx_stable.models import fast_paths, ops
 from mlx_stable.models.masks import LazyMask, Mask
 from mlx_stable.models.precision import on_cpu
 
@@ -20,6 +21,8 @@ _LEAST_QUERIES = 32
 _KEPT_KEYS = 128
 """Up to this length the scores are smaller than the activations around them, and are simply kept."""
 _FUSED_WIDTHS = (64, 72, 80, 96, 128, 192, 256)
+_VECTOR_KERNEL_QUERIES = 8
+"""Up to this many queries, Metal takes a kernel that has no gradient, unless the mask is an array."""
 
 Attend = Callable[..., mx.array]
 
@@ -35,6 +38,7 @@ def attend(
     """Over (rows, heads, tokens, head width), returned with the heads joined. Queries align to the end."""
     whole = partial(_attend, scale=scale or queries.shape[-1] ** -0.5, cap=cap)
     has_kernel = not on_cpu() and cap is None and queries.shape[-1] in _FUSED_WIDTHS
+    has_kernel = has_kernel and fast_paths.take("attention")
     is_small = queries.shape[2] == 1 or (
         keys.shape[2] <= _KEPT_KEYS and math.prod(queries.shape[:3]) * keys.shape[2] <= BLOCK_SCORES
     )
@@ -113,21 +117,53 @@ def _attend(
     if ops.widens(queries):
         wide = [array.astype(mx.float32) for array in (queries, keys, values)]
         return _attend(wide[0], wide[1], wide[2], mask, scale, cap).astype(queries.dtype)
-    if cap is not None:
-        return _attend_with_cap(queries * scale, keys, values, mask, cap)
+    if cap is not None:  # MLX's fused attention cannot cap its scores.
+        return _attend_unfused(queries * scale, keys, values, mask, cap)
     is_tower = keys.shape[1] == queries.shape[1] and (mask is None or getattr(mask, "ndim", 0) == 2)
     if is_tower and queries.shape[2] > 1 and ops.has_slow_exp(queries):
         return _attend_head_by_head(queries * scale, keys, values, mask)
-    return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
+    if not fast_paths.take("attention"):
+        return _attend_unfused(queries * scale, keys, values, mask, None)
+    return _fused(mx.fast.scaled_dot_product_attention, queries, keys, values, scale=scale, mask=mask)
 
 
-def _attend_with_cap(queries: mx.array, keys: mx.array, values: mx.array, mask: Any, cap: float) -> mx.array:
-    # MLX's fused attention cannot cap its scores.
+def _fused(
+    kernel: Attend, queries: mx.array, keys: mx.array, *rest: Any, mask: Any = None, **options: Any
+) -> mx.array:
+    if queries.shape[2] <= _VECTOR_KERNEL_QUERIES:
+        mask = _as_array(mask, queries.shape[2], keys.shape[2])
+    return kernel(queries, keys, *rest, mask=mask, **options)
+
+
+@contextmanager
+def differentiable_everywhere() -> Iterator[None]:
+    """For a forward pass that is not ours: its calls to MLX's attention avoid the vector kernel too."""
+    kernel = mx.fast.scaled_dot_product_attention
+    mx.fast.scaled_dot_product_attention = partial(_fused, kernel)
+    try:
+        yield
+    finally:
+        mx.fast.scaled_dot_product_attention = kernel
+
+
+def _as_array(mask: mx.array | str | None, queries: int, keys: int) -> mx.array:
+    if isinstance(mask, mx.array):
+        return mask
+    return (
+        mx.ones((queries, keys), mx.bool_)
+        if mask is None
+        else mx.tri(queries, keys, keys - queries, mx.bool_)
+    )
+
+
+def _attend_unfused(
+    queries: mx.array, keys: mx.array, values: mx.array, mask: Any, cap: float | None
+) -> mx.array:
     keys, values = (mx.repeat(x, queries.shape[1] // x.shape[1], axis=1) for x in (keys, values))
     scores = ops.soft_cap((queries @ keys.swapaxes(2, 3)).astype(mx.float32), cap)
-    if isinstance(mask, str):
-        mask = mx.tri(queries.shape[2], keys.shape[2], keys.shape[2] - queries.shape[2], mx.bool_)
-    scores = scores if mask is None else mx.where(mask, scores, -math.inf)
+    if mask is not None:  # The lowest finite score keeps a wholly masked row finite.
+        visible = _as_array(mask, queries.shape[2], keys.shape[2])
+        scores = mx.where(visible, scores, mx.finfo(mx.float32).min)
     return mx.softmax(scores, axis=-1).astype(values.dtype) @ values
 
 

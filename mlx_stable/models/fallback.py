@@ -15,6 +15,7 @@ import numpy as np
 from mlx_stable import console
 from mlx_stable.errors import InputError
 from mlx_stable.models import verification
+from mlx_stable.models.attention import differentiable_everywhere
 from mlx_stable.models.base import Config, EncodedSequence, Model, pad_rows
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.models.layout import TokenLayout, select
@@ -203,7 +204,7 @@ class FallbackModel(Model):
                     norm.weight = weight
             return getattr(output, "logits", output)
 
-        with blaming_mlx_vlm("run this model"):
+        with blaming_mlx_vlm("run this model"), differentiable_everywhere():
             logits = self.precision.run(self._language, block, mx.zeros(1))
         if logits.shape[:2] != token_ids.shape:
             raise InputError(

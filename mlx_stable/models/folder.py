@@ -1,12 +1,11 @@
 """A model's folder: its config, tokenizer and processor settings. Nothing here loads weights."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import progress, storage
+from mlx_stable import downloads, progress, storage
 from mlx_stable.errors import InputError
 from mlx_stable.models import configs, weight_files
 from mlx_stable.models.base import Config, Model
@@ -179,16 +178,9 @@ def find(name: str, trust_remote_code: bool = False) -> Path:
 def _download(
     repository: str, patterns: list[str], revision: str | None = None, show_progress: bool = False
 ) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    try:
-        # Only weights that are not here yet take long enough for a bar.
-        with nullcontext() if show_progress else disable_progress_bars():
-            return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
-    except (OSError, ValueError) as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise InputError(
-            f"The model {repository!r} is not a folder here, and the Hugging Face Hub did not provide it "
-            f"({cause}). Check the path, or give a full id such as HuggingFaceTB/SmolVLM-256M-Instruct."
-        ) from error
+    if_absent = (
+        f"The model {repository!r} is not a folder here, and the Hugging Face Hub did not provide it "
+        "({cause}). Check the path, or give a full id such as HuggingFaceTB/SmolVLM-256M-Instruct."
+    )
+    # Only weights that are not here yet take long enough for a bar.
+    return downloads.download(repository, patterns, if_absent, revision, quiet=not show_progress)

@@ -3,6 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
+from mlx_stable.models import fast_paths
 from mlx_stable.models.precision import on_cpu
 
 _KERNEL_WIDTH = 128
@@ -21,7 +22,8 @@ def gated_delta(
 
     The first five are (rows, tokens, heads), and the first three have a width too.
     """
-    if values.shape[1] == 1 or (not on_cpu() and keys.shape[-1] == values.shape[-1] == _KERNEL_WIDTH):
+    has_kernel = not on_cpu() and keys.shape[-1] == values.shape[-1] == _KERNEL_WIDTH
+    if (has_kernel or values.shape[1] == 1) and fast_paths.take("recurrence"):
         output, final = mx.fast.gated_delta_update(
             queries, keys, values, mx.exp(log_decays), strengths, initial_state=initial
         )

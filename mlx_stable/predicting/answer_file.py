@@ -1,27 +1,26 @@
-"""The CSV or JSONL file of `predict`, which grows a row at a time and can be taken up again."""
+"""The CSV or JSONL file of `predict`, read and written in the form in which the user last saved it."""
 
 import csv
-import fcntl
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from itertools import chain
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from mlx_stable import storage
-from mlx_stable.data import limits
+from mlx_stable.data import grids, limits
 from mlx_stable.data.values import as_json, as_text, parse_json
 from mlx_stable.errors import InputError
 from mlx_stable.predicting.inputs import RESULT_COLUMNS
 
-FORMAT_VERSION = 1
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 
-Row = Mapping[str, Any]
+Row = dict[Any, Any]
+"""By column name. A CSV column that has no name of its own is under its position."""
 
 
 def as_cell(value: Any) -> str:
@@ -31,117 +30,172 @@ def as_cell(value: Any) -> str:
 
 
 class AnswerFile:
-    def __init__(self, path: Path, columns: Iterable[str], added: Iterable[str] = ()) -> None:
-        """`columns` come from the input, and `added` ones from the task."""
-        self.path, self._is_csv = path, path.suffix.lower() == ".csv"
-        self._inputs = list(columns)
-        self._columns = [*self._inputs, *RESULT_COLUMNS, *added]
-        self._origin = path.with_name(f".{path.name}.json")
-        """Says what gave the answers, for which a CSV file has no place."""
-        self._is_torn = False
+    """JSON Lines. `CsvAnswerFile` overrides how a row is read and written."""
 
-    def key(self, row: Row) -> int:
-        """Known by its input's cells, whether it is read back or yet to be answered."""
-        return hash(tuple(as_cell(row.get(name)) for name in self._inputs))
+    def __init__(self, path: Path) -> None:
+        self.path, self.rows = path, list[Row]()
+        self.titles: dict[Any, str] = {}
+        """Each column's heading, by its key in a row."""
+        self._mark, self._line_end = "", "\n"
+        self._can_append = False
+        self._stamp = self._current_stamp()
 
-    @contextmanager
-    def claimed(self, settings: str, overwrite: bool) -> Iterator[None]:
-        """`settings` stands for all that the answers depend on."""
+    @staticmethod
+    def of(path: Path) -> "AnswerFile":
+        return (CsvAnswerFile if path.suffix.lower() == ".csv" else AnswerFile)(path)
+
+    def read(self, encoding: str | None, is_torn: Callable[[str], bool]) -> None:
+        """`is_torn` says whether an incomplete last row, given as its text, is one that a kill cut short."""
+        content = self.path.read_bytes() if self.path.exists() else b""
+        detected: str = json.detect_encoding(content)
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            is_begun = self.path.exists() and self.path.stat().st_size > 0
-            if is_begun and not self._is_ours(any_columns=overwrite):
+            text = content.decode(detected)
+        except UnicodeError as error:
+            if error.reason == "unexpected end of data":  # type: ignore[attr-defined]
+                text = content.decode(detected, "ignore")  # A kill has cut a character in two.
+            elif encoding is None:
                 raise InputError(
-                    f"{self.path} is in the way, and holds no answers for these inputs, so it stays as "
-                    "it is. Move it, or choose another --output-path."
-                )
-            with self._origin.open("a+") as origin:
-                try:
-                    fcntl.flock(origin, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise InputError(f"Another command is writing {self.path}. Wait for it to end.") from None
-                origin.seek(0)
-                before, now = (
-                    origin.read(),
-                    json.dumps({"format_version": FORMAT_VERSION, "settings": settings}),
-                )
-                if is_begun and not overwrite and before not in ("", now):
-                    raise InputError(
-                        f"{self.path} holds the answers of another adapter, prompt or setting. "
-                        "Pass --overwrite to replace them, or choose another --output-path."
-                    )
-                if overwrite or not is_begun:
-                    self._rewrite([])
-                origin.truncate(0)
-                print(now, end="", file=origin, flush=True)
-                yield
-        except OSError as error:
-            raise InputError(
-                f"Cannot write {self.path}: {error.strerror}. Run the command again to go on."
-            ) from error
+                    f"{self.path} is not saved as Unicode, so it stays as it is. Save it as UTF-8, or name "
+                    "its encoding, as in --encoding cp1252."
+                ) from error
+            else:
+                text, detected = content.decode(encoding, "replace"), encoding
+        self._mark = "" if detected == "utf-8" else "\ufeff"
+        if lines := list(io.StringIO(text, newline="")):
+            is_whole = self._read_lines(lines, is_torn)
+            self._can_append = is_whole and text[-1] in "\r\n" and detected.startswith("utf-8")
 
-    def rows(self) -> Iterator[Row]:
-        """Without a last one that a kill cut short."""
-        with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            if not self._is_csv:
-                yield from (self._parse(line) for line in self._whole_lines(file))
-                return
-            csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))
-            lines = csv.reader(self._whole_lines(file), strict=True)
-            try:
-                next(lines, None)
-                yield from (dict(zip(self._columns, cells, strict=True)) for cells in lines if cells)
-            except (csv.Error, ValueError) as error:
-                if "end of data" not in str(error):
-                    raise self._damaged(lines.line_num) from error
-                self._is_torn = True
+    def add_columns(self, names: Iterable[str]) -> None:
+        self.titles |= {name: as_cell(name) for name in names if name not in self.titles}
 
-    def drop(self, is_stale: Callable[[Row], bool]) -> None:
-        if any([is_stale(row) for row in self.rows()]) or self._is_torn:  # noqa: C419 - to the end, for a tear
-            self._rewrite(row for row in self.rows() if not is_stale(row))
+    def start_again(self) -> None:
+        self.rows, self.titles, self._can_append = [], {}, False
 
-    def append(self, row: Row) -> None:
+    def append(self, cells: Row) -> None:
+        self.rows.append(row := self.as_row(cells))
+        if not self._can_append:
+            return self.rewrite()
+        self._require_unchanged()
         with self.path.open("ab") as file:
-            file.write(self._line(row))
+            file.write(self.text_of(row).encode(errors="backslashreplace"))
+        self._stamp = self._current_stamp()
+        return None
 
-    def _rewrite(self, rows: Iterable[Row]) -> None:
-        header = [{name: name for name in self._columns}] if self._is_csv else []
-        storage.write_atomically(self.path, map(self._line, chain(header, rows)))
-        self._is_torn = False
+    def rewrite(self) -> None:
+        self._require_unchanged()
+        lines = chain([self._mark, self._heading()], map(self.text_of, self.rows))
+        storage.write_atomically(
+            self.path.resolve(), (one.encode(errors="backslashreplace") for one in lines)
+        )
+        self._stamp, self._can_append = self._current_stamp(), True
 
-    def _line(self, row: Row) -> bytes:
-        if not self._is_csv:
-            return as_json(row, "a cell").encode(errors="backslashreplace") + b"\n"
-        csv.writer(buffer := io.StringIO()).writerow(as_cell(row.get(name)) for name in self._columns)
-        return buffer.getvalue().encode()
+    def as_row(self, cells: Row) -> Row:
+        """Our values as the file holds them."""
+        return dict(cells)
 
-    def _whole_lines(self, file: Iterable[str]) -> Iterator[str]:
-        """A lone carriage return inside a cell ends a line too, but never the file."""
-        held = ""
-        for line in file:
-            if (held := held + line).endswith("\n"):
-                yield from [held] if self._is_csv or held.strip() else []
-                held = ""
-        self._is_torn |= bool(held)
+    def text_of(self, row: Row) -> str:
+        return as_json(row, "a cell") + self._line_end
 
-    def _parse(self, line: str) -> Row:
+    def _heading(self) -> str:
+        return ""
+
+    def _read_lines(self, lines: list[str], is_torn: Callable[[str], bool]) -> bool:
+        """Returns False if a torn last row was left out."""
+        self._line_end = _line_end(lines[0]) or self._line_end
+        for number, line in enumerate(lines, 1):
+            row = None
+            with suppress(ValueError):
+                row = parse_json(line)
+            if isinstance(row, dict):
+                self.rows.append(row)
+                self.titles |= {name: name for name in row}
+            elif number == len(lines) and line.startswith("{") and is_torn(line):
+                return False
+            elif line.strip():
+                raise self._damaged(number, "it is no JSON object")
+        return True
+
+    def _damaged(self, line: int, cause: str) -> InputError:
+        return InputError(
+            f"{self.path} cannot be read at line {line:,}: {cause}. It stays as it is. Mend that line, or "
+            "choose another --output-path."
+        )
+
+    def _current_stamp(self) -> tuple[int, int] | None:
+        with suppress(FileNotFoundError):
+            return (status := self.path.stat()).st_size, status.st_mtime_ns
+        return None
+
+    def _require_unchanged(self) -> None:
+        if self._current_stamp() != self._stamp:
+            raise InputError(
+                f"{self.path} was saved by another program while it was being written. Those changes stay. "
+                "Run the command again to go on."
+            )
+
+
+class CsvAnswerFile(AnswerFile):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._line_end, self._delimiter, self._above_header = "\r\n", ",", ""
+
+    def add_columns(self, names: Iterable[str]) -> None:
+        before = len(self.titles)
+        super().add_columns(names)
+        self._can_append &= len(self.titles) == before
+
+    def as_row(self, cells: Row) -> Row:
+        return {name: as_cell(value) for name, value in cells.items() if name in self.titles}
+
+    def text_of(self, row: Row) -> str:
+        # With its default line end, the writer puts quotes around a cell that has either kind of break.
+        csv.writer(buffer := io.StringIO(), delimiter=self._delimiter).writerow(map(row.get, self.titles))
+        return buffer.getvalue().removesuffix("\r\n") + self._line_end
+
+    def _heading(self) -> str:
+        return self._above_header + self.text_of(self.titles)
+
+    def _read_lines(self, lines: list[str], is_torn: Callable[[str], bool]) -> bool:
+        csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))
+        start = self._find_header(lines)
+        self._above_header = "".join(lines[:start])
+        self._line_end = _line_end(lines[start]) or self._line_end
+        reader, done = csv.reader(lines[start:], delimiter=self._delimiter, strict=True), start
         try:
-            if isinstance(row := parse_json(line), dict):
-                return row
-        except ValueError:
-            pass
-        raise self._damaged(line[:40])
+            self._name_columns(next(reader))
+            named, done = len(self.titles), start + reader.line_num
+            for cells in reader:
+                is_short = start + reader.line_num == len(lines) and len(cells) < named
+                if is_short and not _line_end(lines[-1]) and is_torn("".join(lines[done:])):
+                    return False
+                self.titles |= dict.fromkeys(range(len(self.titles), len(cells)), "")
+                self.rows.append(dict.fromkeys(self.titles, "") | dict(zip(self.titles, cells, strict=False)))
+                done = start + reader.line_num
+        except csv.Error as error:
+            if "end of data" in str(error) and is_torn("".join(lines[done:])):
+                return False
+            raise self._damaged(done + 1, f"a quote is out of place ({error})") from error
+        return True
 
-    def _damaged(self, line: object) -> InputError:
-        return InputError(f"{self.path} is damaged at the line {line!r}. Mend it, or pass --overwrite.")
+    def _find_header(self, lines: list[str]) -> int:
+        """The line with our column names. Sets the delimiter that parts them."""
+        for place, line in enumerate(islice(lines, grids.HEADER_WITHIN)):
+            for self._delimiter in ",;\t":
+                names = {name.strip().lower() for name in next(csv.reader([line], delimiter=self._delimiter))}
+                if names >= {"file", "answer"}:
+                    return place
+        raise InputError(
+            f"{self.path} is in the way: it has no columns 'file' and 'answer', so it stays as it is. If "
+            "they were renamed, undo that. Otherwise move it, or choose another --output-path."
+        )
 
-    def _is_ours(self, any_columns: bool) -> bool:
-        with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            first = file.readline(limits.ROW_BYTES)
-        if self._is_csv:
-            names = next(csv.reader([first]))
-            if not any_columns:
-                return names == list(map(as_cell, self._columns))
-            return names[:1] == ["file"] and "\0".join(RESULT_COLUMNS) in "\0".join(names)
-        is_torn = not first.endswith("\n") and self._origin.exists()
-        return first.startswith('{"file": ') and (is_torn or all(f'"{n}": ' in first for n in RESULT_COLUMNS))
+    def _name_columns(self, titles: list[str]) -> None:
+        for place, title in enumerate(titles):
+            name = title[1:] if as_cell(title[1:]) == title else title
+            if (ours := name.strip().lower()) in ("file", *RESULT_COLUMNS) and ours not in titles:
+                name = ours
+            self.titles[place if not name or name in self.titles else name] = title
+
+
+def _line_end(line: str) -> str:
+    return line[len(line.rstrip("\r\n")) :]

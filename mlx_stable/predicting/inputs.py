@@ -1,26 +1,62 @@
 """What `predict` is given -> rows, and the cells that name each in the output."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import console
+from mlx_stable import console, storage
 from mlx_stable.config import Options
 from mlx_stable.data import columns, image_folders, media, pictures
 from mlx_stable.data.containers import Container, is_table, reading
+from mlx_stable.data.dataset import Examples
+from mlx_stable.data.example import ImageSource
 from mlx_stable.data.fields import Ledger
+from mlx_stable.data.image_index import ImageIndex
 from mlx_stable.data.tables import JoinedTable, Record, SpooledTable, Table
-from mlx_stable.data.values import LISTS, is_number
+from mlx_stable.data.values import LISTS, composed, is_number
 from mlx_stable.errors import BadRow, InputError
+from mlx_stable.predicting.ledger import Subject
 
 RESULT_COLUMNS = ("answer", "confidence", "error")
+REVIEW = "review"
 _PHOTOS = "the photos"
 
 
 def task_column(name: str) -> str:
     """A field of a JSON answer may have any name."""
     return f"answer_{name}" if name in ("file", *RESULT_COLUMNS) or name.startswith("answer_") else name
+
+
+def review_column(taken: Collection[str]) -> str:
+    """The name of our column of reasons to look at a row. It gives way to a column of the user's."""
+    return next(name for name in (f"{'predict_' * n}{REVIEW}" for n in count()) if name not in taken)
+
+
+def place_of(paths: Iterable[Path]) -> str:
+    return storage.digest_values([composed(os.path.realpath(path)) for path in paths])
+
+
+def subject_of(examples: Examples, index: int, images: ImageIndex) -> Subject:
+    """Of a row that cannot be read or whose photo is missing, less is known."""
+    try:
+        example = examples[index]
+    except BadRow:
+        return Subject()
+
+    def content(source: ImageSource) -> str | None:
+        with suppress(BadRow):
+            return images.check(source).digest
+        return "damaged" if isinstance(source.content, bytes) or source.content.exists() else None
+
+    digests = list(map(content, example.images))
+    photos = None if None in digests else storage.digest_values(digests)
+    paths = [source.content for source in example.images if isinstance(source.content, Path)]
+    question = storage.digest_values([(turn.role, turn.text) for turn in example.turns], example.tools)
+    # An embedded image has no place but its content.
+    return Subject(place_of(paths) if paths else photos, photos, question)
 
 
 def read(inputs: Sequence[str], options: Options) -> Table:

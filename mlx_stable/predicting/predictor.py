@@ -1,8 +1,9 @@
 """Checks every row, plans the memory, and answers in the order of the input."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,10 @@ import numpy as np
 from mlx_stable import console, progress, storage
 from mlx_stable.adapters.files import SavedAdapter
 from mlx_stable.config import Options, names_in
+from mlx_stable.data.dataset import Examples
+from mlx_stable.data.example import ImageSource
 from mlx_stable.data.history import DataHistory
+from mlx_stable.data.image_index import ImageIndex
 from mlx_stable.data.tables import ChosenRows, Table
 from mlx_stable.data.values import as_json
 from mlx_stable.errors import InputError
@@ -20,9 +24,11 @@ from mlx_stable.inference import questions
 from mlx_stable.inference.model import InferenceModel
 from mlx_stable.inference.questions import Reply
 from mlx_stable.models.folder import ModelFolder
+from mlx_stable.models.precision import resolve_dtype
 from mlx_stable.options import ProcessingOptions
 from mlx_stable.predicting import inputs
-from mlx_stable.predicting.answer_file import AnswerFile
+from mlx_stable.predicting.answer_sheet import Settings, open_sheet
+from mlx_stable.predicting.matching import Question
 from mlx_stable.processing.earlier_run import recorded_task
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.validate import ValidatedData, make_tokenizer
@@ -49,9 +55,11 @@ class Predictor:
         self._image_column = options.image_column or self._format.saved.get("image_column")
         self._task = recorded_task(options, folder) or Text((), "")
         self._added = list(map(inputs.task_column, self._task.columns))
+        own = {name for index in range(len(table)) for name in inputs.cells(table[index], None, ())}
+        self._review = inputs.review_column({*own, *self._added})
         self.errors: list[str] = []
         """The first few."""
-        self.counts = {"rows": len(table), "answered": 0, "errors": 0, "answered_before": 0}
+        self.counts = {"rows": len(table), "answered": 0, "errors": 0, "answered_before": 0, "cut": 0}
 
     def to_terminal(self, streams: bool, keeps: bool) -> list[dict[str, Any]]:
         """With `keeps`, nothing is printed, and the rows are returned."""
@@ -64,7 +72,8 @@ class Predictor:
                 console.stdout.print(console.printable(text[len(shown) :]), end="")
                 shown = text
 
-        def show(row: dict[str, Any]) -> None:
+        def show(index: int, results: dict[str, Any], is_cut: bool) -> None:
+            row = self._cells(index) | results
             if has_boxes and not keeps:
                 row = row | {"answer": as_json(row["boxes"], "a box")}
             if keeps:
@@ -73,7 +82,8 @@ class Predictor:
                 console.say(row["answer"].removeprefix(shown))
             elif not row["error"]:
                 number = self.counts["answered"] + self.counts["errors"]
-                console.say(f"{row['file'] or f'row {number}'}: {row['answer']} ({row['confidence']:.0%})")
+                remark = f"{row['confidence']:.0%}{', cut' if is_cut else ''}"
+                console.say(f"{row['file'] or f'row {number}'}: {row['answer']} ({remark})")
 
         rows = range(len(self._table))
         self._answer(
@@ -82,31 +92,41 @@ class Predictor:
         return kept
 
     def to_file(self, path: Path, overwrite: bool) -> None:
-        everything = range(len(self._table))
-        own = dict.fromkeys(name for index in everything for name in self._cells(index))
-        file = AnswerFile(path, own, self._added)
-        with file.claimed(self._settings(), overwrite):
-            written = Counter((file.key(row), bool(row.get("error"))) for row in file.rows())
-
-            def take(index: int, failed: bool) -> bool:
-                key = file.key(self._cells(index)), failed
-                written[key] -= (is_there := written[key] > 0)
-                return is_there
-
-            rest = [index for index in everything if not take(index, False)] if written else everything
-            split = self._check(rest)
-            # A row that failed before stays where it is, unless it can now be answered.
-            usable = set(split.stats.rows["index"].tolist()) if written else set()
-            mended = {file.key(self._cells(rest[place])) for place in usable}
-            file.drop(lambda row: bool(row.get("error")) and file.key(row) in mended)
-            known = {p for p in range(len(rest)) if written and p not in usable and take(rest[p], True)}
-            self.counts["answered_before"] = len(everything) - len(rest)
+        with open_sheet(path, self._added, self._settings(), self._options.encoding, overwrite) as sheet:
+            self._review = sheet.review_column or self._review
+            rest = sheet.take_up(self._questions(), self._review)
+            self.counts["answered_before"] = len(self._table) - len(rest)
             if done := self.counts["answered_before"]:
                 console.note(f"{path} already has {console.plural(done, 'answer')}.")
-            self._answer(split, rest, file.append, known=known)
+            self._answer(self._check(rest), rest, sheet.put)
+
+    def _questions(self) -> list[Question]:
+        examples, images = Examples(self._table, self._format), ImageIndex(self._options.cache_path)
+        found = [
+            Question(self._cells(index), inputs.subject_of(examples, index, images))
+            for index in progress.track(range(len(examples)), "Checking photos")
+        ]
+        places = defaultdict(set)
+        for question in found:
+            places[question.cells["file"]].add(question.subject.place)
+        for index, question in enumerate(found):
+            name = question.cells["file"]
+            if question.subject.place and (not name or len(places[name] - {None}) > 1):
+                sources = examples[index].images
+                found[index] = replace(question, is_embedded=bool(sources) and not name)
+                question.cells["file"] = self._full_name(index, sources) if sources else name
+        return found
+
+    def _full_name(self, index: int, sources: list[ImageSource]) -> str:
+        """For photos that have no name, or whose name another photo of the input has too."""
+        paths, record = (
+            [str(one.content) for one in sources if isinstance(one.content, Path)],
+            self._table[index],
+        )
+        return "; ".join(paths) or f"{Path(record.file).name}, row {record.row}"
 
     def _cells(self, index: int) -> dict[str, Any]:
-        return inputs.cells(self._table[index], self._image_column, self._added)
+        return inputs.cells(self._table[index], self._image_column, [*self._added, self._review])
 
     def _parsed(self, reply: Reply) -> dict[str, Any]:
         row = Answer(answer=reply.answer, probabilities=reply.probabilities, scene=reply.scene)
@@ -117,23 +137,26 @@ class Predictor:
         examples = questions.as_questions(ChosenRows(self._table, rows), self._options, self._folder)
         return questions.checked(examples, self._tokenizer, self._options)
 
-    def _settings(self) -> str:
-        options = self._options
-        adapter = options.adapter_path and storage.digest_files(
-            [SavedAdapter.open(options.adapter_path).weights_path]
-        )
+    def _settings(self) -> Settings:
+        options, folder = self._options, self._folder
+        saved = SavedAdapter.open(options.adapter_path) if options.adapter_path else None
+        weights = saved and storage.digest_files([saved.weights_path])
         chosen = [getattr(options, name) for name in (*names_in(ProcessingOptions), "prompt", "quantize")]
-        return storage.digest_values(self._folder.fingerprint, adapter, chosen, self._format.saved)
+        as_version_1 = storage.digest_values(folder.fingerprint, weights, chosen, self._format.saved)
+        digest = storage.digest_values(
+            (as_version_1, folder.settings_digest, saved and (saved.spec, saved.quantization)),
+            (resolve_dtype(options.dtype), self._format.usual, self._task.name, self._task.classes),
+        )
+        return Settings(digest, as_version_1, options.answer_limit)
 
     def _answer(
         self,
         split: Split,
         rows: Sequence[int],
-        write: Callable[[dict[str, Any]], None],
+        write: Callable[[int, dict[str, Any], bool], None],
         on_text: Callable[[str], None] | None = None,
-        known: Sequence[int] | set[int] = (),
     ) -> None:
-        """`split` holds `rows`. The errors at the places in `known` are counted, and not written again."""
+        """`split` holds `rows`. `write` gets each row's index, its results, and whether they were cut."""
         usable = split.stats.rows["index"].tolist()
         unusable = np.setdiff1d(np.arange(len(rows)), usable).tolist()
         faults = list(zip(unusable, split.stats.problems, strict=True))[::-1]
@@ -152,9 +175,10 @@ class Predictor:
                 None if reply.log_probability is None else float(f"{math.exp(reply.log_probability):.4g}")
             )
             answer = None if reply.error else reply.answer
-            if reply.index not in known:
-                outcome = {"answer": answer, "confidence": confidence, "error": reply.error or None}
-                write(cells | outcome | self._parsed(reply))
+            outcome = {"answer": answer, "confidence": confidence, "error": reply.error or None}
+            review = {self._review: "cut" if reply.is_cut else None}
+            self.counts["cut"] += reply.is_cut
+            write(rows[reply.index], outcome | self._parsed(reply) | review, reply.is_cut)
 
         def emit_faults_before(place: int) -> None:
             while faults and faults[-1][0] < place:
@@ -167,7 +191,7 @@ class Predictor:
 
             def work() -> None:
                 nonlocal done
-                at_once, limit = memory.plan.strategy.answers_at_once, self._options.max_new_tokens
+                at_once, limit = memory.plan.strategy.answers_at_once, self._options.answer_limit
                 found = questions.replies(
                     loader, usable[done:], limit, at_once, on_text=on_text, choices=self._task.choices
                 )

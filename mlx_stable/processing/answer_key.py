@@ -62,8 +62,9 @@ def fit_task(split: Split, name: str, is_training: bool) -> Task:
     name = "label" if kept and name == "auto" and found is None else name
     if kept and name in ("text", "json"):
         raise InputError(f"--classes applies to labels and boxes, and not to --task {name}. Leave it out.")
+    declared = split.examples.table.categories, kept
     counts = answer_counts(split, np.inf if name == "label" else _MOST_LABELS)
-    answers = TrainingAnswers(sample_answers(split), counts, split.box_style, kept or found or ())
+    answers = TrainingAnswers(sample_answers(split), counts, split.box_style, kept or found or (), declared)
     task = tasks.choose(name, answers)
     if is_training and answers.sample:
         _require_classes(kept, found or [name for name in kept if _is_among(name, counts)])

@@ -1,5 +1,6 @@
 """What can be learned of the run that made an adapter: its options, and the rows that it used."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -7,7 +8,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import config, ownership, storage, tasks
+from mlx_stable import config, console, ownership, storage, tasks
 from mlx_stable.adapters.files import SavedAdapter, read_settings
 from mlx_stable.config import Options
 from mlx_stable.data.columns import PROMPT_FIELD
@@ -15,7 +16,7 @@ from mlx_stable.data.history import DataHistory
 from mlx_stable.data.usual_prompt import UsualPrompt
 from mlx_stable.errors import InputError
 from mlx_stable.models.folder import ModelFolder
-from mlx_stable.options import StrPath
+from mlx_stable.options import DEFAULT_ANSWER_LIMIT, StrPath
 from mlx_stable.tasks.base import Task
 
 ValidateAgain = Callable[[Options, date], tuple[dict[str, str], DataHistory]]
@@ -42,15 +43,47 @@ def usual_prompt(adapter: SavedAdapter) -> UsualPrompt:
 
 def recorded_task(options: Options, folder: ModelFolder | None = None) -> Task | None:
     """That of the adapter, or else of a model that is a merged export."""
-    if options.adapter_path:
-        return tasks.from_record(SavedAdapter.open(options.adapter_path).config.get("task"))
-    return tasks.from_record(read_settings(folder.path).get("task")) if folder else None
+    return tasks.from_record(recorded_settings(options, folder).get("task"))
 
 
 def run_options(run: dict[str, Any]) -> Options:
-    return Options(
-        **config.gather({k: v for k, v in run["options"].items() if k in config.FIELDS}, config.FIELDS)
-    )
+    known = {name: value for name, value in run["options"].items() if name in config.FIELDS}
+    return Options(**config.gather(known, config.FIELDS), holdout_rule=run["resolved"].get("holdout_rule", 1))
+
+
+def recorded_settings(options: Options, folder: ModelFolder | None) -> dict[str, Any]:
+    """The adapter's config, or else what a model that we wrote keeps of its training."""
+    if options.adapter_path:
+        return SavedAdapter.open(options.adapter_path).config
+    return read_settings(folder.path) if folder else {}
+
+
+def answer_limit(options: Options, folder: ModelFolder, longest_answer: int = 0) -> int:
+    """--max-new-tokens, or else room for training's answers. `longest_answer` serves without a record."""
+    recorded = recorded_settings(options, folder).get("answer_limit")
+    return options.max_new_tokens or (recorded if type(recorded) is int else limit_for(longest_answer))
+
+
+def limit_for(longest_answer: int) -> int:
+    return max(DEFAULT_ANSWER_LIMIT, math.ceil(1.5 * longest_answer))
+
+
+def warn_if_base_changed(adapter: SavedAdapter, folder: ModelFolder) -> None:
+    """Release 0.2.0 kept the base's hash only in run.json."""
+    run = read_run(adapter) or {}
+    trained_on = adapter.config.get("base_fingerprint") or run.get("fingerprints", {}).get("model")
+    if trained_on and trained_on != folder.fingerprint:
+        console.warn(
+            f"The weights or the config of {folder.name} are not those that the adapter was trained on, so "
+            "its answers may be worse. Restore the base model, or check the adapter with mlx-stable eval."
+        )
+
+
+def model_history(folder: ModelFolder | None) -> DataHistory:
+    """The record of a model that is itself an export, or the result of full fine-tuning."""
+    if not (settings := read_settings(folder.path) if folder else {}):
+        return DataHistory()
+    return DataHistory.from_json(settings.get("data_history")) or DataHistory(is_complete=False)
 
 
 def adapter_history(options: Options, validate_again: ValidateAgain) -> DataHistory:
@@ -80,7 +113,11 @@ def adapter_history(options: Options, validate_again: ValidateAgain) -> DataHist
 
 def _is_at_hand(then: Options, now: Options) -> bool:
     """A path that has gone must not be taken for a Hub id."""
-    return then.dataset is now.dataset or (then.dataset is not None and Path(then.dataset).exists())
+    return then.dataset is now.dataset or is_on_disk(then)
+
+
+def is_on_disk(options: Options) -> bool:
+    return options.dataset is not None and all(Path(name).exists() for name in options.datasets)
 
 
 def _is_same_folder(first: StrPath | None, second: StrPath) -> bool:

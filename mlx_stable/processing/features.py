@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_stable import storage
 from mlx_stable.data import images
+from mlx_stable.models import fast_paths
 from mlx_stable.models.base import Model
 from mlx_stable.models.images import ImagePlan, ImageRecipe
 from mlx_stable.processing import pixels
@@ -90,19 +92,23 @@ class FeatureSource:
     def encode(self, group: list[Tiles]) -> list[mx.array]:
         """Images of one shape, in one pass through the tower."""
         with self.stopwatch("vision_tower"):
-            joined = self.model.image_features(mx.concatenate([one.pixels for one in group]), group[0].plan)
-            # The tower's last product was in the compute dtype, so narrowing nearly always loses nothing.
-            wide = mx.split(joined, len(group))
-            narrow = [features.astype(self.model.precision.compute_dtype) for features in wide]
-            are_exact = [mx.array_equal(*pair) for pair in zip(narrow, wide, strict=True)]
-            mx.eval(are_exact, are_finite := [mx.isfinite(features).all() for features in wide])
-        encoded = [narrow[n] if is_exact else wide[n] for n, is_exact in enumerate(are_exact)]
+            encoded, are_finite = fast_paths.with_fallback(partial(self._run_tower, group))
         self.encoded += len(group)
         with self.stopwatch("cache_write"):
             for image, features, is_finite in zip(group, encoded, are_finite, strict=True):
                 if self.cache and is_finite:
                     self.cache.write(image.key, StoredArray.of(features))
         return encoded
+
+    def _run_tower(self, group: list[Tiles]) -> tuple[list[mx.array], list[mx.array]]:
+        """Each image's features, and whether they are finite."""
+        joined = self.model.image_features(mx.concatenate([one.pixels for one in group]), group[0].plan)
+        # The tower's last product was in the compute dtype, so narrowing nearly always loses nothing.
+        wide = mx.split(joined, len(group))
+        narrow = [features.astype(self.model.precision.compute_dtype) for features in wide]
+        are_exact = [mx.array_equal(*pair) for pair in zip(narrow, wide, strict=True)]
+        mx.eval(are_exact, are_finite := [mx.isfinite(features).all() for features in wide])
+        return [narrow[n] if is_exact else wide[n] for n, is_exact in enumerate(are_exact)], are_finite
 
     @contextmanager
     def bypassing_cache(self) -> Iterator[None]:

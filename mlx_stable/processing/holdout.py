@@ -1,5 +1,7 @@
 """Chooses validation rows from the training data."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from mlx_stable.data.history import DataHistory, RowKeys
@@ -23,6 +25,32 @@ def choose_held_out(keys: RowKeys, fraction: float, seed: int, history: DataHist
     count = np.abs(sizes[order].cumsum()[:-1] - fraction * len(groups)).argmin() + 1
     count = np.clip(count, is_taken.sum(), (~is_seen).sum() or count)
     return earlier | np.isin(groups, distinct[order[: min(count, len(distinct) - 1)]])
+
+
+def cover_classes(
+    held: np.ndarray, keys: RowKeys, classes: list[set[str]], fraction: float, seed: int, history: DataHistory
+) -> np.ndarray:
+    """`held`, and about `fraction` of each class that has no row among them. `classes` are each row's.
+
+    No class loses its last training photo, and no row that an earlier run trained on is taken.
+    """
+    groups, held = _linked_groups(keys), held.copy()
+    in_group, in_training = defaultdict[int, set[str]](set), defaultdict[str, set[int]](set)
+    for group, own, is_held in zip(groups.tolist(), classes, held, strict=True):
+        in_group[group] |= own
+        for name in () if is_held else own:
+            in_training[name].add(group)
+    covered = {name for own, is_held in zip(classes, held, strict=True) if is_held for name in own}
+    seen, random = set(groups[history.was_seen(keys)].tolist()), np.random.default_rng(seed)
+    for name in sorted(in_training):
+        wanted = 0 if name in covered else max(round(fraction * len(in_training[name])), 1)
+        for group in random.permutation(sorted(in_training[name] - seen)).tolist():
+            if wanted and all(in_training[other] - {group} for other in in_group[group]):
+                held[groups == group], wanted = True, wanted - 1
+                covered |= in_group[group]
+                for other in in_group[group]:
+                    in_training[other].discard(group)
+    return held
 
 
 def _linked_groups(keys: RowKeys) -> np.ndarray:

@@ -6,13 +6,14 @@ from typing import Literal
 
 from mlx_stable.adapters.inherit import saved_columns
 from mlx_stable.config import Options
+from mlx_stable.data import label_case
 from mlx_stable.data.columns import canonical
 from mlx_stable.data.containers import Container
 from mlx_stable.data.dataset import Examples
 from mlx_stable.data.locator import ImageLocator
 from mlx_stable.data.objects import BoxReading
 from mlx_stable.data.row_format import RowFormat
-from mlx_stable.data.tables import Table
+from mlx_stable.data.tables import JoinedTable, Table
 from mlx_stable.data.usual_prompt import UsualPrompt
 from mlx_stable.data.values import composed
 from mlx_stable.errors import InputError
@@ -22,6 +23,7 @@ from mlx_stable.tasks.box_styles import STYLES
 from mlx_stable.tasks.detection import Detection
 
 Purpose = Literal["train", "check", "score", "export"]
+_MAIN = ("train", "validation")
 
 
 def open_examples(
@@ -32,6 +34,10 @@ def open_examples(
     if not is_known and (found := Examples(tables["train"], row_format).box_classes) is not None:
         prompt = UsualPrompt(STYLES[box_style].prompt(row_format.classes or found)).as_option
         row_format = replace(row_format, saved={**row_format.saved, "prompt": prompt})
+    if row_format.classes:
+        labels = Examples(tables["train"], replace(row_format, classes=())).distinct_answers()
+        cased = label_case.kept_apart(labels, tables["train"].categories, row_format.classes)
+        row_format = replace(row_format, cased_labels=tuple(sorted(cased)))
     return {role: Examples(table, row_format) for role, table in tables.items()}
 
 
@@ -66,32 +72,39 @@ def make_row_format(options: Options, purpose: Purpose, pairs: bool = False) -> 
 
 
 def _tables(options: Options, purpose: Purpose) -> dict[str, Table]:
-    container = open_container(options.dataset, options)
-    preferred = ["validation", "test"] if purpose == "score" else []
-    tables = {
-        "train": container.select(options.split, next(filter(container.find_split, preferred), "train"))
-    }
+    """By role. Where several data sets have a role, their rows are joined."""
+    parts = [_tables_of(dataset, options, purpose) for dataset in options.datasets]
     if options.validation_dataset is not None:
-        tables["validation"] = open_container(options.validation_dataset, options).select(
-            options.validation_split, "validation"
+        container = open_container(options.validation_dataset, options)
+        parts.insert(
+            1, {"validation": _with_rows(container, options.validation_split, "validation", "validation")}
         )
-    elif options.validation_split is not None:
-        tables["validation"] = container.select(options.validation_split, "train")
-    elif (
-        purpose != "score"
-        and not options.validation_fraction
-        and (own := container.find_split("validation"))
-        and own not in (options.split or "")
-        and len(container.splits) > 1
-    ):
-        tables["validation"] = container.select(own, own)
-    if purpose == "check" and options.split is None:
-        for name in container.splits:
-            if (table := container.select(name, name)) not in tables.values():
-                tables.setdefault(name, table)
-    for role, table in tables.items():
-        if not len(table):
-            raise InputError(
-                f"The {role} data from {container.name} has no rows. Check the file, and any slice of it."
-            )
+    roles = sorted(dict.fromkeys(role for part in parts for role in part), key=lambda role: role not in _MAIN)
+    by_role = {role: [part[role] for part in parts if role in part] for role in roles}
+    return {role: own[0] if len(own) == 1 else JoinedTable.of(own) for role, own in by_role.items()}
+
+
+def _tables_of(dataset: object, options: Options, purpose: Purpose) -> dict[str, Table]:
+    container = open_container(dataset, options)
+    preferred = ["validation", "test"] if purpose == "score" else []
+    default = next(filter(container.find_split, preferred), "train")
+    tables = {"train": _with_rows(container, options.split, default, "train")}
+    own = container.find_split("validation") if len(container.splits) > 1 else None
+    is_settled = purpose == "score" or options.validation_fraction or options.validation_dataset is not None
+    if options.validation_split is not None and options.validation_dataset is None:
+        tables["validation"] = _with_rows(container, options.validation_split, "train", "validation")
+    elif own and not is_settled and own not in (options.split or ""):
+        tables["validation"] = _with_rows(container, own, own, "validation")
+    for name in container.splits if purpose == "check" and options.split is None else ():
+        is_replaced = name == "validation" and options.validation_dataset is not None
+        if not is_replaced and container.select(name, name) not in tables.values():
+            tables.setdefault(name, _with_rows(container, name, name, name))
     return tables
+
+
+def _with_rows(container: Container, split: str | None, default: str, role: str) -> Table:
+    if not len(table := container.select(split, default)):
+        raise InputError(
+            f"The {role} data from {container.name} has no rows. Check the file, and any slice of it."
+        )
+    return table

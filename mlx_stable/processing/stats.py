@@ -27,6 +27,7 @@ _ROW = np.dtype(
         ("tokens", "i4"),
         ("supervised", "i4"),
         ("scored", "i4"),
+        ("answer_tokens", "i4"),
         ("images", "i4"),
         ("tiles", "i4"),
         ("prefix", "i4"),
@@ -61,6 +62,11 @@ class DatasetStats:
     @property
     def fingerprint(self) -> str:
         return storage.digest(self.rows["content"].tobytes())
+
+    @property
+    def longest_answer(self) -> int:
+        """In tokens, with the one that ends it."""
+        return int(self.rows["answer_tokens"].max(initial=0))
 
     def by_length(self) -> list[int]:
         return self.rows["index"][np.argsort(self.rows["tokens"], kind="stable")].tolist()
@@ -199,14 +205,16 @@ def _measure(
     group = short_hash(storage.digest_values(digests or index))
     keys = row_key(example, digests), short_hash(storage.digest(final_answer(example.answer).encode()))
     if row is None:
-        found.rows.append((index, 0, 0, 0, len(images), 0, 0, False, group, 0, *keys))
+        found.rows.append((index, 0, 0, 0, 0, len(images), 0, 0, False, group, 0, *keys))
         return
     tokens = b"".join(part.token_ids.tobytes() + part.supervised.tobytes() for part in row.sequences)
     content = short_hash(storage.digest(tokens + "".join(digests).encode()))
     length = max(len(part.token_ids) for part in row.sequences)
     supervised = [int(np.count_nonzero(part.supervised)) for part in row.sequences]
     tiles = sum(placed.plan.tiles for placed in row.images)
-    counts = length, supervised[0], sum(supervised), len(row.images), tiles
+    answers = np.split(row.supervised, row.answer_starts)[1:] if example.answer else []
+    longest = max((int(answer.sum()) for answer in answers), default=0)
+    counts = length, supervised[0], sum(supervised), longest, len(row.images), tiles
     found.rows.append((index, *counts, row.prefix_length, _image_is_last(example), group, content, *keys))
     found.supervised_ids.update(row.token_ids[row.supervised].tolist())
     if row.cut_tokens:

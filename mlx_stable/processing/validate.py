@@ -13,8 +13,8 @@ from mlx_stable.data.image_index import ImageIndex
 from mlx_stable.errors import InputError, Problem, UnusableData
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.answer_key import fit_task
-from mlx_stable.processing.earlier_run import adapter_history
-from mlx_stable.processing.holdout import choose_held_out
+from mlx_stable.processing.earlier_run import adapter_history, model_history
+from mlx_stable.processing.holdout import choose_held_out, cover_classes
 from mlx_stable.processing.opening import Purpose, open_examples
 from mlx_stable.processing.processor_tokens import ProcessorTokenizer
 from mlx_stable.processing.split import Split
@@ -117,8 +117,19 @@ def validate(
         return data.fingerprints, data.history
 
     history, everything = adapter_history(options, validate_again), stats["train"]
+    if options.holdout_rule > 1:
+        history = model_history(folder).joined(history)
     if purpose != "score":
-        if (held := _rows_to_hold_out(options, stats["train"], history)).any():
+        held = _rows_to_hold_out(options, stats["train"], history)
+        if (
+            held.any()
+            and options.holdout_rule > 1
+            and (options.validation_fraction or "validation" not in stats)
+        ):
+            held = _with_every_class(
+                options, Split(examples["train"], everything, images, tokenizer), held, history
+            )
+        if held.any():
             held_out = replace(stats["train"].part(held), problems=[], warnings=[], left_out=0)
             stats["train"] = stats["train"].part(~held)
             if options.validation_fraction or "validation" not in stats:
@@ -167,20 +178,34 @@ def _rows_to_hold_out(options: Options, found: DatasetStats, history: DataHistor
     history = DataHistory() if options.all_rows else history
     earlier = history.must_stay_out(found.keys)
     if earlier.any() and earlier.all():
-        console.warn("The starting adapter held all of these rows out. After this run they cannot score it.")
+        console.warn("An earlier run held all of these rows out. After this run they cannot score it.")
         history, earlier = DataHistory(), ~earlier
     elif earlier.any():
         console.note(
-            f"The starting adapter held out {console.plural(int(earlier.sum()), 'row')} of this data, "
+            f"An earlier run held out {console.plural(int(earlier.sum()), 'row')} of this data, "
             "and so does this run. --all-rows lets it train on them."
         )
     elif not history.is_complete:
-        console.note("It is unknown which rows the starting adapter was trained on, or which it held out.")
+        console.note("It is unknown which rows an earlier run was trained on, or which it held out.")
     if not (options.validation_fraction and len(found.rows)):
         return earlier
     if (held := choose_held_out(found.keys, options.validation_fraction, options.seed, history)) is None:
         raise InputError("--validation-fraction needs at least two rows that share no image. Add rows.")
     return held
+
+
+def _with_every_class(options: Options, split: Split, held: np.ndarray, history: DataHistory) -> np.ndarray:
+    rows, task = split.stats.rows, fit_task(split, options.task, is_training=False)
+    if not task.classes:
+        return held
+    _, firsts, places = np.unique(rows["answer"], return_index=True, return_inverse=True)
+    by_answer = [task.classes_in(split.examples[index]) for index in rows["index"][firsts]]
+    classes, fraction = [by_answer[place] for place in places], options.validation_fraction or held.mean()
+    history = DataHistory() if options.all_rows else history
+    covering = cover_classes(held, split.stats.keys, classes, fraction, options.seed, history)
+    if added := int(covering.sum() - held.sum()):
+        console.note(f"Holding out {console.plural(added, 'more row')}, so that every class is validated.")
+    return covering
 
 
 def make_tokenizer(

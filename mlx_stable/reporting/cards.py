@@ -54,7 +54,9 @@ def _shown(task: Task, row: Answer) -> tuple[str, bool | None]:
     if likeliest not in row.probabilities:
         return row.answer, is_right
     guess = f"{likeliest}, {row.probabilities[likeliest]:.0%}"
-    return (guess if matches(row.answer, likeliest) else f"{row.answer} (likeliest label: {guess})"), is_right
+    return (
+        guess if matches(row.answer, likeliest, key=task.key) else f"{row.answer} (likeliest label: {guess})"
+    ), is_right
 
 
 def of_samples(records: list[dict[str, Any]]) -> list[Card]:

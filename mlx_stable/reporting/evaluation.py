@@ -32,7 +32,7 @@ def require_free(output: Path) -> None:
 def publish(evaluation: Evaluation, options: ModelOptions, output: Path) -> EvalResult:
     found, data, scores = evaluation.assessment, evaluation.data, evaluation.assessment.scores
     rows, seen = len(data.splits["train"].stats.rows), data.seen_in_training("train")
-    caveat = _caveat(seen, rows, data.history.is_complete) if "adapter" in scores else ""
+    caveat = _caveat(seen, rows, data.history.is_complete) if "adapter" in scores or seen != 0 else ""
     for table in tables(scores, found.subject):
         console.say(f"\n{table.title}")
         console.table(table.header, table.rows)
@@ -65,10 +65,16 @@ def publish(evaluation: Evaluation, options: ModelOptions, output: Path) -> Eval
 
 def _line(task: Task, row: Answer, base: Answer) -> str:
     """`correct` judges the answer as it was generated, and not the likeliest label."""
-    line = {"file": row.file, "row": row.row, "question": row.question, "expected": row.expected}
+    line: dict[str, object] = {
+        "file": row.file,
+        "row": row.row,
+        "question": row.question,
+        "expected": row.expected,
+    }
     line |= {"prediction": row.answer, "base_prediction": base.answer}
     line["correct"] = None if row.expected is None else task.is_right(replace(row, probabilities={}))
-    return json.dumps(line | ({"parsed": task.cells(row)} if task.columns else {})) + "\n"
+    line |= {"parsed": task.cells(row)} if task.columns else {}
+    return json.dumps(line | {"review": "cut" if row.is_cut else None}) + "\n"
 
 
 def _caveat(seen: int | None, rows: int, is_complete: bool) -> str:

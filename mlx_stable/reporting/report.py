@@ -77,7 +77,7 @@ def page(
 
 
 def audit_page(found: Audit, thumbnails: Thumbnails) -> str:
-    summary = "" if found.suspects or found.near_duplicates else "Nothing was found."
+    summary = "" if found.suspects or found.near_duplicates or found.unjudged else "Nothing was found."
     return _TEMPLATES.get_template("report.html.jinja").render(
         title="Photos to look at",
         summary=summary,

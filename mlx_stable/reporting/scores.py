@@ -6,7 +6,13 @@ from typing import Any
 
 from mlx_stable.evaluation.verdict import score_name
 
-_TITLES = {"base": "base model", "adapter": "adapter", "constant": "constant", "ridge": "classifier"}
+_TITLES = {
+    "base": "base model",
+    "start": "starting adapter",
+    "adapter": "adapter",
+    "constant": "constant",
+    "ridge": "classifier",
+}
 _WIDEST_CONFUSION = 13
 _LISTED_CONFUSIONS = 30
 

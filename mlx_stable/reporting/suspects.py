@@ -13,6 +13,7 @@ def summarise(found: Audit) -> dict[str, Any]:
             _place(one.photo) | {"label": one.label, "suggested": one.suggested, "doubt": one.doubt}
             for one in found.suspects
         ],
+        "unjudged": found.unjudged or None,
         "near_duplicates": [
             _place(one.photo) | {"similar_to": _place(one.training_photo), "similarity": one.similarity}
             for one in found.near_duplicates
@@ -29,9 +30,11 @@ def show(found: Audit) -> None:
         console.say("\nLabels to look at, the most suspect first:")
         rows = ([s.photo.row, s.photo.image, s.label, s.suggested, f"{s.doubt:.2f}"] for s in found.suspects)
         console.table(["row", "image", "label", "looks like", "doubt"], rows)
-    elif found.classifier:
+    if found.unjudged:
+        console.say(f"\n{found.unjudged}")
+    elif found.classifier and not found.suspects:
         console.say("\nNo label is suspect.")
-    else:
+    elif not found.classifier:
         console.say("\nLabels are checked where rows with images all ask the same, under --task label.")
     if pairs := found.near_duplicates:
         console.say(f"\n{console.plural(len(pairs), 'near-duplicate')} of training photos:")
@@ -48,4 +51,4 @@ def mention(found: Audit) -> str:
     """A sentence that points to the report."""
     counts = {"suspect label": len(found.suspects), "near-duplicate": len(found.near_duplicates)}
     named = " and ".join(console.plural(count, noun) for noun, count in counts.items() if count)
-    return f"The report shows {named}." if named else ""
+    return (f"The report shows {named}. " if named else "") + found.unjudged

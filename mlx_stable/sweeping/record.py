@@ -9,7 +9,7 @@ from mlx_stable.errors import InputError
 from mlx_stable.sweeping.grid import Settings
 from mlx_stable.training.validation import standing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE = "sweep.json"
 TRIALS = "sweep"
 
@@ -47,9 +47,8 @@ class Record:
         content = storage.read_json_object(root / FILE)
         storage.require_known_format(root / FILE, content, FORMAT_VERSION)
         try:
-            return cls(
-                dict(content["options"]), [Trial(**one) for one in content["trials"]], content["winner"]
-            )
+            options = {"holdout_rule": 1} | content["options"]
+            return cls(options, [Trial(**one) for one in content["trials"]], content["winner"])
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{root / FILE} is damaged. Start again with --overwrite.") from error
 

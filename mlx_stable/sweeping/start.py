@@ -1,46 +1,90 @@
 """A sweep's record: a new one once the data is accepted, or the one that is being resumed."""
 
+import gc
 from datetime import date
 from typing import Any
 
 from mlx_stable import config, console, ownership
 from mlx_stable.adapters.inherit import with_adapter
 from mlx_stable.errors import InputError
+from mlx_stable.inference.model import InferenceModel
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.validate import validate
 from mlx_stable.sweeping import grid
 from mlx_stable.sweeping.record import FILE, TRIALS, Record, Trial
 from mlx_stable.training.checkpointing import manifest, run_folder
 from mlx_stable.training.checkpointing.run_folder import RunFolder
+from mlx_stable.training.distributed import ProcessGroup
+from mlx_stable.training.memory.budget import require_room_for_weights
 from mlx_stable.training.objectives import objective_class
+from mlx_stable.training.trainer import Trainer
 from mlx_stable.training.validation import require_rows_to_validate
 
 _HELD_OUT = 0.1
 _OF_THIS_CALL = ("resume", "overwrite", "output_path")
 
 
-def open_record(root: RunFolder, given: dict[str, Any], tried: list[grid.Settings]) -> Record:
-    shared = {name: value for name, value in given.items() if name not in _OF_THIS_CALL}
+def open_record(
+    root: RunFolder, given: dict[str, Any], tried: list[grid.Settings]
+) -> tuple[Record, InferenceModel]:
+    """With the loaded model. Nothing in the folder changes until every input is accepted."""
+    shared = manifest.with_absolute_paths({n: value for n, value in given.items() if n not in _OF_THIS_CALL})
     ownership.require_replaceable([root.path / FILE])
     has_sweep = (root.path / FILE).exists()
-    if has_sweep and given.get("resume"):
-        return _resumed(Record.read(root.path), manifest.with_absolute_paths(shared), tried)
-    if (has_sweep or root.holds_a_run) and not given.get("overwrite"):
+    is_resumed = has_sweep and given.get("resume")
+    if (has_sweep or root.holds_a_run) and not (is_resumed or given.get("overwrite")):
         kind, resume = ("sweep", "--resume to continue it, ") if has_sweep else ("run", "")
         raise InputError(
             f"{root.path} already holds a {kind}. Pass {resume}--overwrite to replace it, "
             "or another --output-path."
         )
-    record = _new(manifest.with_absolute_paths(shared), tried)
+    if is_resumed:
+        record = _resumed(Record.read(root.path), shared, tried)
+    else:
+        record = _new(shared | {"holdout_rule": config.HOLDOUT_RULE}, tried)
+    options = config.Options(**with_adapter(record.options_of(record.trials[0])))
+    require_room_for_weights(options, folder := ModelFolder.from_options(options))
+    inference = InferenceModel(options, folder, date.today(), resident=False)
+    if is_resumed:
+        _require_same_inputs(record, root, inference)
+        return record, inference
+    _require_a_possible_trial(record, inference)
     with root.writing():
         ownership.remove([root.path / FILE])  # First, so that it never describes trials that are gone.
         root.clear()
         for path in sorted((root.path / TRIALS).glob("trial-[0-9][0-9]/")):
-            with run_folder.claim(path) as folder:
-                folder.clear()
+            with run_folder.claim(path) as trial_folder:
+                trial_folder.clear()
             ownership.remove_if_empty(path)
         record.write(root.path)
-    return record
+    return record, inference
+
+
+def _require_a_possible_trial(record: Record, inference: InferenceModel) -> None:
+    """Build a trainer as `lora` does, which finds the faults that show only with the model."""
+    for trial in record.trials:
+        given = with_adapter(record.options_of(trial))
+        try:
+            Trainer(config.Options(**given), ProcessGroup(), date.today(), settled=given, inference=inference)
+            return
+        except InputError:
+            if trial is record.trials[-1]:
+                raise
+        finally:
+            gc.collect()  # The next plan counts on this trainer's optimizer state being gone.
+
+
+def _require_same_inputs(record: Record, root: RunFolder, inference: InferenceModel) -> None:
+    """As each trial that has begun had them. Otherwise the trials would be ranked on different rows."""
+    for trial in record.trials:
+        if (trial.path(root.path) / run_folder.RUN_FILE).exists():
+            saved = manifest.read(RunFolder(trial.path(root.path)))
+            options = manifest.options_for_resume(saved, with_adapter(record.options_of(trial)))
+            today, supervision = date.fromisoformat(saved["date"]), objective_class(options).supervision
+            data = validate(options, inference.folder, today, "train", supervision)
+            data.require_usable(options.skip_bad_rows)
+            inference.start_again(options, today)
+            manifest.require_same_inputs(saved, manifest.describe_inputs(options, inference, data))
 
 
 def _new(shared: dict[str, Any], tried: list[grid.Settings]) -> Record:

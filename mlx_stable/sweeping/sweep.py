@@ -3,15 +3,12 @@
 import gc
 import math
 from dataclasses import asdict
-from datetime import date
 from pathlib import Path
 from typing import Any
 
 from mlx_stable import config, console, ownership, storage
-from mlx_stable.adapters.inherit import with_adapter
 from mlx_stable.errors import InputError, Interrupted, UnstableTrainingError
 from mlx_stable.inference.model import InferenceModel
-from mlx_stable.models.folder import ModelFolder
 from mlx_stable.reporting.callbacks import import_trackers, reporting
 from mlx_stable.running import report_writer, train_and_assess
 from mlx_stable.sweeping import grid
@@ -19,9 +16,8 @@ from mlx_stable.sweeping.record import Record, Trial
 from mlx_stable.sweeping.start import open_record
 from mlx_stable.training import host
 from mlx_stable.training.checkpointing import checkpoints, run_folder
-from mlx_stable.training.checkpointing.run import open_run
+from mlx_stable.training.checkpointing.run import completed_options, open_run
 from mlx_stable.training.checkpointing.run_folder import RunFolder
-from mlx_stable.training.memory.budget import require_room_for_weights
 from mlx_stable.training.trainer import Trainer
 
 _CUTS = (0.25, 0.5)
@@ -37,12 +33,9 @@ def sweep(given: dict[str, Any], tried: list[grid.Settings]) -> dict[str, Any]:
             "sweep keeps every trial's checkpoints, which is too much for --full-fine-tuning. Use lora."
         )
     import_trackers(given.get("report_to"))
-    root = Path(config.Options(**given).output_path).expanduser()
+    root = Path(config.Options(**completed_options(given)).output_path).expanduser()
     with host.staying_awake(), run_folder.claim(root) as folder:
-        record = open_record(folder, given, tried)
-        options = config.Options(**with_adapter(record.options_of(record.trials[0])))
-        require_room_for_weights(options, model := ModelFolder.from_options(options))
-        inference = InferenceModel(options, model, date.today(), resident=False)
+        record, inference = open_record(folder, given, tried)
         for share in (*_CUTS, 1.0):
             _run_round(record, folder, inference, share)
         while (winner := record.ranked[0]).status == "stopped":  # Those that went on have all failed.

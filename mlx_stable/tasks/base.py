@@ -1,11 +1,14 @@
 """What every task provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from mlx_stable.data.boxes import Box, Size
+from mlx_stable.data.example import Example
+from mlx_stable.data.label_case import variants
 from mlx_stable.data.reasoning import final_answer
 from mlx_stable.tasks import text_scores
 
@@ -40,6 +43,10 @@ class Answer:
     scene: Scene | None = None
     token_ids: Sequence[int] = ()
     """Of the answer, with the token that ended it, if one did."""
+    log_probability: float = 0.0
+    """Of the whole answer."""
+    is_cut: bool = False
+    """Whether it reached the limit on tokens before it ended."""
 
     @property
     def right_answers(self) -> list[str]:
@@ -58,6 +65,8 @@ class TrainingAnswers:
     """Of each distinct answer in all the rows. Empty if there are too many for them to be labels."""
     box_style: str
     box_classes: Sequence[str]
+    declared: Sequence[Collection[str]] = ()
+    """Lists of classes that the user made: the data's own categories, and --classes."""
 
 
 @dataclass(frozen=True)
@@ -123,9 +132,22 @@ class Task(ABC):
         """The answer that is scored, for people."""
         return row.answer
 
+    def key(self, text: str) -> str:
+        """Equal for texts that are the same answer. Case counts only where it tells two classes apart."""
+        text = text_scores.trimmed(text)
+        return text if text.casefold() in self._cased else text.casefold()
+
+    @cached_property
+    def _cased(self) -> set[str]:
+        return {spellings[0].casefold() for spellings in variants(map(text_scores.trimmed, self.classes))}
+
+    def classes_in(self, example: Example) -> set[str]:
+        """The classes that a row has, which validation should cover."""
+        return set()
+
     def gist(self, row: Answer) -> Hashable:
         """Equal for answers that say the same."""
-        return text_scores.normalise(self.show(row))
+        return self.key(self.show(row))
 
     def boxes(self, row: Answer) -> Sequence[Box]:
         """Those of the answer, to draw."""
@@ -135,7 +157,7 @@ class Task(ABC):
         return []
 
     def is_right(self, row: Answer) -> bool:
-        return text_scores.matches(self.show(row), *row.right_answers)
+        return text_scores.matches(self.show(row), *row.right_answers, key=self.key)
 
     def is_well_formed(self, row: Answer) -> bool:
         """Whether the answer is of this kind, right or not."""
@@ -147,14 +169,16 @@ class Task(ABC):
         return earned / possible if possible else float(self.is_well_formed(row))
 
     def by_constant(self, row: Answer) -> Answer:
-        return replace(row, answer=self.constant, probabilities={})
+        return replace(row, answer=self.constant, probabilities={}, is_cut=False)
 
     def scores(self, rows: Sequence[Answer]) -> Scores:
         """Every task has the scores of plain text too. Each is None if no row has a right answer."""
         rows = [row for row in rows if row.expected is not None]
         own = self.own_scores(rows)
-        pairs = [(row.answer, text_scores.closest(row.answer, row.right_answers)) for row in rows]
-        scores = own | {name: value for name, value in text_scores.score(pairs).items() if name not in own}
+        pairs = [(row.answer, text_scores.closest(row.answer, row.right_answers, self.key)) for row in rows]
+        scores = own | {
+            name: value for name, value in text_scores.score(pairs, self.key).items() if name not in own
+        }
         return scores if rows else dict.fromkeys(scores)
 
     def overall(self, rows: Sequence[Answer]) -> float:

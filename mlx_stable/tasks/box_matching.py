@@ -28,10 +28,10 @@ def match(found: Sequence[Box], expected: Sequence[Box], least: float = LEAST_IO
     This is COCO's rule, with the order of writing in place of a confidence.
     """
     is_crowd, is_free = np.array([box.is_crowd for box in expected], bool), np.ones(len(expected), bool)
-    labels, matches = np.array([box.label.casefold() for box in expected], str), []
+    labels, matches = np.array([box.label for box in expected], str), []
     for box, overlap in zip(found, overlaps(found, expected), strict=True):
         # A hair less, since fractions of a photo are rounded where its pixels are exact.
-        fits = (overlap >= least - 1e-9) & (labels == box.label.casefold()) & is_free
+        fits = (overlap >= least - 1e-9) & (labels == box.label) & is_free
         if (single := fits & ~is_crowd).any():
             place = len(expected) - 1 - int((overlap * single)[::-1].argmax())
             is_free[place] = False

@@ -10,6 +10,8 @@ import numpy as np
 
 from mlx_stable import console
 from mlx_stable.data.boxes import Box
+from mlx_stable.data.example import Example
+from mlx_stable.data.label_case import kept_apart, merge_warnings
 from mlx_stable.data.reasoning import final_answer
 from mlx_stable.errors import InputError
 from mlx_stable.tasks.base import Answer, Scores, Tally, Task, TrainingAnswers, retrieval_scores, share
@@ -40,9 +42,12 @@ class Detection(Task):
             raise InputError(
                 "--task detection needs boxes: a COCO, Pascal VOC or YOLO folder, or an 'objects' column."
             )
-        best = _best_constant([_objects(row) for row in answers.sample])
+        cased = kept_apart(answers.box_classes, *answers.declared)
+        classes = {name if name in cased else name.casefold(): name for name in answers.box_classes}
+        task = cls(tuple(classes.values()), "[]", answers.box_style)
+        best = _best_constant([task._objects(row) for row in answers.sample])
         boxes = [{"label": box.label, "box": [round(value, 4) for value in box.corners]} for box in best]
-        return cls(tuple(answers.box_classes), json.dumps(boxes, ensure_ascii=False), answers.box_style)
+        return replace(task, constant=json.dumps(boxes, ensure_ascii=False))
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
@@ -60,13 +65,15 @@ class Detection(Task):
             < LEAST_IOU
             for row in answers.sample
             if row.scene
-            for box in _objects(row)
+            for box in self._objects(row)
         ]
+        merged = merge_warnings(answers.box_classes, self.key)
         if sum(lost) <= _MOST_LOST * len(lost):
-            return []
+            return merged
         fix = "Pass --box-style plain" if self.box_style == "coarse" else "Crop the photos closer"
         return [
-            f"{np.mean(lost):.0%} of the boxes are too small for the grid that they are written on. {fix}."
+            *merged,
+            f"{np.mean(lost):.0%} of the boxes are too small for the grid that they are written on. {fix}.",
         ]
 
     @property
@@ -84,9 +91,21 @@ class Detection(Task):
         return [Box.read(one["label"], one["box"], "xyxy") for one in json.loads(self.constant)]
 
     def boxes(self, row: Answer) -> list[Box]:
-        found = STYLES[self.box_style].read(row.answer, row.scene.resized) if row.scene else []
-        spellings = {label.casefold(): label for label in self.classes}
-        return [box._replace(label=spellings.get(box.label.casefold(), box.label)) for box in found]
+        return self._named(STYLES[self.box_style].read(row.answer, row.scene.resized) if row.scene else [])
+
+    def _regions(self, row: Answer) -> list[Box]:
+        return self._named((row.scene and row.scene.boxes) or ())
+
+    def _objects(self, row: Answer) -> list[Box]:
+        return [box for box in self._regions(row) if not box.is_crowd]
+
+    def _named(self, boxes: Sequence[Box]) -> list[Box]:
+        """With each label spelled as its class is."""
+        spellings = {self.key(label): label for label in self.classes}
+        return [box._replace(label=spellings.get(self.key(box.label), box.label)) for box in boxes]
+
+    def classes_in(self, example: Example) -> set[str]:
+        return {box.label for box in self._named(example.annotation.boxes if example.annotation else ())}
 
     def gist(self, row: Answer) -> Hashable:
         return tuple((box.label, *np.round(box.corners, 2)) for box in self.boxes(row))
@@ -110,21 +129,21 @@ class Detection(Task):
         return bool(self.boxes(row)) or final_answer(row.answer).strip() == STYLES[self.box_style].nothing
 
     def tally(self, row: Answer) -> Tally:
-        right, given = _outcome(self.boxes(row), _regions(row))
-        return 2 * len(right), len(given) + len(_objects(row))
+        right, given = _outcome(self.boxes(row), self._regions(row))
+        return 2 * len(right), len(given) + len(self._objects(row))
 
     def own_scores(self, rows: Sequence[Answer]) -> Scores:
         right, given, expected = Counter[str](), Counter[str](), Counter[str]()
         overlap, miscounted, placed, placed_of = 0.0, 0, 0, 0
         for row in rows:
-            found, objects = self.boxes(row), _objects(row)
-            hits, counted = _outcome(found, _regions(row))
+            found, objects = self.boxes(row), self._objects(row)
+            hits, counted = _outcome(found, self._regions(row))
             right.update(hits)
             given.update(counted)
             expected.update(box.label for box in objects)
             overlap += sum(iou for _, iou in match(found, objects, _ANY_OVERLAP))
             miscounted += abs(len(counted) - len(objects))
-            hits, counted = _outcome(_unlabelled(found), _unlabelled(_regions(row)))
+            hits, counted = _outcome(_unlabelled(found), _unlabelled(self._regions(row)))
             placed, placed_of = placed + 2 * len(hits), placed_of + len(counted) + len(objects)
         totals = retrieval_scores(right.total(), given.total(), expected.total())
         return {
@@ -139,14 +158,6 @@ class Detection(Task):
             },
             "confusion": None,
         }
-
-
-def _regions(row: Answer) -> Sequence[Box]:
-    return (row.scene and row.scene.boxes) or ()
-
-
-def _objects(row: Answer) -> list[Box]:
-    return [box for box in _regions(row) if not box.is_crowd]
 
 
 def _unlabelled(boxes: Sequence[Box]) -> list[Box]:

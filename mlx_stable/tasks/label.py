@@ -1,14 +1,16 @@
 """One of a fixed set of labels."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
 
 from mlx_stable import console
+from mlx_stable.data.example import Example
+from mlx_stable.data.label_case import kept_apart, merge_warnings
 from mlx_stable.tasks import text_scores
 from mlx_stable.tasks.base import Answer, Scores, Tally, Task, TrainingAnswers, retrieval_scores, share
-from mlx_stable.tasks.text_scores import normalise
+from mlx_stable.tasks.text_scores import normalise, trimmed
 
 _LONGEST = 80
 _MOST_SEEN_ONCE = 0.2
@@ -22,7 +24,7 @@ class Label(Task):
 
     @classmethod
     def recognises(cls, answers: TrainingAnswers) -> bool:
-        counts = _class_counts(answers.counts)
+        counts = _class_counts(answers)
         is_one_question = len({row.question for row in answers.sample}) == 1
         return (
             len(counts) > 1
@@ -33,21 +35,24 @@ class Label(Task):
 
     @classmethod
     def fit(cls, answers: TrainingAnswers) -> Self:
-        counts = _class_counts(answers.counts)
+        counts = _class_counts(answers)
         return cls(tuple(sorted(counts)), max(sorted(counts), key=counts.__getitem__, default=""))
 
     def describe(self) -> str:
         return f"one of {console.plural(len(self.classes), 'label')}"
 
     def warnings(self, answers: TrainingAnswers) -> list[str]:
-        ranked = _class_counts(answers.counts).most_common()
-        if not ranked or ranked[0][1] < _IMBALANCE * ranked[-1][1]:
-            return []
-        most, least = (f"{console.excerpt(label)} has {count:,}" for label, count in (ranked[0], ranked[-1]))
-        return [
-            f"the classes are imbalanced: {most} rows and {least}. Accuracy will hide mistakes on the rare "
-            "ones, so read macro F1 too, or add rows of those."
-        ]
+        found = merge_warnings(map(trimmed, answers.counts), self.key)
+        ranked = _class_counts(answers).most_common()
+        if ranked and ranked[0][1] >= _IMBALANCE * ranked[-1][1]:
+            most, least = (
+                f"{console.excerpt(name)} has {count:,}" for name, count in (ranked[0], ranked[-1])
+            )
+            found.append(
+                f"the classes are imbalanced: {most} rows and {least}. Accuracy will hide mistakes on the "
+                "rare ones, so read macro F1 too, or add rows of those."
+            )
+        return found
 
     @property
     def choices(self) -> tuple[str, ...]:
@@ -59,10 +64,13 @@ class Label(Task):
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
-        return {normalise(label): label for label in self.classes}
+        return {self.key(label): label for label in self.classes}
 
     def class_of(self, text: str) -> str:
-        return self._spellings.get(normalise(text), normalise(text))
+        return self._spellings.get(self.key(text), self.key(text))
+
+    def classes_in(self, example: Example) -> set[str]:
+        return {self.class_of(example.answer)}
 
     def show(self, row: Answer) -> str:
         return max(row.probabilities, key=row.probabilities.__getitem__, default=self.class_of(row.answer))
@@ -72,17 +80,17 @@ class Label(Task):
         return {"likeliest": self.show(row), "probabilities": rounded or None}
 
     def can_score(self, row: Answer) -> bool:
-        return any(normalise(right) in self._spellings for right in row.right_answers)
+        return any(self.key(right) in self._spellings for right in row.right_answers)
 
     def is_well_formed(self, row: Answer) -> bool:
-        return normalise(row.answer) in self._spellings
+        return self.key(row.answer) in self._spellings
 
     def tally(self, row: Answer) -> Tally:
         return self.is_right(row), 1
 
     def own_scores(self, rows: Sequence[Answer]) -> Scores:
         given = list(map(self.show, rows))
-        closest = map(text_scores.closest, given, (row.right_answers for row in rows))
+        closest = (text_scores.closest(self.show(row), row.right_answers, self.key) for row in rows)
         expected = list(map(self.class_of, closest))
         right = Counter(label for label, other in zip(given, expected, strict=True) if label == other)
         given_counts, expected_counts = Counter(given), Counter(expected)
@@ -91,19 +99,23 @@ class Label(Task):
             | {"expected": expected_counts[label]}
             for label in sorted({*expected, *given_counts.keys() & set(self.classes)})
         }
-        generated = [(row.answer, text_scores.closest(row.answer, row.right_answers)) for row in rows]
+        generated = [
+            (row.answer, text_scores.closest(row.answer, row.right_answers, self.key)) for row in rows
+        ]
         return {
             "accuracy": share(right.total(), len(rows)),
             "macro_f1": share(sum(one["f1"] for one in per_class.values()), len(per_class)),
             "per_class": per_class,
-            "confusion": text_scores.confusion(generated, self.classes),
+            "confusion": text_scores.confusion(generated, self.classes, self.key),
         }
 
 
-def _class_counts(counts: Mapping[str, int]) -> Counter[str]:
-    """Spellings that differ only in case or a full stop are one class, under the commonest."""
+def _class_counts(answers: TrainingAnswers) -> Counter[str]:
+    """Spellings that differ in a full stop, or in a case that does not count, are under the commonest."""
+    cased = kept_apart(set(map(trimmed, answers.counts)), *answers.declared)
     spellings: dict[str, str] = {}
     merged: Counter[str] = Counter()
-    for text, count in Counter(counts).most_common():
-        merged[spellings.setdefault(normalise(text), text.strip())] += count
+    for text, count in Counter(answers.counts).most_common():
+        key = trimmed(text) if trimmed(text) in cased else normalise(text)
+        merged[spellings.setdefault(key, text.strip())] += count
     return merged

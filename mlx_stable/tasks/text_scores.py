@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rapidfuzz.distance import Levenshtein
@@ -16,19 +16,27 @@ _FINAL_PUNCTUATION = ".!?,;:\u3002\uff01\uff1f\u2026"
 _Z = 1.959964
 
 
-def normalise(answer: str) -> str:
-    """Without reasoning, case, outer spaces and final punctuation."""
-    answer = unicodedata.normalize("NFC", final_answer(answer)).casefold().strip()
+Key = Callable[[str], str]
+"""Gives equal text for answers that count as the same."""
+
+
+def trimmed(answer: str) -> str:
+    """Without reasoning, outer spaces and final punctuation."""
+    answer = unicodedata.normalize("NFC", final_answer(answer)).strip()
     return answer.rstrip(_FINAL_PUNCTUATION + " ") or answer
 
 
-def matches(answer: str, *accepted: str) -> bool:
-    return normalise(answer) in map(normalise, accepted)
+def normalise(answer: str) -> str:
+    return trimmed(answer).casefold()
 
 
-def closest(answer: str, accepted: Sequence[str]) -> str:
+def matches(answer: str, *accepted: str, key: Key = normalise) -> bool:
+    return key(answer) in map(key, accepted)
+
+
+def closest(answer: str, accepted: Sequence[str], key: Key = normalise) -> str:
     """The accepted answer that this one is, or else the first."""
-    return next((text for text in accepted if matches(answer, text)), accepted[0])
+    return next((text for text in accepted if matches(answer, text, key=key)), accepted[0])
 
 
 def wilson_interval(right: int, total: int) -> tuple[float, float]:
@@ -44,29 +52,30 @@ def similarity(answer: str, expected: str) -> float:
     return value if value > 0.5 else 0.0
 
 
-def score(pairs: list[tuple[str, str]]) -> dict[str, Any]:
+def score(pairs: list[tuple[str, str]], key: Key = normalise) -> dict[str, Any]:
     """For (answer, expected) pairs. The character error rate counts case and punctuation, as OCR does."""
     if not pairs:
         return dict.fromkeys(["exact_match", "exact_match_interval", "character_error_rate", "confusion"])
-    right = sum(matches(*pair) for pair in pairs)
-    classes = {normalise(expected) for _, expected in pairs}
+    right = sum(matches(*pair, key=key) for pair in pairs)
+    classes = {key(expected) for _, expected in pairs}
     texts = [[unicodedata.normalize("NFC", final_answer(text)).strip() for text in pair] for pair in pairs]
     return {
         "exact_match": right / len(pairs),
         "exact_match_interval": wilson_interval(right, len(pairs)),
         "character_error_rate": sum(Levenshtein.distance(*pair) for pair in texts)
         / max(sum(len(pair[1]) for pair in texts), 1),
-        "confusion": confusion(pairs) if len(classes) <= min(MAX_CLASSES, len(pairs) - 1) else None,
+        "confusion": confusion(pairs, key=key) if len(classes) <= min(MAX_CLASSES, len(pairs) - 1) else None,
     }
 
 
-def confusion(pairs: list[tuple[str, str]], labels: Sequence[str] = ()) -> dict[str, dict[str, int]]:
+def confusion(
+    pairs: list[tuple[str, str]], labels: Sequence[str] = (), key: Key = normalise
+) -> dict[str, dict[str, int]]:
     """Counts by expected and then given answer. Those of `labels` that were given are told apart too."""
-    classes = sorted({normalise(expected) for _, expected in pairs})
-    named = {*classes, *set(map(normalise, labels)) & {normalise(answer) for answer, _ in pairs}}
+    classes = sorted({key(expected) for _, expected in pairs})
+    named = {*classes, *set(map(key, labels)) & {key(answer) for answer, _ in pairs}}
     counts = Counter(
-        (normalise(expected), normalise(answer) if normalise(answer) in named else OTHER)
-        for answer, expected in pairs
+        (key(expected), key(answer) if key(answer) in named else OTHER) for answer, expected in pairs
     )
     columns = [*sorted(named), OTHER]
     return {expected: {given: counts[expected, given] for given in columns} for expected in classes}

@@ -11,6 +11,7 @@ from mlx_stable import blas, console
 from mlx_stable.config import Options
 from mlx_stable.inference.model import InferenceModel
 from mlx_stable.models.folder import ModelFolder
+from mlx_stable.processing.earlier_run import answer_limit, limit_for
 from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.prefixes import PrefixSource
 from mlx_stable.processing.sampler import Sampler
@@ -58,6 +59,15 @@ class Components:
         require_rows_to_validate(options, self.data)
         if settled is not None:
             self.options = options = with_defaults(options, self.data.task, folder.family, settled)
+        longest = self.data.splits["train"].stats.longest_answer
+        self.answer_limit = max(
+            limit_for(longest), answer_limit(replace(options, max_new_tokens=None), folder)
+        )
+        """For whoever uses the adapter without --max-new-tokens."""
+        if objective.supervision.samples:
+            self.answer_limit = max(self.answer_limit, options.answer_limit)
+        limit = options.answer_limit if objective.supervision.samples else self.answer_limit
+        self.options = options = replace(options, max_new_tokens=options.max_new_tokens or limit)
         if options.full_fine_tuning:
             folder.family.require("--full-fine-tuning")
         if advice := blas.advice():
@@ -77,7 +87,8 @@ class Components:
 
         planner = Planner.measure(options, self.objective, self.adapter, self.loader, self.data, group)
         if recorded_plan is None and image_limit.is_needed(planner, self.loader, self.data):
-            self.options = options = self.inference.limit_images(image_limit.AUTOMATIC_TOKENS)
+            self.inference.limit_images(image_limit.AUTOMATIC_TOKENS)
+            self.options = options = replace(options, max_image_tokens=image_limit.AUTOMATIC_TOKENS)
             self.data = validate(options, folder, today, "train", objective.supervision)
             self.loader = Loader(self.data.splits["train"], self.inference.features, options.workers)
             planner = Planner.measure(options, self.objective, self.adapter, self.loader, self.data, group)
@@ -122,7 +133,7 @@ class Components:
             scorer = replace(scorer, loader=replace(self.loader, split=held_out))
             seen = self.data.seen_in_training("validation")
             longest = max(int(one.rows["supervised"].max()) for one in (stats, held_out.stats))
-            limit = options.max_new_tokens
+            limit = options.answer_limit
             limit = limit if objective.supervision.samples else min(limit, longest + longest // 2 + 4)
             self.validator = Validator(
                 options, scorer, self.sampler.updates_per_epoch, seen, self.log, self.data.task, limit

@@ -11,6 +11,7 @@ import numpy as np
 
 from mlx_stable import console
 from mlx_stable.errors import InputError
+from mlx_stable.models.device_errors import is_out_of_memory
 from mlx_stable.models.precision import device_name
 from mlx_stable.options import TrainingOptions
 from mlx_stable.processing.sampler import in_batches
@@ -83,7 +84,7 @@ class ProcessGroup:
         try:
             mx.eval(result)
         except RuntimeError as error:
-            if "Insufficient Memory" in str(error):
+            if is_out_of_memory(error):
                 raise
             raise PeerLost(f"Rank {self.rank} lost another rank ({error}). {_ADVICE}") from error
         finally:

@@ -14,13 +14,10 @@ from types import FrameType
 import mlx.core as mx
 
 from mlx_stable import console
-from mlx_stable.errors import InputError, Interrupted, stopping_signals
+from mlx_stable.errors import Interrupted, stopping_signals
+from mlx_stable.models import device_errors
 from mlx_stable.models.precision import on_cpu
 
-WATCHDOG_ADVICE = (
-    'macOS can stop a long GPU job while the display is on ("Impacting Interactivity"). '
-    "Turn the display off with `pmset displaysleepnow`; --resume continues from the last checkpoint."
-)
 _MIN_BUFFER_CACHE = 256 * 2**20
 
 
@@ -68,11 +65,7 @@ def staying_awake() -> Iterator[None]:
 
 def advise_of_the_watchdog() -> None:
     if sys.platform == "darwin" and not on_cpu():
-        console.note(WATCHDOG_ADVICE)
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    return "Insufficient Memory" in str(error) or "malloc]" in str(error)
+        console.note(device_errors.WATCHDOG_ADVICE)
 
 
 @contextmanager
@@ -100,13 +93,7 @@ def limiting_buffers(spare: int = 0) -> Iterator[None]:
     previous = mx.set_cache_limit(max(spare, _MIN_BUFFER_CACHE))
     mx.reset_peak_memory()
     try:
-        yield
-    except RuntimeError as error:
-        if "Impacting Interactivity" in str(error):
-            raise InputError(WATCHDOG_ADVICE) from error
-        if is_out_of_memory(error):
-            fix = "Close other programs, or lower --max-memory-gb, and try again."
-            raise InputError(f"The device ran out of memory ({error}). {fix}") from error
-        raise
+        with device_errors.explained():
+            yield
     finally:
         mx.set_cache_limit(previous)

@@ -11,6 +11,7 @@ from mlx_stable import console, progress
 from mlx_stable.adapters.files import read_whole_record
 from mlx_stable.errors import InputError, Interrupted, UnstableTrainingError
 from mlx_stable.inference.model import InferenceModel
+from mlx_stable.models import fast_paths
 from mlx_stable.processing import row_text
 from mlx_stable.processing.stopwatch import DATA_STAGES
 from mlx_stable.results import TrainResult
@@ -46,7 +47,7 @@ class Trainer(Components):
             self.options, run.today, self.inference, self.data, resolved, self.group.size
         )
         current["plan"], self.memory.on_change = plan.to_json(), lambda plan: run.record(plan=plan.to_json())
-        provenance = manifest.provenance(current, self.model, self.data)
+        provenance = manifest.provenance(current, self.model, self.data, self.answer_limit)
         usual = run.path / CHECKPOINTS, self.adapter, provenance, self.options.keep_checkpoints
         checkpoints = (
             WholeCheckpoints(*usual, self.step.shards)
@@ -85,6 +86,7 @@ class Trainer(Components):
         self.group.before_giving_up = lambda: run.save_after_failure(state)
         with self.memory.in_force():
             self._begin(run)
+            self._log_fallbacks(run)
             try:
                 with host.deferring_signals() as self.stop:
                     yield
@@ -236,6 +238,7 @@ class Trainer(Components):
     def _checkpoint(self, run: Run, update_seconds: float = 0.0) -> None:
         """Save if it is time to, and stop if a signal asked for that."""
         counters = self.state.progress
+        self._log_fallbacks(run)
         if self._is_finished and not self._will_validate:
             return
         if number := max(self.group.gather(self.stop.number or 0)):
@@ -248,6 +251,10 @@ class Trainer(Components):
             is_due = self.group.gather(is_due)[0] or counters.best_step == counters.step
         if is_due:
             run.save(self.state)
+
+    def _log_fallbacks(self, run: Run) -> None:
+        for name in run.share_fast_paths():
+            self.log.record("fallback", message=fast_paths.describe(name), fast_path=name)
 
     def _compare_with_frozen(self) -> None:
         weights, step = self.state.adapter_weights()

@@ -114,7 +114,7 @@ class Validator:
         rows = self.scorer.loader.split.stats.spread(options.samples)
         samples = self.scorer.answer(
             rows,
-            options.max_new_tokens,
+            options.answer_limit,
             "Answering samples",
             brief=not self.scorer.objective.supervision.samples,
         )

@@ -1,12 +1,15 @@
 """An update of the model's own weights. A layer's gradient goes to the shards as soon as it exists."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_stable.adapters.whole import WholeWeights, version
+from mlx_stable.models import fast_paths
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.processing.batch import Batch
 from mlx_stable.training.checkpointing.state import State
@@ -64,20 +67,36 @@ class WholeStep(Step):
         return WholeBackward(self.objective, self.adapter)
 
     def forward_backward(self, state: State, update: Update, upcoming: Update | None = None) -> Totals:
-        work = partial(self._into_shards, state, update)
-        # A rank that started again on its own would send the others the wrong layer.
-        return self.memory.retrying(work) if self.group.size == 1 else self.group.all_sum(work())
+        if self.group.size == 1:
+            return self.memory.retrying(lambda: self._into_shards(state, update, []))
+        # No smaller plan is tried, since its batches would not match those that the other ranks expect.
+        exchanged: list[Any] = []
+        return self.group.all_sum(
+            fast_paths.with_fallback(partial(self._into_shards, state, update, exchanged))
+        )
 
-    def _into_shards(self, state: State, update: Update) -> Totals:
+    def _into_shards(self, state: State, update: Update, exchanged: list[Any]) -> Totals:
+        """`exchanged` holds the results of the exchanges with other ranks that a failed attempt has made.
+
+        A retry skips those, and so catches up with the ranks that are waiting for it.
+        """
+        turns = itertools.count()
+
+        def once(exchange: Callable[..., Any], *arguments: Any) -> Any:
+            if (turn := next(turns)) == len(exchanged):
+                mx.eval(arguments)
+                exchanged.append(exchange(*arguments))
+            return exchanged[turn]
+
         totals = {name: mx.array(0.0) for name in (*self.objective.metrics, "count", *COUNTS)}
         batches = self.batches(update, state.progress.position)
-        backward = WholeBackward(self.objective, self.adapter, sink=self.shards.add)
-        self.shards.clear_gradients()
-        while any(self.group.gather((pair := next(batches, None)) is not None)):
+        backward = WholeBackward(self.objective, self.adapter, sink=partial(once, self.shards.add))
+        once(self.shards.clear_gradients)
+        while any(once(self.group.gather, (pair := next(batches, None)) is not None)):
             with self.stopwatch("forward_backward"):
                 if pair is None:
                     for names in Stages.of(self.objective.model, self.adapter.latest).from_last_to_first:
-                        self.shards.add(names, {}, 0)
+                        once(self.shards.add, names, {}, 0)
                     continue
                 added = backward(state.weights, pair[0], state.progress.loss_scale, pair[1]) | count_of(
                     pair[0]

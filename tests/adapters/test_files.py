@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 
 import mlx.core as mx
@@ -10,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import mlx_stable
 from mlx_stable import InputError
-from tests import reference
+from tests import reference, surgery
 from tests.helpers import adapter_vector, assert_close, losses, make_trainer, mixed_rows, succeed, text_rows
 from tests.tiny import edit_json
 
@@ -177,3 +178,13 @@ def test_the_wrong_model_or_a_damaged_config_is_an_error(models, smol, train):
         )
         with pytest.raises(InputError, match=r"adapter_config\.json"):
             mlx_stable.load_model(smol.path, adapter_path=str(number))
+
+
+def test_a_base_model_that_has_changed_gets_a_warning(train, smol, capsys):
+    train(steps=1)
+    succeed("export", adapter_path="run", format="peft", output_path="peft")
+    changed = surgery.scaled(smol.path, Path("changed"), {"layers.1.mlp.up_proj.weight": 2})
+    for model, adapter in product((smol.path, changed), ("run", "peft")):
+        capsys.readouterr()
+        mlx_stable.load_model(model, adapter_path=adapter)
+        assert ("not those that the adapter was trained on" in capsys.readouterr().err) == (model == changed)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import COLOURS, picture, read_jsonl, succeed, text_rows, updates, write_jsonl
-from tests.release.test_release import FIXTURES
+from tests.release.test_0_1_0 import FIXTURES
 
 
 def add_photos(numbers):

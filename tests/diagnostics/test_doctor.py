@@ -4,7 +4,7 @@ import platform
 import mlx.core as mx
 import pytest
 
-from mlx_stable.diagnostics import device, numerics
+from mlx_stable.diagnostics import device, health, numerics, rehearsal
 from mlx_stable.models import attention
 from tests import surgery
 from tests.helpers import command
@@ -31,7 +31,20 @@ def test_every_operation_passes_in_every_dtype_and_headroom_is_found(models, tmp
     assert any(entry["layer"].startswith("vision_model.encoder") for entry in result["headroom"])
 
 
-def test_a_wrong_gradient_fails_its_checks(monkeypatch):
+@pytest.fixture
+def no_rehearsal(monkeypatch):
+    monkeypatch.setattr(health, "rehearse", list)
+
+
+def test_a_kernel_with_wrong_results_fails_against_its_twin(monkeypatch):
+    attend = mx.fast.scaled_dot_product_attention
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", lambda *x, **how: 1.1 * attend(*x, **how))
+    assert [check["name"] for check in rehearsal.rehearse() if not check["passed"]] == [
+        f"updates and answers with {title}" for title in ("fused attention", "every fast path")
+    ]
+
+
+def test_a_wrong_gradient_fails_its_checks(monkeypatch, no_rehearsal):
     attend = attention.attend
     monkeypatch.setattr(attention, "attend", lambda q, k, v, mask: attend(q, mx.stop_gradient(k), v, mask))
     status, result = command("doctor")
@@ -40,7 +53,7 @@ def test_a_wrong_gradient_fails_its_checks(monkeypatch):
     assert len(failures(result)) == 9
 
 
-def test_tf32_is_turned_off_and_named_if_it_is_on_all_the_same(monkeypatch):
+def test_tf32_is_turned_off_and_named_if_it_is_on_all_the_same(monkeypatch, no_rehearsal):
     assert (os.environ["MLX_ENABLE_TF32"], numerics.rounds_float32_products()) == ("0", False)
     monkeypatch.setattr(numerics, "rounds_float32_products", lambda: True)
     monkeypatch.setattr(platform, "mac_ver", lambda: ("13.6.1", ("", "", ""), "arm64"))

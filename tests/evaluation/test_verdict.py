@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import mlx_stable
 from mlx_stable.evaluation import ridge
 from mlx_stable.evaluation.verdict import Comparison, paired_gain
 from mlx_stable.tasks.base import Answer
@@ -73,18 +74,22 @@ def test_rows_that_were_trained_on_prove_nothing(train, colours):
 
 def test_a_tie_with_one_baseline_and_an_unsure_lead_over_the_other_are_told_apart():
     def answers(given):
-        return [Answer(expected=right, answer=own) for right, own in zip("aabb", given, strict=True)]
+        return [Answer(expected=right, answer=own) for right, own in zip("aabb" * 5, given * 5, strict=True)]
 
     sides = {"adapter": answers("aaba"), "base": answers("aaab"), "constant": answers("aaaa")}
-    message = Comparison(Label(("a", "b"), "a"), sides, range(4), None, 0).verdict()["message"]
+    for side in ("adapter", "base"):
+        sides[side][4:] = sides["constant"][4:]
+    message = Comparison(Label(("a", "b"), "a"), sides, range(20), None, 0).verdict()["message"]
     assert "no better than the base model, and not clearly better than the best constant answer." in message
 
 
 @pytest.mark.parametrize(("written", "is_told"), [("{}", False), ("Hmm, {}", True)])
 def test_an_adapter_that_ranks_the_labels_but_cannot_write_them_is_told_so(written, is_told):
-    rows = [Answer(expected=right, answer=written.format(right), probabilities={right: 1}) for right in "ab"]
-    sides = dict.fromkeys(["adapter", "base", "constant"], rows)
-    message = Comparison(Label(("a", "b"), "a"), sides, range(2), None, 0).verdict()["message"]
+    rows = [
+        Answer(expected=right, answer=written.format(right), probabilities={right: 1}) for right in "ab" * 10
+    ]
+    sides = {"adapter": rows, "base": rows, "constant": list(map(Label((), "a").by_constant, rows))}
+    message = Comparison(Label(("a", "b"), "a"), sides, range(20), None, 0).verdict()["message"]
     assert ("writes freely, as in other tools, is right for only 0.0%" in message) == is_told
 
 
@@ -128,3 +133,58 @@ def test_check_lists_a_wrong_label_and_a_near_duplicate(smol, tmp_path):
         ("copy.png", "7.png")
     ]
     assert Path(result["suspects_path"]).read_text().count("<img") == 3
+
+
+def test_a_run_that_makes_its_starting_adapter_worse_says_so(train, colours, tmp_path):
+    unseen = {"validation_dataset": write_colours(tmp_path / "unseen", 18, 50), "samples": 0}
+    train(**unseen, steps=75, validate_every=75, output_path="good")
+    wrong = [
+        row | {"answer": "red" if row["answer"] == "blue" else row["answer"]} for row in read_jsonl(colours)
+    ]
+    data = write_jsonl(
+        tmp_path / "wrong.jsonl", [row | {"image": str(colours.with_name(row["image"]))} for row in wrong]
+    )
+    result = train(**unseen, adapter_path="good", dataset=data, steps=20, validate_every=20)
+    verdict, scores = result["verdict"], result["scores"]
+    assert scores["base"]["accuracy"] < scores["adapter"]["accuracy"] < scores["start"]["accuracy"]
+    assert (verdict["learned"], verdict["message"].startswith("This run made the adapter worse")) == (
+        False,
+        True,
+    )
+    assert_close(verdict["over_start"]["gain"], -1 / 3)
+
+
+@pytest.mark.parametrize("given", ["abab", "aaaa", "abba"])
+def test_four_rows_are_too_few_to_tell(given):
+    sides = {"adapter": given, "base": "????", "constant": "aaaa"}
+    rows = {
+        side: [Answer(expected=a, answer=b) for a, b in zip("abab", own, strict=True)]
+        for side, own in sides.items()
+    }
+    message = Comparison(Label(("a", "b"), "a"), rows, range(4), None, 0).verdict()["message"]
+    assert message.startswith("It is unknown whether")
+    assert ("too few rows to tell" in message, "--epochs" in message) == (True, False)
+
+
+def test_the_limit_on_answers_follows_training_and_the_verdict_names_a_cut(train):
+    rows = [{"question": f"Say {n}.", "answer": "x" * 200} for n in range(2)]
+    train(dataset=rows, steps=1)
+    limit = json.loads(Path("run/adapter_config.json").read_text())["answer_limit"]
+    assert 300 < limit <= 305
+    Path("ask.jsonl").write_text(json.dumps({"question": "Say."}))
+    assert succeed("predict", "ask.jsonl", adapter_path="run", output_path="out.csv")["cut"] == 1
+    assert read_jsonl(".out.csv.json")[1]["cut_at"] == limit
+    scored = mlx_stable.evaluate(adapter_path="run", dataset=rows, max_new_tokens=5)
+    assert [row["review"] for row in read_jsonl(scored["predictions_path"])] == ["cut", "cut"]
+    assert "2 of its answers got cut" in scored["verdict"]["message"]
+    assert scored["verdict"]["message"].endswith(
+        "Raise --max-new-tokens, and score it again with mlx-stable eval."
+    )
+
+
+@pytest.mark.parametrize(("count", "words"), [(12, "too few to judge"), (30, "no better than a constant")])
+def test_no_label_is_accused_where_the_classifier_cannot_judge(smol, tmp_path, count, words):
+    rows = read_jsonl(data := write_colours(tmp_path / "data", count))
+    write_jsonl(data, [row | {"answer": list(COLOURS)[3 * place // count]} for place, row in enumerate(rows)])
+    result = succeed("check", dataset=data, model_path=smol.path, suspects=True)
+    assert (result["suspects"], words in result["unjudged"]) == ([], True)

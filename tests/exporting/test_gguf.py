@@ -184,6 +184,7 @@ def test_a_lora_alone_changes_the_base_model_as_it_does_ours(adapt, name):
     assert [path.name for path in Path("out").glob("*.gguf")] == ["adapter.gguf"]
     assert result["rounding_over_effect"]["f16"] < 0.01
     assert "ADAPTER ./adapter.gguf" in Path("out/Modelfile").read_text()
+    assert "Ollama 0.34.1 and later take no ADAPTER" in Path("out/README.md").read_text()
     for path in Path("base").glob("*.gguf"):
         path.rename(Path("out", path.name.replace("model", "base")))
     with serve("--jinja", *model_flags(result)) as server:

@@ -115,6 +115,8 @@ def test_an_upload_is_private_and_says_nothing_of_this_machine(hub, smol, train,
         True,
         False,
     )
+    assert "data_history" in Path("merged/training_settings.json").read_text()
+    assert b"data_history" not in hub.files["training_settings.json"]
     assert "'me/it'" in hub.files["README.md"].decode()
     assert not any(str(tmp_path.parent).encode() in content for content in hub.files.values())
 

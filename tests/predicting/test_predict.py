@@ -13,32 +13,7 @@ from mlx_stable import console, predict
 from mlx_stable.predicting.answer_file import AnswerFile
 from mlx_stable.processing.loader import Loader
 from tests.helpers import QUESTION, chat, command, read_jsonl, succeed, write_jsonl
-
-SHORT = {"max_new_tokens": 4}
-
-
-@pytest.fixture(scope="module")
-def adapter(smol, colours, tmp_path_factory):
-    """Its prompt was a column, and not --prompt."""
-    folder = tmp_path_factory.mktemp("adapter")
-    options = {"steps": 30, "learning_rate": 1e-2, "no_image_splitting": True, "dtype": "float32"}
-    mlx_stable.train(
-        model_path=smol.path, dataset=colours, output_path=folder / "run", cache_dir=folder, **options
-    )
-    return folder / "run"
-
-
-@pytest.fixture
-def photos(colours):
-    Path("photos").mkdir()
-    return [shutil.copy(colours.with_name(f"{number}.png"), "photos") for number in range(6)]
-
-
-@pytest.fixture
-def run(adapter):
-    return lambda *inputs, **options: command(
-        "predict", *inputs, **{"adapter_path": adapter} | SHORT | options
-    )
+from tests.predicting.conftest import SHORT
 
 
 def read_csv(path):
@@ -120,6 +95,7 @@ def test_a_table_keeps_its_columns_and_no_cell_is_a_formula(photos, run):
         "error",
         "likeliest",
         "probabilities",
+        "review",
     ]
     assert (first["input_answer"], first["'@n"], second["note"], second["file"]) == (
         "'=1+1",

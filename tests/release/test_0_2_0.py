@@ -113,3 +113,16 @@ def test_the_python_names_are_still_there():
     model = mlx_stable.load_model(path="label", dtype="float32", adapter_path=None)
     sampling = {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "seed": None}
     assert model.generate(prompt=None, images=[ANSWERS[0][0]], **SHORT, **sampling) == ANSWERS[0][1]
+
+
+def test_overwriting_an_answer_file_with_no_record_of_corrections_keeps_a_copy():
+    before = Path("half.csv").read_bytes()
+    result = succeed(
+        "predict", "photos", adapter_path="label", output_path="half.csv", overwrite=True, **SHORT
+    )
+    assert (result["answered"], Path("half-earlier.csv").read_bytes()) == (12, before)
+
+
+def test_an_export_with_no_record_of_its_rows_says_so(capsys):
+    assert succeed("eval", **DATA | {"model_path": "exported"}, **SHORT)["seen_in_training"] is None
+    assert "unknown whether" in capsys.readouterr().err

@@ -10,7 +10,7 @@ from mlx_stable.inference import model
 from mlx_stable.processing.features import FeatureSource
 from mlx_stable.sweeping import sweep
 from mlx_stable.training.trainer import Trainer
-from tests.helpers import adapter_vector, command, events, losses, succeed
+from tests.helpers import adapter_vector, command, events, losses, succeed, write_colours
 
 RATES = "--try", "learning-rate=1e-6,1e-4,3e-3,1e-2"
 
@@ -124,3 +124,40 @@ def test_a_bad_try_is_refused_before_anything_is_written(options, flag, words):
     assert status == 2
     assert words in result["error"]
     assert not Path("best").exists()
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"adapter_path": "best"}, "--adapter-path is in --output-path"),
+        ({"target_modules": "nothing"}, "no adapted layer has"),
+        ({"freeze_image_tokens": True, "unfrozen_finish": 9}, "leaves none"),
+    ],
+)
+def test_a_refused_sweep_leaves_the_run_that_it_was_to_overwrite(options, change, words):
+    succeed("lora", **options | {"steps": 1, "score_rows": 0})
+    before = files_in("best")
+    assert words in command("sweep", *RATES, **options | change, overwrite=True)[1]["error"]
+    assert files_in("best") == before
+
+
+def test_a_sweep_is_not_resumed_on_changed_data(options, monkeypatch):
+    data, real = write_colours(Path("data")), Trainer.train_step
+
+    def stop_in_the_second_trial(trainer, *given):
+        trainer.stop.number = signal.SIGINT if trainer.options.learning_rate == 1e-4 else None
+        return real(trainer, *given)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "train_step", stop_in_the_second_trial)
+        assert command("sweep", *RATES, **options | {"dataset": data, "steps": 4})[0] == 130
+    before, rows = files_in("best"), data.read_text()
+    data.write_text(rows.replace("red", "blue", 1))
+    assert "data (--" in command("sweep", output_path="best", resume=True)[1]["error"]
+    assert files_in("best") == before
+    data.write_text(rows)
+    assert succeed("sweep", output_path="best", resume=True)["steps"] == 4

@@ -91,7 +91,7 @@ def test_predict_gives_a_column_for_each_field_and_a_field_cannot_replace_its_ow
     train(dataset=[{"image": "0.png", "question": "?", "answer": '{"n": 5, "file": "=a"}'}], steps=80)
     succeed("predict", "0.png", adapter_path="run", output_path="found.csv")
     (row,) = csv.DictReader(Path("found.csv").read_text("utf-8-sig").splitlines())
-    assert (row["file"], row["n"], list(row.values())[-1]) == ("0.png", "5", "'=a")
+    assert (row["file"], row["n"], row["answer_file"]) == ("0.png", "5", "'=a")
 
 
 def test_the_adapter_records_its_task_and_predict_gives_each_labels_probability(train, colours):

@@ -95,11 +95,11 @@ COMPILED = {"frozen_rows_at_once": 4}, {"compile": "on"}
     [
         *((name, plan, {}) for name in UNUSUAL_PASTS for plan in ({"backward": "checkpointing"}, FROM_DISK)),
         ("mllama", *COMPILED),
-        # On a CPU, the C++ compiler takes minutes over these.
+        # On a CPU, the C++ compiler takes long over these.
         *(exhaustive(name, *COMPILED) for name in ("gemma4", "qwen3_5")),
     ],
 )
-def test_every_plan_trains_alike(models, train, monkeypatch, name, plan, options):
+def test_every_plan_trains_alike(models, train, monkeypatch, quick_compiler, name, plan, options):
     usual = {
         "model_path": models(name).path,
         "dataset": mixed_rows(),

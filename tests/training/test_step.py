@@ -111,7 +111,7 @@ def test_checkpointing_changes_nothing_even_with_dropout(models, name):
     assert np.abs(np.array(totals["gradient"] / totals["count"]) - plain).max() > 1e-3
 
 
-def test_a_compiled_step_equals_an_eager_one_and_keeps_few_traces(models, monkeypatch):
+def test_a_compiled_step_equals_an_eager_one_and_keeps_few_traces(models, monkeypatch, quick_compiler):
     monkeypatch.setattr(backward, "MAX_COMPILED_SHAPES", 2)
     eager, compiled = (
         make_trainer(model_path=models("llama").path, dataset=text_rows(), compile=c) for c in ("off", "on")

@@ -48,6 +48,7 @@ def read_file(path: Path, document: dict[str, Any]) -> Rows:
 def add(rows: Rows, path: Path, document: dict[str, Any], split: str) -> None:
     try:
         names = {_key(category["id"]): category["name"] for category in document.get("categories", ())}
+        rows.categories.update(map(str, names.values()))
         by_image = defaultdict(list)
         for entry in document["annotations"]:
             by_image[_key(entry["image_id"])].append(dict(entry))

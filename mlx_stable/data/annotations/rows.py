@@ -18,6 +18,7 @@ class Rows:
     folder: Path
     by_split: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     remarks: list[str] = field(default_factory=list)
+    categories: set[str] = field(default_factory=set)
 
     def add(self, split: str, source: str, image: Path | str, read: Callable[[], Annotation]) -> None:
         """`source` says where the boxes are written."""
@@ -43,4 +44,5 @@ class Rows:
         name = str(self.folder) if len(self.by_split) == 1 else f"{self.folder} ({split})"
         table = SpooledTable(name, self.folder, enumerate(self.by_split[split], 1))
         table.warnings += [Problem(str(self.folder), None, remark) for remark in self.remarks]
+        table.categories = frozenset(self.categories)
         return table

@@ -20,6 +20,7 @@ SETTINGS_SUFFIXES = (".yaml", ".yml")
 def read(folder: Path, files: list[Path], pictures: list[Path], encoding: str | None) -> Rows:
     rows, settings, present = Rows(folder), _settings(files), set(files)
     names = _names(settings, files, encoding)
+    rows.categories.update(map(str, names.values()))
     if not names:
         rows.remarks.append("the classes have only numbers. Name them in a data.yaml or a classes.txt.")
     places, by_split = _places(settings, files, encoding), dict[str, list[tuple[Path, Path | None]]]()

@@ -19,7 +19,7 @@ from mlx_stable.exporting.gguf.decoders import Decoder
 from mlx_stable.exporting.gguf.families import GgufFamily
 from mlx_stable.exporting.gguf.images import ImageHandling
 from mlx_stable.exporting.gguf.lora import LoraFile
-from mlx_stable.exporting.gguf.modelfile import modelfile
+from mlx_stable.exporting.gguf.modelfile import modelfile, ollama_caveats
 from mlx_stable.exporting.gguf.stored_model import use_stored_matrices
 from mlx_stable.exporting.gguf.tensors import Tensor
 from mlx_stable.exporting.gguf.usage import LORA_FILE, MMPROJ_FILE, MODEL_FILE, TEMPLATE_FILE, Usage
@@ -27,7 +27,7 @@ from mlx_stable.exporting.read_back import ROUNDING_ALLOWED, Comparison, ReadBac
 from mlx_stable.inference.model import InferenceModel
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.images import PHONE_PHOTO
-from mlx_stable.processing.earlier_run import usual_prompt
+from mlx_stable.processing.earlier_run import answer_limit, usual_prompt
 from mlx_stable.processing.tokens import TokenizedRow
 
 _SPARE_CONTEXT = 4096
@@ -99,7 +99,7 @@ def write(
             planned.append(_File(MMPROJ_FILE, metadata, list(tower.tensors()), kind.replace("q4", "q8")))
 
     read_back = ReadBack(options, inference, saved)
-    usage = _usage(options, question, decoder, chat, images, read_back.rows)
+    usage = _usage(options, question, decoder, chat, images, read_back.rows, answer_limit(options, folder))
     with staging(destination) as staged:
         staged.mkdir()
         stored: dict[str, files.StoredTensor] = {}
@@ -130,6 +130,8 @@ def write(
         )
     for difference in differences:
         console.warn(difference)
+    for caveat in usage.ollama_caveats:
+        console.note(caveat)
     return Bundle(comparison, usage.command, differences)
 
 
@@ -152,6 +154,7 @@ def _usage(
     chat: Chat,
     images: ImageHandling | None,
     rows: list[TokenizedRow],
+    limit: int,
 ) -> Usage:
     flags = images.flags if images else ()
     learned = "".join(chat.tokenizer.decode(row.token_ids[row.supervised]) for row in rows)
@@ -167,4 +170,6 @@ def _usage(
         context_length=min(_SPARE_CONTEXT + longest // 1024 * 1024, decoder.context_length),
         prompt=(images.prompt_for(question) if images else question) or None,
         flags=flags,
+        answer_limit=limit,
+        ollama_caveats=ollama_caveats(options.lora_only, chat, images),
     )

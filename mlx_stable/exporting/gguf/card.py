@@ -36,6 +36,7 @@ def model_card(
         f"To run it in llama.cpp, in this folder{photo}:",
         _block(usage.command, "sh"),
         "For Ollama, run `ollama create my-model` in this folder.",
+        *usage.ollama_caveats,
     ]
     if differences:
         listed = "\n".join(f"- {console.printable(difference)}" for difference in differences)

@@ -5,6 +5,7 @@ import re
 
 from mlx_stable.errors import BadRow
 from mlx_stable.exporting.gguf.chat import Chat
+from mlx_stable.exporting.gguf.images import ImageHandling
 from mlx_stable.exporting.gguf.usage import LORA_FILE, Usage
 
 _MARK = "\ue000text\ue001"
@@ -13,7 +14,8 @@ _PLAIN_TOKEN = re.compile(r'[^"\s]+')
 
 def modelfile(usage: Usage, chat: Chat, stop_tokens: list[str], bos_token: str) -> str:
     """`bos_token` is what the tokenizer puts first by itself, if anything."""
-    lines = [f"FROM ./{name}" for name in usage.model_files]
+    lines = [f"# {caveat}" for caveat in usage.ollama_caveats]
+    lines += [f"FROM ./{name}" for name in usage.model_files]
     if usage.lora_only:
         lines.append(f"ADAPTER ./{LORA_FILE}")
     if chat.template:
@@ -28,6 +30,24 @@ def modelfile(usage: Usage, chat: Chat, stop_tokens: list[str], bos_token: str) 
     if usage.prompt:
         lines.append(f"# The prompt of training, as JSON: {json.dumps(usage.prompt)}")
     return "\n".join(lines) + "\n"
+
+
+def ollama_caveats(lora_only: bool, chat: Chat, images: ImageHandling | None) -> list[str]:
+    """Where Ollama does not follow the Modelfile."""
+    caveats = []
+    if lora_only:
+        caveats.append("Ollama 0.34.1 and later take no ADAPTER. For them, export without --lora-only.")
+    if images and "--image-min-tokens" in images.flags:
+        caveats.append(
+            "Ollama gives this model at least 1,024 tokens for an image, whatever training gave it, so its "
+            "answers about small photos may differ."
+        )
+    if re.search("tools|think", chat.template or ""):
+        caveats.append(
+            "Ollama uses the GGUF's own chat template in place of the Modelfile's, since it has tools or "
+            "thinking. If the model can think, Ollama then has it think, unless you pass --think=false."
+        )
+    return caveats
 
 
 def _go_template(chat: Chat, bos_token: str) -> str:

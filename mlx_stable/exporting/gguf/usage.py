@@ -21,6 +21,8 @@ class Usage:
     prompt: str | None
     """The adapter's, as llama.cpp must be given it."""
     flags: tuple[str, ...]
+    answer_limit: int
+    ollama_caveats: list[str]
 
     @property
     def model_files(self) -> list[str]:
@@ -35,7 +37,7 @@ class Usage:
         elif self.has_template:
             words = ["llama-cli", "-m", self.model_files[0], "--single-turn"]
         else:
-            words = ["llama-completion", "-m", self.model_files[0], "-n", "256"]
+            words = ["llama-completion", "-m", self.model_files[0], "-n", str(self.answer_limit)]
         if self.lora_only:
             words += ["--lora", LORA_FILE]
         if self.has_template:

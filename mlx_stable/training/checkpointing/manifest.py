@@ -17,12 +17,13 @@ from mlx_stable.errors import InputError, UnusableData
 from mlx_stable.inference.model import InferenceModel
 from mlx_stable.models.base import Model
 from mlx_stable.models.precision import device_name
+from mlx_stable.options import is_path_list
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.validate import ValidatedData
 from mlx_stable.training.checkpointing.run_folder import RUN_FILE, RunFolder
 from mlx_stable.training.distributed import ProcessGroup
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 READING_VERSION = 2
 """Raise it when some rows give other tokens than they did."""
 _PATHS = ("model_path", "adapter_path", "dataset", "validation_dataset", "image_root", "cache_dir")
@@ -41,21 +42,16 @@ def describe(
     ranks: int,
 ) -> dict[str, Any]:
     """`resolved` is what each "auto" chose."""
-    options, start = with_absolute_paths(settings.to_json()), np.array(model.require_adapter().installed)
+    options = with_absolute_paths(settings.to_json())
     libraries = {name: version(name) for name in ("mlx", "mlx-lm", "mlx-vlm", "transformers", "datasets")}
     return {
         "format_version": FORMAT_VERSION,
         "reading_version": READING_VERSION,
         "date": today.isoformat(),
-        "base_model": options["model_path"],
         "options": options,
-        "resolved": {"dtype": model.model.precision.dtype_name} | resolved,
-        "fingerprints": {
-            "model": model.folder.fingerprint,
-            "adapter": options["adapter_path"] and storage.digest(start.tobytes()),
-        }
-        | data.fingerprints,
-        "rows": {role: len(split.stats.rows) for role, split in data.splits.items()},
+        "resolved": {"dtype": model.model.precision.dtype_name, "holdout_rule": settings.holdout_rule}
+        | resolved,
+        **describe_inputs(settings, model, data),
         "sample_rows": _sample_rows(data.splits["train"]),
         "versions": {"mlx_stable": __version__, "python": platform.python_version(), **libraries},
         "device": device_name(),
@@ -63,10 +59,25 @@ def describe(
     }
 
 
+def describe_inputs(settings: Options, model: InferenceModel, data: ValidatedData) -> dict[str, Any]:
+    """The part of run.json by which a changed model, starting adapter or data set is found."""
+    start = settings.adapter_path and storage.digest(np.array(model.require_adapter().installed).tobytes())
+    return {
+        "base_model": with_absolute_paths(settings.to_json())["model_path"],
+        "fingerprints": {"model": model.folder.fingerprint, "adapter": start} | data.fingerprints,
+        "rows": {role: len(split.stats.rows) for role, split in data.splits.items()},
+    }
+
+
 def with_absolute_paths(options: dict[str, Any]) -> dict[str, Any]:
     """So that a resume works from any directory."""
-    paths = {name: Path(options[name]).expanduser() for name in _PATHS if options.get(name)}
-    return options | {name: str(path.absolute()) for name, path in paths.items() if path.exists()}
+
+    def absolute(name: Any) -> Any:
+        if is_path_list(name):
+            return list(map(absolute, name))
+        return str(path.absolute()) if (path := Path(name).expanduser()).exists() else name
+
+    return options | {name: absolute(options[name]) for name in _PATHS if options.get(name)}
 
 
 def _sample_rows(split: Split) -> list[list[Any]]:
@@ -80,13 +91,17 @@ def _sample_rows(split: Split) -> list[list[Any]]:
     ]
 
 
-def provenance(manifest: dict[str, Any], model: Model, data: ValidatedData) -> dict[str, Any]:
+def provenance(
+    manifest: dict[str, Any], model: Model, data: ValidatedData, answer_limit: int
+) -> dict[str, Any]:
     """What an adapter's config says of its origin, so that inference can prepare images the same way."""
     settings = {name: manifest["options"][name] for name in SAVED_SETTINGS}
     train = data.splits["train"]
     settings |= {name: value for name, value in train.examples.row_format.saved.items() if not settings[name]}
     return {
         "base_model": manifest["base_model"],
+        "base_fingerprint": manifest["fingerprints"]["model"],
+        "answer_limit": answer_limit,
         "preprocessing": settings,
         "usual_prompt": asdict(
             UsualPrompt.of([train.examples[row].turns for row in train.stats.spread(_COMPARED_PROMPTS)])
@@ -110,13 +125,16 @@ def options_for_resume(saved: dict[str, Any], given: dict[str, Any]) -> Options:
     """The saved options, with the free ones and the length that were given now. No other may change."""
     defaults = Options().to_json()
     # Release 0.1.0 paid no heed to what a starting adapter had held out.
-    before, resolved = defaults | {"all_rows": True} | saved["options"], saved["resolved"]
+    before, resolved = (
+        defaults | {"all_rows": True} | saved["options"],
+        {"holdout_rule": 1} | saved["resolved"],
+    )
     changes = [
-        f"{config.flag(name)} was {_show(before[name])} and is now {_show(value)}"
+        f"{config.flag(name)} was {_show(before.get(name))} and is now {_show(value)}"
         for name, value in given.items()
         if not config.is_free_on_resume(name, before)
         and name not in _LENGTH
-        and value not in (before[name], resolved.get(name))
+        and value not in (before.get(name), resolved.get(name))
     ]
     if changes:
         raise InputError(
@@ -134,8 +152,7 @@ def options_for_resume(saved: dict[str, Any], given: dict[str, Any]) -> Options:
     )
 
 
-def require_resumable(saved: dict[str, Any], current: dict[str, Any], updates_per_epoch: int) -> int | None:
-    """Returns the updates that the saved run was to make, if it is now to make more."""
+def require_same_inputs(saved: dict[str, Any], current: dict[str, Any]) -> None:
     if change := changed_input(saved, current):
         is_of_data = all(
             saved["fingerprints"].get(k) == current["fingerprints"][k] for k in ("model", "adapter")
@@ -143,6 +160,11 @@ def require_resumable(saved: dict[str, Any], current: dict[str, Any], updates_pe
         raise (UnusableData if is_of_data else InputError)(
             f"Cannot resume: {change}. Restore it, or start a new run in another folder."
         )
+
+
+def require_resumable(saved: dict[str, Any], current: dict[str, Any], updates_per_epoch: int) -> int | None:
+    """Returns the updates that the saved run was to make, if it is now to make more."""
+    require_same_inputs(saved, current)
     before, now = (
         Options(**{name: run["options"].get(name) for name in _LENGTH}).total_updates(updates_per_epoch)
         for run in (saved, current)

@@ -17,6 +17,7 @@ from mlx_stable.adapters.inherit import with_adapter
 from mlx_stable.adapters.whole import WholeWeights, step_of
 from mlx_stable.config import Options
 from mlx_stable.errors import InputError, UnusableData
+from mlx_stable.models import fast_paths
 from mlx_stable.training import host
 from mlx_stable.training.checkpointing import manifest, run_folder
 from mlx_stable.training.checkpointing.checkpoints import Checkpoints
@@ -25,8 +26,8 @@ from mlx_stable.training.checkpointing.state import Progress, State
 from mlx_stable.training.distributed import ProcessGroup
 
 
-@contextmanager
-def open_run(given: dict[str, Any]) -> Iterator["Run"]:
+def completed_options(given: dict[str, Any]) -> dict[str, Any]:
+    """With what a starting adapter settles. Refuses a run that would replace what it starts from."""
     if "adapter_path" in given and read_whole_record(Path(given["adapter_path"]).expanduser()):
         raise InputError("--adapter-path is a whole model. To train on from it, give it as --model-path.")
     try:
@@ -38,7 +39,7 @@ def open_run(given: dict[str, Any]) -> Iterator["Run"]:
             f"{error} Here --adapter-path is an adapter to start from. The folder to write is --output-path."
         ) from error
     options = Options(**given)
-    path, group = Path(options.output_path).expanduser(), ProcessGroup(options.peer_timeout)
+    path = Path(options.output_path).expanduser()
     if options.adapter_path and Path(options.adapter_path).expanduser().resolve().is_relative_to(
         path.resolve()
     ):
@@ -52,6 +53,13 @@ def open_run(given: dict[str, Any]) -> Iterator["Run"]:
         and (options.full_fine_tuning or read_whole_record(path))
     ):
         raise InputError("--model-path is --output-path, where this run would replace it. Choose another.")
+    return given
+
+
+@contextmanager
+def open_run(given: dict[str, Any]) -> Iterator["Run"]:
+    options = Options(**(given := completed_options(given)))
+    path, group = Path(options.output_path).expanduser(), ProcessGroup(options.peer_timeout)
     with ExitStack() as stack:
         stack.enter_context(host.staying_awake())
         folder = stack.enter_context(run_folder.claim(path)) if group.is_leader else None
@@ -60,6 +68,7 @@ def open_run(given: dict[str, Any]) -> Iterator["Run"]:
         ]
         if saved is not None:
             options, today = manifest.options_for_resume(saved, given), saved["date"]
+            fast_paths.turn_off(saved.get("fast_paths_off", {}))
         try:
             yield Run(options, group, date.fromisoformat(today), folder, saved, frozenset(given))
         except UnusableData as error:
@@ -168,6 +177,14 @@ class Run:
         """Amend run.json."""
         self._manifest = self._manifest | changes
         self._write_manifest(self._manifest)
+
+    def share_fast_paths(self) -> list[str]:
+        """Turn off on every rank what any rank's device has rejected. Returns the paths that are new."""
+        for rejected in self.group.gather(fast_paths.turned_off()):
+            fast_paths.turn_off(rejected)
+        if new := sorted(fast_paths.turned_off().keys() - self._manifest.get("fast_paths_off", {}).keys()):
+            self.record(fast_paths_off=fast_paths.turned_off())
+        return new
 
     def is_overdue(self, next_update_seconds: float) -> bool:
         """Whether one more update would take the unsaved work past --save-minutes."""

@@ -1,10 +1,9 @@
 """The output folder: who may write to it, and its log."""
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -81,25 +80,20 @@ class RunFolder:
 def claim(path: Path) -> Iterator[RunFolder]:
     """Hold the folder against other runs. The system drops the lock however this process ends."""
     is_new = not os.path.lexists(path)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError as error:
-        raise InputError(
-            f"Cannot use {path} as the output folder: {error.strerror}. Choose another --output-path."
-        ) from error
-    try:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(storage.locked(path))
         except BlockingIOError:
-            is_new = False
             raise InputError(
                 f"Another run is using {path}. Wait for it, or choose another --output-path."
             ) from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {path} as the output folder: {error.strerror}. Choose another --output-path."
+            ) from error
+        if is_new:  # It is still empty if the run is refused.
+            stack.callback(ownership.remove_if_empty, path)
         ownership.require_replaceable(path / name for name in _OWN_FILES)
         checkpoints.require_replaceable(path / CHECKPOINTS)
         yield RunFolder(path)
-    finally:
-        if is_new:
-            ownership.remove_if_empty(path)  # The run was refused before it wrote anything.
-        os.close(descriptor)

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_stable.adapters.lora import Adapter
+from mlx_stable.models import fast_paths
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.processing.batch import Batch, collate
 from mlx_stable.training.objectives.base import Objective, Totals
@@ -35,7 +36,7 @@ class Backward:
             return collate(model, batch, self.compiled, self.gradient_checkpointing, self.pack) | constants
 
         with self.adapter.using(weights):
-            if not self.compiled or model.precision.observer is not None:
+            if not (self.compiled and model.precision.observer is None and fast_paths.take("compile")):
                 return self._differentiate(weights, inputs, scale, dropout_key)
             arrays = inputs()
             return self._compiled(arrays)(weights, arrays, scale, dropout_key)
@@ -63,7 +64,11 @@ class Backward:
 
     def _compiled(self, inputs: Inputs) -> Callable[..., Totals]:
         promoted = self.objective.model.precision.promoted
-        key = (promoted, *((name, value.shape, value.dtype) for name, value in inputs.items()))
+        key = (
+            promoted,
+            *fast_paths.turned_off(),
+            *((name, value.shape, value.dtype) for name, value in inputs.items()),
+        )
         if key not in self.traces:
             # A function of its own for each shape, so that dropping it frees its trace.
             self.traces[key] = mx.compile(

@@ -1,5 +1,10 @@
 """How much memory a command may use. On a Mac, using more means swapping or a reboot."""
 
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+
 import mlx.core as mx
 import psutil
 
@@ -23,8 +28,19 @@ def now(options: MemoryOptions) -> int:
     """Less what other programs are using, unless the user has named a figure."""
     if options.max_memory_gb is not None:
         return of_idle_machine(options)
-    free = _SAFE_FRACTION * psutil.virtual_memory().available + mx.get_active_memory() + mx.get_cache_memory()
+    free = _SAFE_FRACTION * available_bytes() + mx.get_active_memory() + mx.get_cache_memory()
     return min(of_idle_machine(options), int(free))
+
+
+def available_bytes() -> int:
+    """On a Mac, psutil counts only free and inactive pages, which can be half of what macOS would give."""
+    memory = psutil.virtual_memory()
+    if sys.platform == "darwin":
+        with suppress(OSError, ValueError, subprocess.SubprocessError):
+            command = [shutil.which("sysctl") or "/usr/sbin/sysctl", "-n", "kern.memorystatus_level"]
+            percent = int(subprocess.run(command, capture_output=True, timeout=5, check=True).stdout)
+            return memory.total * percent // 100
+    return memory.available
 
 
 def require_room_for_weights(options: Options, folder: ModelFolder) -> None:

@@ -77,8 +77,10 @@ def differentiate_layer(
         outputs = run_layer(model, context, index, {name: given.get(name, arrays[name]) for name in arrays})
         return [outputs[name] for name in cotangents]
 
-    outputs, gradients = mx.vjp(layer, list(wanted.values()), list(cotangents.values()))
-    adapter.assign({name: value for name, value in wanted.items() if name not in arrays})
+    try:
+        outputs, gradients = mx.vjp(layer, list(wanted.values()), list(cotangents.values()))
+    finally:
+        adapter.assign({name: value for name, value in wanted.items() if name not in arrays})
     return outputs, dict(zip(wanted, gradients, strict=True))
 
 

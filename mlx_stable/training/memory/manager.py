@@ -10,6 +10,7 @@ import numpy as np
 
 from mlx_stable import console, progress
 from mlx_stable.errors import InputError
+from mlx_stable.models import device_errors, fast_paths
 from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.sampler import in_batches
 from mlx_stable.training import host
@@ -89,9 +90,9 @@ class MemoryManager:
         """`work` must go by the plan as it stands when it is called."""
         while True:
             try:
-                result = work()
+                result = fast_paths.with_fallback(work)
             except RuntimeError as error:
-                if not host.is_out_of_memory(error):
+                if not device_errors.is_out_of_memory(error):
                     raise
                 cause = f"The device ran out of memory ({error})"
             else:

@@ -5,11 +5,11 @@ a bounded number of tokens is enough, and measuring never needs more than a laye
 """
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import astuple, dataclass, replace
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -17,6 +17,8 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from mlx_stable.adapters.lora import Adapter
+from mlx_stable.errors import InputError
+from mlx_stable.models import device_errors, fast_paths
 from mlx_stable.models.base import Model
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe, Size
@@ -32,6 +34,9 @@ from mlx_stable.training.objectives.log_probs import target_log_probs
 MOST_MEASURED_TOKENS = 2048
 MOST_MEASURED_PATCHES = 8192
 _MOST_REPEATS, _SECONDS_FOR_REPEATS = 3, 0.25
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -80,14 +85,19 @@ def in_use() -> int:
     return mx.get_active_memory()
 
 
-@contextmanager
-def _measuring() -> Iterator[None]:
-    """MLX allocates for work that it has only queued, until it reaches its memory limit."""
-    previous = mx.set_memory_limit(0)
-    try:
-        yield
-    finally:
-        mx.set_memory_limit(previous)
+def _measuring(measure: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Run with a memory limit of 0, since MLX allocates for queued work until it reaches its limit."""
+
+    @wraps(measure)
+    def run(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        previous = mx.set_memory_limit(0)
+        try:
+            with device_errors.explained("lower --max-image-tokens or --max-seq-length"):
+                return fast_paths.with_fallback(partial(measure, *arguments, **keywords))
+        finally:
+            mx.set_memory_limit(previous)
+
+    return run
 
 
 def usage(build: Callable[[], tuple[Any, Any]]) -> Usage:
@@ -112,7 +122,6 @@ def _usage_once(build: Callable[[], tuple[Any, Any]]) -> Usage:
     return Usage(kept, max(forward, kept), max(mx.get_peak_memory() - start, kept))
 
 
-@_measuring()
 def measure_rows(
     model: Model,
     trained: Adapter | None,
@@ -124,8 +133,28 @@ def measure_rows(
 ) -> RowFootprint:
     """For each of `count` rows with `row`'s images and these many tokens. Unless `trained`, forward only.
 
-    With a `prefix`, that many of the tokens are frozen.
+    With a `prefix`, that many of the tokens are frozen. If the device has no room for `count` rows, fewer
+    are measured, which can only overstate a row.
     """
+    while True:
+        try:
+            return _measure_rows(model, trained, row, tokens, supervised, count, prefix)
+        except InputError as error:
+            if count == 1 or not device_errors.is_out_of_memory(error):
+                raise
+            count //= 2
+
+
+@_measuring
+def _measure_rows(
+    model: Model,
+    trained: Adapter | None,
+    row: TokenizedRow,
+    tokens: int,
+    supervised: int,
+    count: int,
+    prefix: int,
+) -> RowFootprint:
     length = min(tokens, MOST_MEASURED_TOKENS)
     stand_in = _stand_in(row, length, supervised)
     start = in_use()
@@ -180,7 +209,7 @@ def measure_rows(
     return RowFootprint(held * scale, sums[0], sums[1], largest[0] * scale, largest[1] * scale, cache)
 
 
-@_measuring()
+@_measuring
 def measure_whole(objective: Objective, trained: Adapter | None, batch: Batch) -> RowFootprint:
     """For a model whose layers cannot be run apart."""
     run = partial(objective.evaluate, batch)
@@ -190,7 +219,7 @@ def measure_whole(objective: Objective, trained: Adapter | None, batch: Batch) -
     return RowFootprint(0, Usage(peak=peak), Usage(peak=peak), peak, peak, 0)
 
 
-@_measuring()
+@_measuring
 def measure_head(model: Model, trained: Adapter | None, tokens: int) -> float:
     hidden, targets = mx.zeros((tokens, model.text["hidden_size"])), mx.zeros(tokens, mx.int32)
     own = Stages.of(model, trained.split(trained.installed)).after if trained else {}
@@ -210,7 +239,7 @@ def measure_head(model: Model, trained: Adapter | None, tokens: int) -> float:
     return peak
 
 
-@_measuring()
+@_measuring
 def measure_image(model: Model, trained: Adapter | None, recipe: ImageRecipe, size: Size) -> ImageFootprint:
     """Only the first block of each kind is run. `trained` is an adapter that reaches into the tower."""
     plan = whole = recipe.plan(size)
@@ -259,9 +288,10 @@ def _with_gradients(module: nn.Module, block: Block, x: mx.array, cotangent: mx.
         module.update(parameters)
         return (block(x) * cotangent).sum()
 
-    result = mx.value_and_grad(loss, argnums=(0, 1))(x, own)
-    module.update(own)
-    return result
+    try:
+        return mx.value_and_grad(loss, argnums=(0, 1))(x, own)
+    finally:
+        module.update(own)
 
 
 def _shapes(module: nn.Module) -> tuple[Any, ...]:

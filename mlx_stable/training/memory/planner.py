@@ -68,7 +68,7 @@ class Planner:
             trained,
             loader,
             others,
-            options.max_new_tokens if generates else 0,
+            options.answer_limit if generates else 0,
             options.lora_plus_ratio != 1,
             trained is not None and options.freeze_image_tokens,
             (LARGEST_AUTOMATIC_BATCH if options.batch_size == "auto" else options.batch_size)

@@ -39,7 +39,7 @@ class Grpo(Sft):
         self.metrics = ("loss", "kl") if options.beta else ("loss",)
         rewards = Rewards.from_options(options, data)
         self.rollouts = Rollouts(
-            rewards, options.group_size, options.max_new_tokens, options.seed, bool(options.beta)
+            rewards, options.group_size, options.answer_limit, options.seed, bool(options.beta)
         )
 
     def updates(

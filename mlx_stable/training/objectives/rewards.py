@@ -85,7 +85,9 @@ def _built_in(name: str, data: ValidatedData) -> Reward:
             cause = f"the row has no answer, which the reward {name!r} needs. {fix}"
             raise InputError(str(split.examples.problem(lacking[0], cause)))
     if name == "exact_match":
-        return lambda _, answers, __: [text_scores.matches(one.answer, *one.right_answers) for one in answers]
+        return lambda _, answers, __: [
+            text_scores.matches(one.answer, *one.right_answers, key=task.key) for one in answers
+        ]
     return lambda _, answers, __: list(map(task.reward, answers))
 
 

@@ -14,6 +14,7 @@ import mlx.core as mx
 from mlx_stable import console
 from mlx_stable.adapters.lora import Adapter
 from mlx_stable.errors import UnstableTrainingError
+from mlx_stable.models import fast_paths
 from mlx_stable.processing.batch import Batch
 from mlx_stable.processing.sampler import Sampler
 from mlx_stable.training.checkpointing.state import Progress, State
@@ -107,10 +108,13 @@ class DivergenceWatch:
         return UnstableTrainingError(f"Training diverged: {cause}. {lower}, or {other_fix}.")
 
     def _looks_sound(self, state: State, batch: Batch) -> bool:
+        def mean_loss() -> float:
+            totals = self.scorer.objective.evaluate(batch)
+            return float(totals["loss"] / totals["count"])
+
         def batch_loss(weights: mx.array) -> float:
             with self.adapter.using(weights):
-                totals = self.scorer.objective.evaluate(batch)
-                return float(totals["loss"] / totals["count"])
+                return fast_paths.with_fallback(mean_loss)
 
         if _is_far_worse(loss := batch_loss(state.weights), state.progress.lowest_loss or 0, _UPDATE_RATIO):
             return False

@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_stable.data.dataset import Examples
+from mlx_stable.models import fast_paths
 from mlx_stable.models.base import Model
 from mlx_stable.training.callbacks import Log
 from mlx_stable.training.checkpointing.state import State
@@ -108,7 +109,7 @@ class Guard:
 
     def _locate(self, state: State, update: Update) -> Fault:
         """Every rank replays its own part, and all go by the first that finds something."""
-        own = self._replay(state, update)
+        own = fast_paths.with_fallback(lambda: self._replay(state, update))
         found = next(filter(None, self.step.group.gather(own and astuple(own))), None)
         fault = Fault(*found) if found else Fault("the optimizer's update", "backward", None, None)
         numbers, file = self._numbers(update), self.examples.problem(update.rows[0], "").file

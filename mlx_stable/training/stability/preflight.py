@@ -8,6 +8,7 @@ import numpy as np
 
 from mlx_stable import console, progress
 from mlx_stable.adapters.lora import Adapter
+from mlx_stable.models import fast_paths
 from mlx_stable.models.base import EncodedSequence, Model
 from mlx_stable.models.precision import Block
 from mlx_stable.processing.loader import Loader
@@ -44,13 +45,15 @@ def promote_inexact_blocks(
     precision = objective.model.precision
     if precision.compute_dtype == mx.float32:
         return
-    with (
-        comparing(objective.model) as errors,
-        loader.features.bypassing_cache(),
-        progress.phase(f"Checking {precision.dtype_name}"),
-    ):
-        for indices in group.own_batches(rows, len(rows)):
-            mx.eval(objective.evaluate(loader.load(indices)))
+
+    def compare() -> dict[str, float]:
+        with comparing(objective.model) as errors, loader.features.bypassing_cache():
+            for indices in group.own_batches(rows, len(rows)):
+                mx.eval(objective.evaluate(loader.load(indices)))
+        return errors
+
+    with progress.phase(f"Checking {precision.dtype_name}"):
+        errors = fast_paths.with_fallback(compare)
     for name, error in (pair for found in group.gather(errors) for pair in found.items()):
         if error > TOLERANCE and name not in precision.promoted:
             precision.promoted |= {name}
@@ -95,8 +98,9 @@ def warn_of_untrained_tokens(model: Model, split: Split, log: Log) -> None:
         return np.concatenate([np.array(mx.sqrt(mx.square(chunk).sum(axis=-1))) for chunk in vectors])
 
     supervised = np.array(sorted(split.stats.supervised_ids), np.int32)
-    typical = np.nanmedian(lengths(np.linspace(0, model.vocabulary_size - 1, 512).astype(np.int32)))
-    untrained = supervised[lengths(supervised) < _UNTRAINED_FRACTION * typical]
+    spread = np.linspace(0, model.vocabulary_size - 1, 512).astype(np.int32)
+    own, usual = model.weights.run([model.embedding], lambda: (lengths(supervised), lengths(spread)))
+    untrained = supervised[own < _UNTRAINED_FRACTION * np.nanmedian(usual)]
     if len(untrained):
         tokens = [split.require_tokenizer().decode(token_id[None]) for token_id in untrained]
         message = (
