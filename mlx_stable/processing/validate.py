@@ -10,10 +10,11 @@ from mlx_stable.config import Options
 from mlx_stable.data.dataset import Examples
 from mlx_stable.data.history import DataHistory
 from mlx_stable.data.image_index import ImageIndex
+from mlx_stable.data.usual_prompt import UsualPrompt
 from mlx_stable.errors import InputError, Problem, UnusableData
 from mlx_stable.models.folder import ModelFolder
-from mlx_stable.processing.answer_key import fit_task
-from mlx_stable.processing.earlier_run import adapter_history, model_history
+from mlx_stable.processing.answer_key import fit_task, sample_answers
+from mlx_stable.processing.earlier_run import adapter_history, model_history, recorded_settings, recorded_task
 from mlx_stable.processing.holdout import choose_held_out, cover_classes
 from mlx_stable.processing.opening import Purpose, open_examples
 from mlx_stable.processing.processor_tokens import ProcessorTokenizer
@@ -22,6 +23,7 @@ from mlx_stable.processing.stats import DatasetStats
 from mlx_stable.processing.stats_cache import cached_stats
 from mlx_stable.processing.tokens import RowTokenizer, Supervision
 from mlx_stable.tasks.base import Task
+from mlx_stable.tasks.label import Label
 from mlx_stable.tasks.text import Text
 
 _LISTED_PER_MESSAGE = 5
@@ -143,11 +145,27 @@ def validate(
         _warn_of_overlap(examples[role], stats[role], history)
     splits = {role: Split(examples[role], stats[role], images, tokenizer) for role in stats}
     if purpose != "score":
-        return ValidatedData(splits, history, fit_task(splits["train"], options.task, is_training=True))
+        task = fit_task(splits["train"], options.task, is_training=True)
+        return ValidatedData(splits, history, _with_earlier_labels(task, splits["train"], options, folder))
     if stats["train"] is everything:
         return ValidatedData(splits, history)
     trained = replace(splits["train"], stats=everything.part(history.was_seen(everything.keys)))
     return ValidatedData(splits, history, left_unscored=trained)
+
+
+def _with_earlier_labels(task: Task, split: Split, options: Options, folder: ModelFolder | None) -> Task:
+    """Training on with the same question may leave out a class, which the adapter still knows."""
+    earlier, sample = recorded_task(options, folder), sample_answers(split)
+    if not isinstance(earlier, Label) or options.task not in ("auto", "label") or options.classes:
+        return task
+    question = UsualPrompt.from_json(recorded_settings(options, folder).get("usual_prompt")).question
+    is_one_class = len({row.expected for row in sample}) == 1
+    if {row.question for row in sample} != {question} or not (isinstance(task, Label) or is_one_class):
+        return task
+    task = task if isinstance(task, Label) else fit_task(split, "label", is_training=False)
+    known = set(map(earlier.key, task.classes))
+    kept = (label for label in earlier.classes if earlier.key(label) not in known)
+    return replace(task, classes=tuple(sorted([*task.classes, *kept])))
 
 
 def _remark_on_template(tokenizer: RowTokenizer) -> None:

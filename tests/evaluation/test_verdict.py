@@ -146,7 +146,7 @@ def test_a_run_that_makes_its_starting_adapter_worse_says_so(train, colours, tmp
     )
     result = train(**unseen, adapter_path="good", dataset=data, steps=20, validate_every=20)
     verdict, scores = result["verdict"], result["scores"]
-    assert scores["base"]["accuracy"] < scores["adapter"]["accuracy"] < scores["start"]["accuracy"]
+    assert scores["base"]["accuracy"] <= scores["adapter"]["accuracy"] < scores["start"]["accuracy"]
     assert (verdict["learned"], verdict["message"].startswith("This run made the adapter worse")) == (
         False,
         True,

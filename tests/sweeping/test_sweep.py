@@ -146,14 +146,15 @@ def test_a_refused_sweep_leaves_the_run_that_it_was_to_overwrite(options, change
 
 
 def test_a_sweep_is_not_resumed_on_changed_data(options, monkeypatch):
-    data, real = write_colours(Path("data")), Trainer.train_step
+    data, real = write_colours(Path("data")), Trainer.load
 
-    def stop_in_the_second_trial(trainer, *given):
-        trainer.stop.number = signal.SIGINT if trainer.options.learning_rate == 1e-4 else None
+    def stop_before_the_second_trial(trainer, *given):
+        if trainer.options.learning_rate == 1e-4:
+            raise KeyboardInterrupt
         return real(trainer, *given)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "train_step", stop_in_the_second_trial)
+        patch.setattr(Trainer, "load", stop_before_the_second_trial)
         assert command("sweep", *RATES, **options | {"dataset": data, "steps": 4})[0] == 130
     before, rows = files_in("best"), data.read_text()
     data.write_text(rows.replace("red", "blue", 1))

@@ -69,7 +69,7 @@ def test_an_adapter_with_every_answer_right_has_learned():
 
 
 def test_a_capital_that_is_another_label_earns_nothing():
-    assert by_choice(["K", "k"], [0.5, 0.25, 0.125, 0.125]) == {"K": 0.75, "k": 0.25}
+    assert by_choice(["K", "k"], [0.5, 0.25, 0.125, 0.0625, 1]) == {"K": 0.75, "k": 0.1875}
 
 
 @pytest.mark.parametrize(("labels", "f1"), [(("K", "k"), 0), (("Rex", "rex"), 1)])
