@@ -15,7 +15,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import blas, config  # isort: skip - before MLX, for its BLAS
+from mlx_stable.core import blas  # isort: skip - before MLX, for its BLAS
+from mlx_stable.core import config  # isort: skip - before MLX, for its BLAS
 
 import mlx.core as mx
 from mlx.utils import tree_flatten

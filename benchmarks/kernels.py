@@ -11,7 +11,6 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import date
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -25,9 +24,9 @@ from mlx.utils import tree_flatten, tree_map
 
 from benchmarks import memory, mlx_vlm_peer, random_model, shapes
 from benchmarks.techniques import fastest
-from mlx_stable.config import Options
+from mlx_stable.core.config import Options
 from mlx_stable.models import attention, cpu_products, ops
-from mlx_stable.training.distributed import ProcessGroup
+from mlx_stable.training.checkpointing.run import Run
 from mlx_stable.training.trainer import Trainer
 
 VIEWS = {
@@ -82,9 +81,11 @@ def as_on_metal() -> Iterator[None]:
 
 def ours(trainer: Trainer, batch: Any) -> Graphs:
     def build() -> tuple[Any, Any]:
-        totals = trainer.step.backward(trainer.state.weights, batch, 1.0, mx.random.key(0))
-        state, gradient = trainer.state.optimizer_state, totals["gradient"] / totals["count"]
-        return totals, list(trainer.optimizer.apply(state, gradient, totals["loss"], 0)[0])
+        totals = trainer.step.backwards["plain"](trainer.state.weights, batch, 1.0, mx.random.key(0))
+        gradient = totals["gradient"] / totals["count"]
+        clipped = gradient * trainer.optimizer.clipping(mx.sqrt(mx.square(gradient).sum()))
+        weights, moments = trainer.optimizer.adamw(trainer.state.weights, trainer.step.moments, clipped, 0)
+        return totals, [weights, *moments, mx.isfinite(weights).all()]
 
     return build
 
@@ -106,7 +107,7 @@ def peer(model: Path, batch: Any) -> Graphs:
 def compare(name: str, model: Path, data: Path, dtype: str, in_detail: bool) -> Iterator[list[object]]:
     options = Options(model_path=model, dataset=data, dtype=dtype, cache_dir=data, compile="off")
     with patch.object(cpu_products, "route", lambda _: None):
-        trainer = Trainer(options, ProcessGroup(), date.today())
+        trainer = Trainer(Run(options))
         trainer.memory.load_decoder()
     batch = trainer.loader.load([0, 1, 2, 3])
     for side, build in (("ours", ours(trainer, batch)), ("mlx-vlm", peer(model, batch))):

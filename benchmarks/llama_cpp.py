@@ -26,7 +26,7 @@ from typing import Any
 from PIL import Image
 
 from benchmarks import common
-from mlx_stable.exporting.gguf.images import MARKER
+from mlx_stable.export.gguf.images import MARKER
 
 _HOST = "127.0.0.1"
 

@@ -15,11 +15,11 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import random_model, shapes
-from mlx_stable.config import Options
+from mlx_stable.core.config import Options
 from mlx_stable.models import cpu_products
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.validate import validate
-from mlx_stable.training.distributed import ProcessGroup
+from mlx_stable.training.checkpointing.run import Run
 from mlx_stable.training.trainer import Trainer
 
 ANSWER_TOKENS = 20
@@ -68,20 +68,20 @@ def write_data(case: Case, model: Path, folder: Path) -> Path:
 def measure(model: Path, data: Path, cache: Path, limit: float) -> list[object]:
     """A run's planning, encoding and first update. Processor time is steadier than the clock's."""
     options = Options(model_path=model, dataset=data, dtype="bfloat16", cache_dir=cache, max_memory_gb=limit)
-    trainer, lines = Trainer(options, ProcessGroup(), date.today()), []
-    trainer.log.callbacks, memory = [lines.append], trainer.memory
+    trainer = Trainer(Run(options))
+    memory = trainer.memory
     with memory.in_force(), closing(trainer.updates()) as updates:
         memory.encode_first([(trainer.loader, [0, 1, 2, 3])])
         trainer.loader.load([0, 1, 2, 3])  # So that the update's time is the decoder's alone.
         started = time.process_time()
-        trainer.train_step(next(updates))
+        metrics = trainer.train_step(next(updates))
         seconds = time.process_time() - started
     sizes = gigabytes(memory.planned_bytes, memory.peak_so_far(), common.resident_bytes())
     return [
-        lines[-1]["input_tokens"] // 4,
+        metrics["input_tokens"] // 4,
         *sizes,
         f"{seconds:.0f}",
-        f"{lines[-1]['loss']:.4f}",
+        f"{metrics['loss']:.4f}",
         memory.plan.describe(),
     ]
 

@@ -15,8 +15,9 @@ from typing import Any
 
 from benchmarks import common
 from benchmarks.common import TRASH_PROMPT, chat, write_rows
-from mlx_stable.config import Options
+from mlx_stable.core.config import Options
 from mlx_stable.evaluation.evaluate import score_model
+from mlx_stable.session.session import Session
 
 SETTINGS = {"learning_rate": 2e-4, "lora_rank": 8, "lora_alpha": 16}
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -108,7 +109,7 @@ class Bench:
             max_new_tokens=1,
             cache_dir=str(self.work / "scoring"),
         )
-        return score_model(options).assessment.scores["adapter"]["loss"]
+        return score_model(Session(options))[0].scores["adapter"]["loss"]
 
 
 def line(name: str, own: Result, peers: dict[str, Result]) -> list[str]:

@@ -16,7 +16,7 @@ from benchmarks import common  # isort: skip - before MLX, for its BLAS
 import mlx_stable
 from benchmarks.common import MODEL, TRASH_PROMPT
 from benchmarks.peers import scan_questions, trash_photos
-from mlx_stable.config import Options
+from mlx_stable.core.config import Options
 from mlx_stable.models.precision import DTYPES, on_cpu
 
 USUAL = {"model_path": MODEL, "no_image_splitting": True, "overwrite": True}

@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks import shapes
 
-from mlx_stable import storage  # isort: skip - before MLX, for its BLAS
+from mlx_stable.core import storage  # isort: skip - before MLX, for its BLAS
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -22,9 +22,9 @@ from tokenizers import Tokenizer, models
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import PreTrainedTokenizerFast
 
-from mlx_stable.exporting.shards import write_shards
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.weights import Weights
+from mlx_stable.saving.tensor_writer import write_shards
 
 QUANTIZATION = {"group_size": 64, "bits": 4}
 WORDS = [f"w{number:03d}" for number in range(1000)]

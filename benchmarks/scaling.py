@@ -4,7 +4,6 @@ import argparse
 import sys
 import tempfile
 from collections.abc import Iterator
-from datetime import date
 from itertools import islice
 from pathlib import Path
 from statistics import median
@@ -17,8 +16,8 @@ import psutil
 from PIL import Image
 
 from benchmarks.common import chat, write_rows
-from mlx_stable.config import Options
-from mlx_stable.training.distributed import ProcessGroup
+from mlx_stable.core.config import Options
+from mlx_stable.training.checkpointing.run import Run
 from mlx_stable.training.trainer import Trainer
 
 Lines = Iterator[list[str]]
@@ -87,23 +86,19 @@ def long_run(work: Path, model: Path) -> Lines:
     lengths = np.random.default_rng(0).integers(8, 250, 2000)
     rows = [chat(None, "so " * int(length), "yes " * int(length % 7 + 1)) for length in lengths]
     options = Options(model_path=str(model), dataset=rows, steps=500, compile="on", cache_dir=str(work))
-    trainer, resident, traces, made = Trainer(options, ProcessGroup(), date.today()), [], set(), 0
+    trainer, resident, traces, made = Trainer(Run(options)), [], set(), 0
+    kept = trainer.step.backwards["plain"].traces
     with trainer.memory.in_force():
         for step, update in enumerate(islice(trainer.updates(), 500), 1):
-            before = set(trainer.step.backward.traces)
+            before = set(kept)
             trainer.train_step(update)
-            traces, made = (
-                traces | set(trainer.step.backward.traces),
-                made + len(set(trainer.step.backward.traces) - before),
-            )
+            traces |= set(kept)
+            made += len(set(kept) - before)
             if step % 100 == 0:
                 resident.append(f"{psutil.Process().memory_info().rss / 1e6:.0f}")
         peak = mx.get_peak_memory()
     yield ["500 compiled steps of 20 to 270 tokens", f"resident MB at each 100th step: {', '.join(resident)}"]
-    yield [
-        "their shapes",
-        f"{len(traces)} in all, {len(trainer.step.backward.traces)} kept, {made} traces made",
-    ]
+    yield ["their shapes", f"{len(traces)} in all, {len(kept)} kept, {made} traces made"]
     yield [
         "their peak MLX memory",
         f"{peak / 1e6:.0f} MB, planned {trainer.memory.planned_bytes / 1e6:.0f} MB",

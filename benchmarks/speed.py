@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from datetime import date
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -20,10 +19,10 @@ import mlx_vlm
 from mlx.optimizers import clip_grad_norm
 
 from benchmarks import memory, mlx_vlm_peer, random_model, scaling, shapes
-from mlx_stable.config import Options
-from mlx_stable.inference.decoding import Prompt
-from mlx_stable.inference.generation import generate
-from mlx_stable.training.distributed import ProcessGroup
+from mlx_stable.core.config import Options
+from mlx_stable.session.decoding import Prompt
+from mlx_stable.session.generation import generate
+from mlx_stable.training.checkpointing.run import Run
 from mlx_stable.training.trainer import Trainer
 
 Lines = Iterator[list[str]]
@@ -51,7 +50,7 @@ def wide(work: Path, _: Path | None) -> Lines:
     data = memory.write_data(memory.CASES["qwen"], model, work / "cards")
     options, own = Options(model_path=model, dataset=data, cache_dir=work / "cache", steps=10), {}
     for name, frozen in (("", False), (", with `--freeze-image-tokens`", True)):
-        trainer = Trainer(replace(options, freeze_image_tokens=frozen), ProcessGroup(), date.today())
+        trainer = Trainer(Run(replace(options, freeze_image_tokens=frozen)))
         with trainer.memory.in_force(), closing(trainer.updates()) as updates:
             trainer.memory.load_decoder()
             trainer.frozen_loader.load([0, 1, 2, 3])
@@ -76,7 +75,7 @@ def generation(work: Path, _: Path | None) -> Lines:
     options = Options(
         model_path=model, dataset=[common.chat(None, q, "?") for q in questions], cache_dir=work
     )
-    trainer = Trainer(options, ProcessGroup(), date.today())
+    trainer = Trainer(Run(options))
     trainer.memory.load_decoder()
 
     def ours() -> None:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,16 +22,17 @@ from mlx.optimizers import AdamW, clip_grad_norm
 from PIL import Image
 from transformers import Idefics3ImageProcessorPil
 
-from mlx_stable.config import Options
+from mlx_stable.core.config import Options
 from mlx_stable.data import images
-from mlx_stable.diagnostics import device, flops, timing
 from mlx_stable.models import ops
 from mlx_stable.models.base import Model
 from mlx_stable.models.decoder import Inputs
+from mlx_stable.probe import device, flops, timing
 from mlx_stable.processing import pixels
-from mlx_stable.training.distributed import ProcessGroup
-from mlx_stable.training.memory import backward
+from mlx_stable.training import backward
+from mlx_stable.training.checkpointing.run import Run
 from mlx_stable.training.trainer import Trainer
+from mlx_stable.training.update import Update
 
 APART, TOGETHER = [0, 4, 8, 12], [0, 1, 2, 3]
 """Rows on four images, and rows on one."""
@@ -93,9 +93,12 @@ def ladder(trainer: Trainer) -> Iterator[list[str]]:
     placed, recipe = trainer.loader.split.tokenize(0).images[0], trainer.loader.split.tokenizer.recipe
     content = images.read_bytes(placed.image.source)
     picture = images.decode(content, "")
-    processor = Idefics3ImageProcessorPil.from_pretrained(trainer.inference.folder.path)
+    processor = Idefics3ImageProcessorPil.from_pretrained(trainer.session.folder.path)
     tiles, step = pixels.preprocess(picture, placed.plan, recipe), stepping(trainer, APART)
-    plain_exp, padded = (ops, "has_slow_exp", lambda _: False), (trainer.step.backward, "pack", False)
+    plain_exp, padded = (
+        (ops, "has_slow_exp", lambda _: False),
+        (trainer.step.backwards["plain"], "pack", False),
+    )
     naive = [padded, (Model, "hidden_states", whole_logits), (backward, "target_log_probs", pick_targets)]
 
     def tower() -> None:
@@ -140,7 +143,7 @@ def side_measurements(trainer: Trainer) -> Iterator[list[str]]:
         "`--compile on`, after its first step": {"compile": "on"},
     }
     others = {
-        name: stepping(Trainer(replace(trainer.options, **change), ProcessGroup(), date.today()), APART)
+        name: stepping(Trainer(Run(replace(trainer.options, **change))), APART)
         for name, change in changes.items()
     }
     seconds = race({"usual": stepping(trainer, APART)} | others, 5)
@@ -151,7 +154,7 @@ def side_measurements(trainer: Trainer) -> Iterator[list[str]]:
     yield ["the step over its matrix products at peak speed", f"{usual / products:.2f}x"]
     for name, value in seconds.items():
         yield [name, f"{value / usual:.2f}x the step's time"]
-    building = fastest(lambda: trainer.step.backward(state.weights, batch, 1.0, mx.random.key(0)))
+    building = fastest(lambda: trainer.step.backwards["plain"](state.weights, batch, 1.0, mx.random.key(0)))
     yield [
         "building the graph, the most that `mx.async_eval` could hide",
         f"{building / usual:.1%} of a step",
@@ -161,12 +164,9 @@ def side_measurements(trainer: Trainer) -> Iterator[list[str]]:
     gradient, plain = mx.random.normal(weights.shape), AdamW(2e-4, bias_correction=True)
 
     def guarded() -> None:
-        parameters, _, applied = trainer.step.optimizer.apply(
-            state.optimizer_state, gradient * 0.5, mx.array(1.0), 1
-        )
-        mx.eval(*parameters, applied)
-        state.accept(parameters, 1.0, False)
-        trainer.adapter.install(state.weights)
+        totals = trainer.step.empty_totals() | {"gradient": gradient, "count": mx.array(2.0)}
+        outcome = trainer.step.optimizer_step(state, Update([], [], trainer.loader), totals)
+        state.accept(outcome.commit(), 1.0, False)
         trainer.divergence.require_stable(state.progress, "", False)
 
     bare = fastest(
@@ -203,7 +203,7 @@ def main() -> None:
         options = Options(
             model_path=model, dataset=chosen, image_root=str(folder), cache_dir=work, compile="off"
         )
-        trainer = Trainer(options, ProcessGroup(), date.today())
+        trainer = Trainer(Run(options))
         common.show(
             ["seconds for 4 VQA-RAD rows", "to pixels", "vision tower", "step", "update"], ladder(trainer)
         )

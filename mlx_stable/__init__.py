@@ -5,10 +5,11 @@ The names in `__all__` are the public Python interface. Every submodule is inter
 
 import os
 
-from mlx_stable import blas
 from mlx_stable.api import evaluate, load_model, train
-from mlx_stable.errors import InputError, UnstableTrainingError
-from mlx_stable.results import EvalResult, TrainResult
+from mlx_stable.core import blas, events
+from mlx_stable.core.errors import InputError, UnstableTrainingError
+from mlx_stable.core.results import EvalResult, TrainResult
+from mlx_stable.terminal import display
 
 __version__ = "0.3.0"
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
 ]
 
 blas.preload()
+events.default_listeners.append(display.show)
 # On an M5, MLX would otherwise round float32 products to TF32, which has only half precision's digits.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 # Silences transformers' advice to install torch, which this package does not use.

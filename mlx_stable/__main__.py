@@ -3,7 +3,9 @@
 import importlib
 import sys
 
-from mlx_stable import __version__, command, console, lora
+from mlx_stable import __version__, lora
+from mlx_stable.core.wording import did_you_mean
+from mlx_stable.terminal import command
 
 COMMANDS = ("lora", "sweep", "check", "probe", "eval", "predict", "export", "doctor")
 
@@ -22,7 +24,7 @@ def main() -> int:
         parser.print_help(sys.stderr)
         return 2
     if name not in modules:
-        hint = " Did you mean 'lora'?" if name == "train" else console.did_you_mean(name, COMMANDS)
+        hint = " Did you mean 'lora'?" if name == "train" else did_you_mean(name, COMMANDS)
         parser.error(f"There is no command {name!r}.{hint}")
     return modules[name].main(sys.argv[2:])
 

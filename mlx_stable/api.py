@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from mlx_stable import config
-from mlx_stable.errors import InputError
-from mlx_stable.options import EvalOptions, StrPath, TrainOptions
-from mlx_stable.results import EvalResult, TrainResult
+from mlx_stable.core import config
+from mlx_stable.core.errors import InputError
+from mlx_stable.core.options import EvalOptions, StrPath, TrainOptions
+from mlx_stable.core.results import EvalResult, TrainResult
 
 if TYPE_CHECKING:
-    from mlx_stable.inference.loaded_model import LoadedModel
+    from mlx_stable.session.loaded_model import LoadedModel
 
 _Keywords = ParamSpec("_Keywords")
 _Result = TypeVar("_Result")
@@ -52,7 +52,7 @@ def train(*, callbacks: Any = (), **options: Any) -> TrainResult:
     `dataset` may also be a `datasets.Dataset` or a list of dicts. Each callback gets every line of
     metrics.jsonl as it is written.
     """
-    from mlx_stable.running import train_and_assess
+    from mlx_stable.reporting.run_log import train_and_assess
 
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks must be a list of functions.")
@@ -65,25 +65,25 @@ def evaluate(*, output_path: Any = None, **options: Any) -> EvalResult:
 
     The predictions and the report go to `output_path`, by default eval/ in the adapter's folder.
     """
-    from mlx_stable.adapters.inherit import with_adapter, with_base_of_whole
+    from mlx_stable.adapters.inherit import as_change_to_its_base
     from mlx_stable.evaluation.evaluate import score_model
     from mlx_stable.reporting import evaluation
+    from mlx_stable.session.session import Session
 
     # A config file's output_path is the run's folder, so only the keyword counts.
-    chosen = with_base_of_whole(config.gather(options, config.names_in(EvalOptions)))
-    settings, adapter = (
-        config.Options(**with_adapter(chosen)),
-        Path(chosen.get("adapter_path", ".")).expanduser(),
-    )
-    adapter = adapter if adapter.exists() else Path()  # One from the Hub has no folder of the user's.
-    given = config.gather({"output_path": output_path}, ["output_path"])
-    folder = Path(given.get("output_path") or (adapter.parent if adapter.is_file() else adapter) / "eval")
-    evaluation.require_free(folder := folder.expanduser())
-    return evaluation.publish(score_model(settings), settings, folder)
+    given = as_change_to_its_base(config.gather(options, config.names_in(EvalOptions)))
+    config.Options(**given).require_allowed("eval")
+    adapter = Path(given.get("adapter_path", ".")).expanduser()
+    adapter = adapter if adapter.exists() else Path()  # An adapter from the Hub has no folder of the user's.
+    chosen = config.gather({"output_path": output_path}, ["output_path"]).get("output_path")
+    folder = Path(chosen or (adapter.parent if adapter.is_file() else adapter) / "eval").expanduser()
+    evaluation.require_free(folder)
+    session = Session.as_trained(given, truncates=True)
+    return evaluation.publish(*score_model(session), session.options, folder)
 
 
 def load_model(path: StrPath, dtype: str = "auto", adapter_path: StrPath | None = None) -> LoadedModel:
     """Load a model, and optionally an adapter. `path` may be an adapter itself, which names its model."""
-    from mlx_stable.inference.loaded_model import LoadedModel
+    from mlx_stable.session.loaded_model import LoadedModel
 
     return LoadedModel(path, dtype, adapter_path)

@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Sequence
 
-from mlx_stable import api, command, config
-from mlx_stable.options import EvalOptions
+from mlx_stable import api
+from mlx_stable.core import config
+from mlx_stable.core.options import EvalOptions
+from mlx_stable.terminal import command
 
 EXAMPLE = "mlx-stable eval --adapter-path adapters --dataset photos/"
 

@@ -4,8 +4,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from mlx_stable import api, command, config, peer_flags
-from mlx_stable.options import TrainOptions
+from mlx_stable import api
+from mlx_stable.core import config
+from mlx_stable.core.options import TrainOptions
+from mlx_stable.terminal import command, peer_flags
 
 EXAMPLE = """mlx-stable lora --model-path HuggingFaceTB/SmolVLM-256M-Instruct --dataset photos/ \\
     --prompt 'What is this?' --validation-fraction 0.1"""

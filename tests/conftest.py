@@ -14,8 +14,8 @@ from tests import helpers, tiny  # noqa: E402
 
 import mlx.core as mx  # noqa: E402  # isort: skip
 from mlx_stable.models import fast_paths, precision  # noqa: E402  # isort: skip
-from mlx_stable.training.memory import measure  # noqa: E402  # isort: skip
-from mlx_stable.training.memory.footprint import Footprint  # noqa: E402  # isort: skip
+from mlx_stable.memory import measure  # noqa: E402  # isort: skip
+from mlx_stable.memory.footprint import Footprint  # noqa: E402  # isort: skip
 from tests import chips, compiler  # noqa: E402  # isort: skip
 
 DEFAULT_DEVICE = mx.default_device

@@ -12,11 +12,12 @@ from huggingface_hub import snapshot_download
 from PIL import Image
 from safetensors.numpy import load_file
 
-from mlx_stable import config
 from mlx_stable.adapters.inherit import with_adapter
-from mlx_stable.training.distributed import ProcessGroup
-from mlx_stable.training.memory.plan import Strategy
-from mlx_stable.training.memory.planner import Planner
+from mlx_stable.core import config
+from mlx_stable.core.ranks import ProcessGroup
+from mlx_stable.memory.plan import Strategy
+from mlx_stable.memory.planner import Planner
+from mlx_stable.training.checkpointing.run import Run
 from mlx_stable.training.trainer import Trainer
 from mlx_stable.training.update import Update
 
@@ -77,9 +78,8 @@ def mixed_rows(with_images=True):
 
 
 def make_trainer(**options):
-    trainer = Trainer(
-        config.Options(**with_adapter(config.gather(options, config.FIELDS))), ProcessGroup(60), TODAY
-    )
+    given = with_adapter(config.gather(options, config.FIELDS))
+    trainer = Trainer(Run(config.Options(**given), None, ProcessGroup(60), TODAY))
     trainer.memory.load_decoder()
     return trainer
 
@@ -88,17 +88,26 @@ def update_of(trainer, rows):
     return Update(rows, [trainer.loader.fetch(rows)], trainer.loader)
 
 
+def batch_of(trainer, rows, weights):
+    """The rows as an update of one batch, with the inputs that the objective takes from the whole update."""
+    update = update_of(trainer, rows)
+    with trainer.adapter.using(weights):
+        update.loss_inputs = trainer.objective.update_inputs(
+            trainer.loader.split, rows, lambda function: function(next(update.batches(len(rows))))
+        )
+    (batch,) = update.batches(len(rows))
+    return batch
+
+
 def random_weights(adapter, seed=0, size=0.1):
     """With B non-zero, so that every matrix has an effect and a gradient."""
-    return adapter.identity_weights + size * mx.random.normal(
-        adapter.identity_weights.shape, key=mx.random.key(seed)
-    )
+    return adapter.base + size * mx.random.normal(adapter.base.shape, key=mx.random.key(seed))
 
 
 def loss_and_gradient(trainer, rows, weights, scale=1.0):
     """Means over the rows' supervised tokens, or over their pairs."""
-    (batch,) = update_of(trainer, rows).batches(len(rows))
-    totals = trainer.step.backward(weights, batch, scale, mx.random.key(0))
+    batch = batch_of(trainer, rows, weights)
+    totals = trainer.step.backward_for(batch)(weights, batch, scale, mx.random.key(0))
     return float(totals["loss"] / totals["count"]), np.array(totals["gradient"] / totals["count"])
 
 

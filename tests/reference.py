@@ -64,7 +64,7 @@ def logits(model, inputs):
 
 def as_peft(trainer, vector):
     """One of our weight or gradient vectors, under PEFT's names."""
-    matrices = {name: np.array(matrix) for name, matrix in trainer.adapter.split(vector).items()}
+    matrices = {name: np.array(matrix) for name, matrix in trainer.adapter.tensors(vector).items()}
     return peft_format.to_peft(matrices, partial(names.to_transformers, type(trainer.model)))
 
 

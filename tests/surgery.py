@@ -5,8 +5,8 @@ import shutil
 import mlx.core as mx
 from safetensors.numpy import load_file, save_file
 
-from mlx_stable.inference import model as inference
 from mlx_stable.models.loading import load_weights
+from mlx_stable.session import session
 
 
 def edited(source, target, change):
@@ -45,7 +45,7 @@ def after_loading(monkeypatch, change):
         change(model)
         return model
 
-    monkeypatch.setattr(inference, "load_weights", load)
+    monkeypatch.setattr(session, "load_weights", load)
 
 
 def wrap(module, around):

@@ -12,25 +12,14 @@ import pytest
 from huggingface_hub.errors import GatedRepoError
 
 import mlx_stable
-from mlx_stable import config, options
 from mlx_stable.__main__ import COMMANDS, main
+from mlx_stable.core import config, options
 from tests.helpers import ROOT, command, flags, succeed, updates
 
-LAYERS = [
-    "data",
-    "tasks",
-    "models",
-    "adapters",
-    "processing",
-    "inference",
-    "training",
-    "evaluation",
-    "predicting",
-    "reporting",
-    "exporting",
-    "diagnostics",
-    "sweeping",
-]
+LAYERS = (
+    "core data tasks models adapters processing memory session saving training evaluation reporting terminal"
+)
+LAYERS = [*LAYERS.split(), *sorted(COMMANDS, key=lambda name: name == "sweep")]
 
 
 def test_a_run_writes_what_the_design_promises(usual, capsys):

@@ -13,10 +13,10 @@ import psutil
 import pytest
 
 import mlx_stable
+from mlx_stable.core.options import MemoryOptions
+from mlx_stable.memory import budget, measure
 from mlx_stable.models import attention
 from mlx_stable.models.weights import Leaf
-from mlx_stable.options import MemoryOptions
-from mlx_stable.training.memory import budget, measure
 from tests.chips import NO_LOGSUMEXP
 from tests.helpers import (
     FROM_DISK,
@@ -95,7 +95,7 @@ def test_a_compiled_step_equals_an_eager_one_in_every_family(models, quick_compi
         weights = random_weights(eager.adapter, seed)
         found, expected = (loss_and_gradient(trainer, [0, 1, 2, 3], weights) for trainer in (compiled, eager))
         assert_close(np.hstack(found), np.hstack(expected), 5e-4 if name == "qwen3_5" else 2e-5)
-    assert len(compiled.step.backward.traces) == 1
+    assert len(compiled.step.backwards["plain"].traces) == 1
 
 
 @pytest.mark.parametrize(("printed", "gigabytes"), [("81", 0.85 * 8.1), ("unknown oid", 0.85 * 3.9)])

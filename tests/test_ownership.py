@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from mlx_stable import ownership
+from mlx_stable.core import ownership
 from tests.helpers import ROOT, command, picture, succeed, updates
 
 

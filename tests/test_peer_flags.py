@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from mlx_stable import api, peer_flags
+from mlx_stable import api
+from mlx_stable.terminal import peer_flags
 from tests.helpers import command, succeed, text_rows, write_jsonl
 
 MLX_LM = """

@@ -1,67 +1,82 @@
-"""Options that an existing adapter settles."""
+"""Opens saved weights of either kind, and completes the options from what they record."""
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import config
-from mlx_stable.adapters import hub
-from mlx_stable.adapters.files import SavedAdapter, read_settings, read_whole_record
-from mlx_stable.errors import InputError
-from mlx_stable.options import StrPath
+from mlx_stable.adapters import peft
+from mlx_stable.adapters.base import SavedWeights, Trainable
+from mlx_stable.adapters.files import CONFIG_FILE, WEIGHTS_FILE, SavedAdapter
+from mlx_stable.adapters.full_weights import FullWeights, SavedModel
+from mlx_stable.adapters.lora_adapter import LoraAdapter
+from mlx_stable.adapters.record import SETTINGS_FILE, TrainingRecord
+from mlx_stable.core import config, downloads
+from mlx_stable.core.config import Options
+from mlx_stable.core.errors import InputError
+from mlx_stable.core.options import StrPath
+from mlx_stable.models.folder import ModelFolder
 
-_INHERITED = (
-    *("no_image_splitting", "max_image_size", "max_image_tokens", "max_seq_length"),
-    *("ignore_columns", "classes", "box_style"),
-)
-_COLUMNS = ("prompt", "answer_column", "image_column")
-SAVED_SETTINGS = (*_INHERITED, *_COLUMNS)
 _SHAPE = ("target_modules", "lora_layers", "train_experts", "train_vision", "train_projector")
+REPOSITORY_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def trainable_class(options: Options) -> type[Trainable]:
+    return FullWeights if options.full_fine_tuning else LoraAdapter
+
+
+def open_saved(name: StrPath) -> SavedWeights:
+    return SavedModel.find(name) or SavedAdapter.open(name)
+
+
+def record_of(options: Options, folder: ModelFolder | None) -> TrainingRecord:
+    """The adapter's record, or else that of a model that we wrote."""
+    if options.adapter_path:
+        return open_saved(options.adapter_path).record
+    return (folder and TrainingRecord.of_model(folder.path)) or TrainingRecord()
 
 
 def with_adapter(given: dict[str, Any]) -> dict[str, Any]:
     """`given`, completed from the adapter that it names. A flag that contradicts the adapter is an error."""
     if "adapter_path" not in given:
         return given
-    if hub.is_hub_id(given["adapter_path"]):
-        given = given | {"adapter_path": hub.download(given["adapter_path"])}
-    saved = SavedAdapter.open(given["adapter_path"])
-    spec = saved.spec
-    fixed = {"lora_rank": spec.rank, "lora_alpha": spec.alpha, "dora": spec.dora, "rslora": spec.rslora}
-    if saved.quantization:
-        fixed["quantize"] = next(iter(saved.quantization.values())).get("bits")
+    if is_hub_id(given["adapter_path"]):
+        given = given | {"adapter_path": _download(given["adapter_path"])}
+    saved = open_saved(given["adapter_path"])
+    fixed = saved.fixed_options
+    dropout = fixed.pop("lora_dropout", 0.0)
     for name, value in (fixed | dict.fromkeys(_SHAPE, False)).items():
         if given.get(name, value) != value:
             has = "decides which modules are adapted" if name in _SHAPE else f"has {value}"
             raise InputError(f"{config.flag(name)} conflicts with --adapter-path, which {has}. Leave it out.")
-    inherited = {name: value for name, value in saved.settings.items() if name in _INHERITED}
-    if base := saved.config.get("base_model") or saved.config.get("base_model_name_or_path"):
-        inherited["model_path"] = base
     try:
-        inherited = config.gather(inherited, config.FIELDS)
+        inherited = config.gather(
+            saved.record.inherited | {"model_path": saved.record.base_model}, config.FIELDS
+        )
     except InputError as error:
         raise InputError(f"The settings saved with {given['adapter_path']} are damaged: {error}") from error
-    return {"lora_dropout": spec.dropout} | inherited | given | fixed
+    return {"lora_dropout": dropout} | inherited | given | fixed
 
 
-def with_base_of_whole(given: dict[str, Any]) -> dict[str, Any]:
-    """A fully fine-tuned model is taken as a change to its base, like an adapter, under either flag."""
+def as_change_to_its_base(given: dict[str, Any]) -> dict[str, Any]:
+    """Take a model that a run wrote for an adapter, so that it can be compared with its base model."""
     path = given.get("model_path")
-    if (
-        not path
-        or given.keys() & {"adapter_path", "quantize"}
-        or not read_whole_record(Path(path).expanduser())
-    ):
+    if not path or given.keys() & {"adapter_path", "quantize"} or not SavedModel.find(path):
         return given
     return {name: value for name, value in given.items() if name != "model_path"} | {"adapter_path": path}
 
 
-def with_exported(given: dict[str, Any], model: Path) -> dict[str, Any]:
-    """Where the model is a merged export, with the image settings that its adapter had."""
-    saved = {} if "adapter_path" in given else read_settings(model).get("preprocessing", {})
-    return config.gather({name: saved.get(name) for name in _INHERITED}, config.FIELDS) | given
+def is_hub_id(name: StrPath) -> bool:
+    """A missing name inside a folder that exists is a mistyped path."""
+    return bool(REPOSITORY_ID.fullmatch(os.fspath(name))) and not Path(name).parent.exists()
 
 
-def saved_columns(adapter_path: StrPath | None) -> dict[str, str]:
-    """The prompt and column names of training. They apply only to rows that they suit."""
-    settings = SavedAdapter.open(adapter_path).settings if adapter_path else {}
-    return {name: value for name, value in settings.items() if name in _COLUMNS and isinstance(value, str)}
+def _download(name: str) -> str:
+    if_absent = (
+        f"The adapter {name} does not exist here, and the Hugging Face Hub did not provide it ({{cause}}). "
+        "Check the path, or run `hf auth login` if it is private."
+    )
+    path = downloads.download(name, [CONFIG_FILE, WEIGHTS_FILE, SETTINGS_FILE, peft.WEIGHTS_FILE], if_absent)
+    if not (path / CONFIG_FILE).exists():
+        raise InputError(f"{name} on the Hub is no adapter. If it is a whole model, give it to --model-path.")
+    return str(path)

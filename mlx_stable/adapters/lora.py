@@ -1,21 +1,15 @@
-"""LoRA layers, and the single float32 vector that holds all their weights."""
+"""The layers of LoRA and DoRA."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
-from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_stable.models import ops
 from mlx_stable.models.cpu_products import add_product, dense_weight, matrix_shape
-from mlx_stable.models.precision import is_experts
-from mlx_stable.models.weights import Weights
 
 LINEARS = (nn.Linear, nn.QuantizedLinear)
 
@@ -29,24 +23,12 @@ class LoraSpec:
     """Full module names."""
     dora: bool = False
     rslora: bool = False
-    whole: tuple[str, ...] = ()
+    full_tensors: tuple[str, ...] = ()
     """Full names of weights that are trained as they are, without a low-rank update."""
 
     @property
     def scale(self) -> float:
         return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
-
-    @property
-    def tags(self) -> list[str]:
-        return ["lora"] if self.targets else []
-
-    def describe(self, is_merged: bool) -> str:
-        """What comes before the base model's name."""
-        if not self.targets:
-            return "A full fine-tuning of"
-        method = "DoRA" if self.dora else "rsLoRA" if self.rslora else "LoRA"
-        relation = "merged into" if is_merged else "for"
-        return f"A {method} adapter of rank {self.rank} and alpha {self.alpha:g}, {relation}"
 
 
 class LoraLinear(nn.Module):
@@ -203,120 +185,3 @@ def linear_weights(*modules: nn.Module) -> int:
     """The multiply-adds that one token costs in the linear layers under these modules."""
     parts = (part for module in modules for part in module.modules())
     return sum(math.prod(matrix_shape(part)) for part in parts if isinstance(part, LINEARS))
-
-
-class Adapter:
-    """The trained parts of one model.
-
-    Training sees their weights as one vector, so clipping, the finiteness test and AdamW each cost a few
-    kernels and not a few for each of hundreds of matrices.
-    """
-
-    def __init__(self, model: nn.Module, spec: LoraSpec, weights: Weights) -> None:
-        self.spec = spec
-        modules, kind = dict(model.named_modules()), DoraLinear if spec.dora else LoraLinear
-        self.layers = {
-            name: weights.run(
-                [modules[name]] if spec.dora else [],
-                partial(LoraExperts if is_experts(modules[name]) else kind, modules[name], spec),
-            )
-            for name in spec.targets
-        }
-        for name in spec.whole:
-            weights.pin(modules[name.rpartition(".")[0]])
-        model.update_modules(tree_unflatten(list(self.layers.items())))
-        names = [*(f"{name}.{matrix}" for name in self.layers for matrix in kind.matrices), *spec.whole]
-        owners, parameters = modules | self.layers, dict(tree_flatten(model.parameters()))
-        self._places = {name: (owners[name.rpartition(".")[0]], name.rpartition(".")[2]) for name in names}
-        for owner, key in self._places.values():
-            owner.unfreeze(keys=[key], recurse=False)  # Recomputation follows only what is not frozen.
-        self.shapes = {name: parameters[name].shape for name in names}
-        self._boundaries = np.cumsum([math.prod(shape) for shape in self.shapes.values()])[:-1].tolist()
-        self.identity_weights = mx.concatenate(
-            [parameters[name].astype(mx.float32).flatten() for name in names]
-        )
-        """The weights under which the model is the base model."""
-        mx.eval(self.identity_weights)
-        self.installed = self.identity_weights
-
-    @property
-    def size(self) -> int:
-        return self.identity_weights.size
-
-    def widened(self, matrices: dict[str, mx.array]) -> dict[str, mx.array]:
-        """In the dtype in which to take their gradients."""
-        return matrices
-
-    def detach(self, model: nn.Module) -> None:
-        """Leave the base model as it was."""
-        self.install(self.identity_weights)
-        model.update_modules(tree_unflatten([(name, layer.linear) for name, layer in self.layers.items()]))
-
-    def initial_weights(self, seed: int) -> mx.array:
-        """PEFT's initialisation: A is uniform and B is zero, so training starts from the base model."""
-        random = np.random.default_rng(seed)
-        matrices = self.matrices(self.identity_weights)
-        for name, shape in self.shapes.items():
-            if name.endswith(".lora_a"):
-                matrices[name] = random.uniform(-1, 1, shape) / math.sqrt(shape[0 if len(shape) == 2 else -1])
-        return self.join(matrices)
-
-    def rate_multipliers(self, for_b: float) -> mx.array:
-        return self.join(
-            {
-                name: np.full(shape, for_b if name.endswith(".lora_b") else 1.0)
-                for name, shape in self.shapes.items()
-            }
-        )
-
-    def join(self, matrices: dict[str, np.ndarray]) -> mx.array:
-        return mx.array(np.concatenate([matrices[name].ravel() for name in self.shapes], dtype=np.float32))
-
-    def split(self, vector: mx.array) -> dict[str, mx.array]:
-        pieces = zip(self.shapes.items(), mx.split(vector, self._boundaries), strict=True)
-        return {name: piece.reshape(shape) for (name, shape), piece in pieces}
-
-    def matrices(self, vector: mx.array | np.ndarray) -> dict[str, np.ndarray]:
-        """`split`, on the host."""
-        pieces = zip(self.shapes.items(), np.split(np.array(vector), self._boundaries), strict=True)
-        return {name: piece.reshape(shape) for (name, shape), piece in pieces}
-
-    def install(self, weights: mx.array) -> None:
-        """Make the model use `weights`, with dropout off."""
-        self.installed = weights
-        self.bind(self.split(weights), None)
-
-    @contextmanager
-    def using(self, weights: mx.array) -> Iterator[None]:
-        previous = self.installed
-        try:
-            if weights is not previous:
-                self.install(weights)
-            yield
-        finally:
-            self.install(previous)
-
-    @contextmanager
-    def turned_off(self) -> Iterator[None]:
-        """The base model, to the last bit."""
-        try:
-            for layer in self.layers.values():
-                layer.is_on = False
-            with self.using(self.identity_weights) if self.spec.whole else nullcontext():
-                yield
-        finally:
-            for layer in self.layers.values():
-                layer.is_on = True
-
-    def assign(self, matrices: dict[str, mx.array]) -> None:
-        for name, matrix in matrices.items():
-            owner, key = self._places[name]
-            owner[key] = matrix
-
-    def bind(self, matrices: dict[str, mx.array], dropout_key: mx.array | None) -> None:
-        self.assign(matrices)
-        keys = None
-        if dropout_key is not None and self.spec.dropout > 0:
-            keys = mx.random.split(dropout_key, len(self.layers))
-        for index, layer in enumerate(self.layers.values()):
-            layer._dropout_key = None if keys is None else keys[index]

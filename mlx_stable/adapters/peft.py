@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mlx_stable.adapters.lora import LoraSpec
-from mlx_stable.errors import InputError
+from mlx_stable.core.errors import InputError
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 BASE_COPY = ".base_layer.weight"
@@ -66,7 +66,7 @@ def to_peft(tensors: dict[str, np.ndarray], rename: Callable[[str], str]) -> dic
 
 
 def make_config(spec: LoraSpec, rename: Callable[[str], str], base_model: str) -> dict[str, Any]:
-    owners = {rename(name).rpartition(".")[0] for name in spec.whole}
+    owners = {rename(name).rpartition(".")[0] for name in spec.full_tensors}
     outermost = [owner for owner in owners if not any(owner.startswith(f"{other}.") for other in owners)]
     return {
         "peft_type": "LORA",

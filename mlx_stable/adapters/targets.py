@@ -4,16 +4,13 @@ import re
 
 from mlx.utils import tree_flatten
 
-from mlx_stable import console
 from mlx_stable.adapters.lora import LINEARS, LoraSpec
-from mlx_stable.errors import InputError
+from mlx_stable.core import events
+from mlx_stable.core.errors import InputError
+from mlx_stable.core.options import AdapterOptions, Names, split_names
 from mlx_stable.models.base import Model
 from mlx_stable.models.experts import is_router
 from mlx_stable.models.precision import is_experts
-from mlx_stable.options import AdapterOptions, Names, split_names
-
-_BUFFERS = ("layer_scalar", "_min", "_max", "std_bias", "std_scale")
-"""Constants, which MLX's trees hold as they do weights."""
 
 
 def choose(model: Model, options: AdapterOptions) -> LoraSpec:
@@ -23,7 +20,7 @@ def choose(model: Model, options: AdapterOptions) -> LoraSpec:
     first = max(len(model.find(model.layers_path)) - (options.lora_layers or 2**31), 0)
     in_layers = (re.match(rf"{re.escape(model.layers_path)}\.(\d+)\.", name) for name in linears)
     targets = [match.string for match in in_layers if match and int(match[1]) >= first]
-    _require_images(model, options)
+    require_images(model, options)
     if options.train_vision:
         in_tower = re.compile(rf"{model.tower_path}\.(.*\.)?(layers|blocks)\.")
         if not any(map(in_tower.match, linears)):
@@ -33,15 +30,15 @@ def choose(model: Model, options: AdapterOptions) -> LoraSpec:
         targets = _named(targets, options.target_modules)
     else:
         targets = [name for name in targets if not is_router(name)]
-    whole: list[str] = []
+    full_tensors: list[str] = []
     if options.train_projector:
         inside = tuple(f"{path}." for path in model.projector_paths)
         packed = [name for name in linears if f"{name}.".startswith(inside) and "scales" in model.find(name)]
         if packed:
-            console.note("The projector is quantized, so its matrices are trained through LoRA.")
+            events.note("The projector is quantized, so its matrices are trained through LoRA.")
         targets += packed
         weights = (name for name, _ in tree_flatten(model.module.parameters()) if name.startswith(inside))
-        whole = sorted(name for name in weights if name.rpartition(".")[0] not in packed)
+        full_tensors = sorted(name for name in weights if name.rpartition(".")[0] not in packed)
     if not targets:
         raise InputError("This model has no linear layer to adapt. Choose a family in docs/models.md.")
     return LoraSpec(
@@ -51,30 +48,11 @@ def choose(model: Model, options: AdapterOptions) -> LoraSpec:
         tuple(sorted(targets)),
         options.dora,
         options.rslora,
-        tuple(whole),
+        tuple(full_tensors),
     )
 
 
-def whole_names(model: Model, options: AdapterOptions) -> tuple[str, ...]:
-    """The tensors that full fine-tuning trains."""
-    parameters = [name for name, _ in tree_flatten(model.module.parameters())]
-    if any(name.endswith(".scales") for name in parameters):
-        raise InputError(
-            "--full-fine-tuning needs a model that is not quantized, since a small update would be rounded "
-            "away. Use the 16-bit model without --quantize, or train LoRA."
-        )
-    _require_images(model, options)
-    projector = tuple(f"{path}." for path in model.projector_paths)
-
-    def is_trained(name: str) -> bool:
-        if model.is_visual(name):
-            return options.train_projector if name.startswith(projector) else options.train_vision
-        return name.startswith((f"{model.decoder_path}.", *([f"{model.head_path}."] if model.head else [])))
-
-    return tuple(sorted(name for name in parameters if is_trained(name) and not name.endswith(_BUFFERS)))
-
-
-def _require_images(model: Model, options: AdapterOptions) -> None:
+def require_images(model: Model, options: AdapterOptions) -> None:
     if (options.train_vision or options.train_projector) and model.recipe is None:
         raise InputError(
             "--train-vision and --train-projector need a vision model of a family in docs/models.md."
@@ -82,17 +60,9 @@ def _require_images(model: Model, options: AdapterOptions) -> None:
 
 
 def _experts(model: Model, options: AdapterOptions) -> list[str]:
-    model.require("--train-experts")
     if not (found := [name for name, module in model.module.named_modules() if is_experts(module)]):
         raise InputError("This model has no experts. Leave out --train-experts.")
-    if options.dora:
-        raise InputError("--train-experts has no DoRA. Leave out --dora.")
     return found
-
-
-def reaches_images(model: Model, spec: LoraSpec) -> bool:
-    """Whether the adapter changes what the feature cache would hold."""
-    return any(map(model.is_visual, spec.targets + spec.whole))
 
 
 def _named(candidates: list[str], wanted: Names) -> list[str]:

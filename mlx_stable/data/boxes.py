@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from mlx_stable.console import excerpt
+from mlx_stable.core.errors import BadRow
+from mlx_stable.core.wording import excerpt
 from mlx_stable.data.values import LISTS, as_json, as_text, composed
-from mlx_stable.errors import BadRow
 
 Size = tuple[int, int]
 """Height, width."""
@@ -29,7 +29,7 @@ class Box(NamedTuple):
     """COCO's region of many objects. It is not learned, and finding one of them is no mistake."""
 
     @classmethod
-    def read(cls, label: Any, numbers: Any, layout: str, is_crowd: bool = False) -> "Box":
+    def from_numbers(cls, label: Any, numbers: Any, layout: str, is_crowd: bool = False) -> "Box":
         if not (name := " ".join(composed(as_text(label, "a box's label")).split())):
             raise BadRow(f"the box {excerpt(numbers)} has no label. Give it one.")
         a, b, c, d = four_numbers(numbers)

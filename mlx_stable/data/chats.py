@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from mlx_stable.console import excerpt
+from mlx_stable.core.errors import BadRow
+from mlx_stable.core.wording import excerpt
 from mlx_stable.data import columns, marks, pictures, tools
 from mlx_stable.data.content import read_content
 from mlx_stable.data.drafts import Draft, fill_slots
 from mlx_stable.data.example import ToolCall
 from mlx_stable.data.fields import Fields, Ledger
 from mlx_stable.data.values import LISTS, as_list, as_text, is_empty
-from mlx_stable.errors import BadRow
 
 _SPEAKERS = {
     **dict.fromkeys(["system", "developer"], "system"),

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
 
-from mlx_stable.console import excerpt
+from mlx_stable.core.errors import BadRow
+from mlx_stable.core.wording import excerpt
 from mlx_stable.data import columns, media
 from mlx_stable.data.fields import Fields, Ledger
 from mlx_stable.data.values import LISTS, as_list, as_text, is_blank, is_empty, is_number, unpacked
-from mlx_stable.errors import BadRow
 
 
 @dataclass(frozen=True)

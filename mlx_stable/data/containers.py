@@ -8,10 +8,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import downloads, progress
+from mlx_stable.core import downloads, events
+from mlx_stable.core.errors import InputError, Problem
 from mlx_stable.data import annotations, image_folders, split_names, text_files, workbooks
 from mlx_stable.data.tables import ArrowTable, JoinedTable, SequenceTable, SpooledTable, Table
-from mlx_stable.errors import InputError, Problem
 
 Splits = dict[str, Callable[[], Table]]
 
@@ -53,7 +53,7 @@ class Container:
         return tables[expression] if expression in tables else _slice(expression, tables)
 
     def _load(self, split: str) -> Table:
-        with reading(self.name), progress.phase(f"Reading {self.name}"):
+        with reading(self.name), events.phase(f"Reading {self.name}"):
             return self.splits[split]()
 
 
@@ -152,15 +152,17 @@ def _file(path: Path, folder: Path, encoding: str | None) -> Table:
     remarks: list[str] = []
     is_workbook = path.suffix.lower() == ".xlsx"
     table = SpooledTable(
-        str(path), folder, workbooks.read(path, remarks) if is_workbook else text_files.read(path, encoding)
+        str(path),
+        folder,
+        workbooks.read_records(path, remarks) if is_workbook else text_files.read_records(path, encoding),
     )
     table.warnings += [Problem(str(path), None, remark) for remark in remarks]
     return table
 
 
 def _of_boxes(kind: str, folder: Path, files: list[Path], encoding: str | None) -> Splits:
-    with progress.phase(f"Reading {folder}"):
-        rows = annotations.read(kind, folder, files, encoding)
+    with events.phase(f"Reading {folder}"):
+        rows = annotations.read_boxes(kind, folder, files, encoding)
     return {split: partial(rows.table, split) for split in rows.by_split}
 
 
@@ -203,7 +205,7 @@ def _folder(folder: Path, encoding: str | None, above: frozenset[Path] = frozens
         return {split: partial(joined, shards) for split, shards in by_split.items()}
     if len(subfolders) == 1 and not loose and all(parts[1:] for parts in contents):
         return _folder(subfolders[0], encoding, above | {folder.resolve()})
-    return {"train": partial(image_folders.read, folder, files, encoding)}
+    return {"train": partial(image_folders.read_folder, folder, files, encoding)}
 
 
 def _tables_by_split(folder: Path) -> dict[str, list[Path]]:

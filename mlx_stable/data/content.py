@@ -3,13 +3,13 @@
 import re
 from typing import Any
 
-from mlx_stable.console import excerpt
+from mlx_stable.core.errors import BadRow
+from mlx_stable.core.wording import excerpt
 from mlx_stable.data import columns, media, pictures, tools
 from mlx_stable.data.drafts import Draft, Slot
 from mlx_stable.data.example import ToolCall
 from mlx_stable.data.fields import Fields, Ledger
 from mlx_stable.data.values import LISTS, as_text, is_blank, is_number
-from mlx_stable.errors import BadRow
 
 # The line break that sets a placeholder apart is layout, not text.
 _PLACEHOLDER = re.compile(r"\n?(?:<image>|<img>([^<>\n]+\.\w{3,4})</img>)\n?")

@@ -5,13 +5,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+from mlx_stable.core.errors import BadRow, InputError, Problem
 from mlx_stable.data.columns import canonical
 from mlx_stable.data.example import Example
 from mlx_stable.data.fields import Ledger
 from mlx_stable.data.row_format import RowFormat
 from mlx_stable.data.tables import Table
 from mlx_stable.data.values import LISTS, composed
-from mlx_stable.errors import BadRow, InputError, Problem
 
 _SAMPLED_ROWS = 1000
 
@@ -47,7 +47,7 @@ class Examples:
                     row = (ledger := Ledger(frozenset(self.row_format.ignored))).open(values)
                     if reading.applies_to(row) and not self.row_format.answer_column:
                         labels = labels or set[str]()
-                        labels |= {box.label for box in reading.read(row, ledger).boxes}
+                        labels |= {box.label for box in reading.annotation(row, ledger).boxes}
             if labels is None and isinstance(values, Mapping):
                 break
         return None if labels is None else tuple(sorted(labels))

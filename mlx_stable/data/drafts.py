@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlx_stable.console import excerpt, plural
+from mlx_stable.core.errors import BadRow
+from mlx_stable.core.wording import excerpt, plural
 from mlx_stable.data import limits
 from mlx_stable.data.example import ToolCall
-from mlx_stable.errors import BadRow
 
 _NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
 

@@ -62,14 +62,16 @@ class Example:
     """False for a row that is only to be answered. A stand-in then holds the answer's place."""
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The row's other columns, under the names that the user gave them."""
+    is_desirable: bool = True
+    """False for an answer that is given as a bad example."""
     annotation: Annotation | None = None
     """Boxes to find. The last turn then only describes them, since each model has its own way."""
 
     @property
     def answer(self) -> str:
-        """The last one that is learned. Plain text has none."""
+        """The last answer that is learned. Plain text has none, and neither has a bad example."""
         learned = (turn for turn in reversed(self.turns) if turn.is_learned and turn.role == "assistant")
-        return next((turn.text for turn in learned if self.has_answer), "")
+        return next((turn.text for turn in learned if self.has_answer and self.is_desirable), "")
 
     @property
     def images(self) -> list[ImageSource]:

@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from mlx_stable.console import excerpt
+from mlx_stable.core.errors import BadRow
+from mlx_stable.core.wording import excerpt
 from mlx_stable.data import columns, marks, media
 from mlx_stable.data.values import is_blank, is_empty, unpacked
-from mlx_stable.errors import BadRow
 
 # Ignoring a column called `text` or `image` must not empty the chat's own parts.
 _STRUCTURE = ("role", "from", "content", "value", "text", "type", "image", "image_url", "url", "path", "name")

@@ -5,9 +5,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import console
+from mlx_stable.core import events
+from mlx_stable.core.errors import BadRow, InputError
+from mlx_stable.core.wording import excerpt, plural
 from mlx_stable.data import columns
-from mlx_stable.errors import BadRow, InputError
 
 Records = Iterator[tuple[int, Any]]
 """A row number with its record, or with the `BadRow` that says why there is none."""
@@ -33,9 +34,9 @@ def records(path: Path, lines: Iterator[list[str]], skipped: int, fix: str) -> R
     header = next(lines, [])
     names = [columns.canonical(name) for name in header if name]
     if repeated := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"{path} has two columns named {console.excerpt(repeated[0])}. Rename one.")
+        raise InputError(f"{path} has two columns named {excerpt(repeated[0])}. Rename one.")
     if titles:
-        console.note(f"{path}: skipped {console.plural(len(titles), 'line')} above the column names.")
+        events.note(f"{path}: skipped {plural(len(titles), 'line')} above the column names.")
     needed = max((index + 1 for index, name in enumerate(header) if name), default=0)
     # As pandas does. Its own index comes first, and has no name.
     keys = [
@@ -43,9 +44,9 @@ def records(path: Path, lines: Iterator[list[str]], skipped: int, fix: str) -> R
     ]
     for number, cells in enumerate(lines, 1):
         if cells == header:
-            console.note(f"{path}, row {number}: skipped, as it repeats the column names.")
+            events.note(f"{path}, row {number}: skipped, as it repeats the column names.")
         elif any(cells[needed:]) or (any(cells) and len(cells) < needed):
-            count = console.plural(max(place for place, cell in enumerate(cells, 1) if cell), "cell")
+            count = plural(max(place for place, cell in enumerate(cells, 1) if cell), "cell")
             yield number, BadRow(f"the row has {count} for {needed} columns. {fix}")
         elif any(cells):
             yield (

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mlx_stable import storage
+from mlx_stable.core import storage
 from mlx_stable.data.example import Example
 
 _KEY = np.dtype("<u8")

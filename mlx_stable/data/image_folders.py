@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import console
+from mlx_stable.core.errors import BadRow, InputError, Problem
+from mlx_stable.core.wording import plural
 from mlx_stable.data import images, limits, text_files
 from mlx_stable.data.tables import SpooledTable, Table
 from mlx_stable.data.values import composed
-from mlx_stable.errors import BadRow, InputError, Problem
 
 
 def visible_entries(folder: Path) -> list[Path]:
@@ -30,7 +30,7 @@ def pictures_among(files: list[Path]) -> list[Path]:
     return photos or [file for file in files if file.suffix.lower() == ".pdf"]
 
 
-def read(folder: Path, files: list[Path], encoding: str | None) -> Table:
+def read_folder(folder: Path, files: list[Path], encoding: str | None) -> Table:
     pictures = pictures_among(files)
     texts = {_stem(file): file for file in files if file.suffix.lower() == ".txt"}
     captions = [texts.get(_stem(picture)) or texts.get(_name(picture)) for picture in pictures]
@@ -61,7 +61,7 @@ def read(folder: Path, files: list[Path], encoding: str | None) -> Table:
         () if has_captions else (composed(home[level]) for home in deepest if home[level:])
     )
     if unused := sorted(set(files) - set(pictures) - set(captions)):
-        count = console.plural(len(unused), "file")
+        count = plural(len(unused), "file")
         table.warnings.append(
             Problem(str(folder), None, f"left out {count} of no known use, such as {unused[0]}.")
         )

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from mlx_stable import storage
+from mlx_stable.core import storage
+from mlx_stable.core.errors import BadRow
+from mlx_stable.core.lookup_table import LookupTable
 from mlx_stable.data import images
 from mlx_stable.data.example import ImageSource
-from mlx_stable.errors import BadRow
-from mlx_stable.lookup_table import LookupTable
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class CheckedImage:
     """Height and width, upright."""
     orientation: int = 1
 
-    def read(self) -> bytes:
+    def verified_bytes(self) -> bytes:
         """The bytes that `digest` describes, so that nothing is ever cached under another content's key."""
         if storage.digest(content := images.read_bytes(self.source)) != self.digest:
             raise self.changed()

@@ -10,9 +10,9 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from mlx_stable.core.errors import BadRow
 from mlx_stable.data import limits, pdf
 from mlx_stable.data.example import ImageSource
-from mlx_stable.errors import BadRow
 
 DECODER_VERSION = 1
 """Part of every cache key. Raise it when the same bytes would give other pixels."""

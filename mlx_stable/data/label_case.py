@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
-from mlx_stable.console import excerpt
+from mlx_stable.core.wording import excerpt
 
 _MOST_LETTERS = 2
 _MOST_LISTED = 5

@@ -15,10 +15,11 @@ from typing import Any
 
 from PIL import Image
 
-from mlx_stable import console, storage
+from mlx_stable.core import storage
+from mlx_stable.core.errors import BadRow
+from mlx_stable.core.wording import excerpt
 from mlx_stable.data import images, limits, media, pdf
 from mlx_stable.data.example import ImageSource
-from mlx_stable.errors import BadRow
 
 _EMBEDDED = "the embedded image"
 
@@ -46,7 +47,7 @@ class ImageLocator:
         if isinstance(value, Image.Image):
             return [self._from_memory(value)]
         if not isinstance(value, str | os.PathLike | bytes | bytearray):
-            raise BadRow(f"{console.excerpt(value)} is not an image. Give a path, a data URI or image bytes.")
+            raise BadRow(f"{excerpt(value)} is not an image. Give a path, a data URI or image bytes.")
         if isinstance(value, bytes | bytearray):
             source = ImageSource(_EMBEDDED, bytes(value))
             return _pages(source, None) if value.startswith(pdf.SIGNATURE) else [source]
@@ -65,7 +66,7 @@ class ImageLocator:
 
     def _by_name(self, text: str, folder: Path) -> list[ImageSource]:
         if media.is_url(text):
-            return [ImageSource(f"the image {console.excerpt(text, 200)}", self._download(text), name=text)]
+            return [ImageSource(f"the image {excerpt(text, 200)}", self._download(text), name=text)]
         name = urllib.parse.unquote(text[len("file://") :]) if text[:7].lower() == "file://" else text
         if document := media.PDF_NAME.fullmatch(name):
             path = self._find(document[1], self._image_root or folder)
@@ -92,14 +93,14 @@ class ImageLocator:
                 if os.path.isfile(path):  # noqa: PTH113
                     return path
         raise BadRow(
-            f"the image {console.excerpt(name, 200)} is missing from {folder}. "
+            f"the image {excerpt(name, 200)} is missing from {folder}. "
             "Correct the path, or name the images' folder with --image-root."
         )
 
     def _download(self, url: str) -> Path:
         import httpx2
 
-        quoted = console.excerpt(url, 200)
+        quoted = excerpt(url, 200)
         if self._download_dir is None:
             raise BadRow(f"the image {quoted} is a URL. Pass --fetch-image-urls to download it.")
         path = self._download_dir / storage.digest_values(url)

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mlx_stable.console import excerpt
+from mlx_stable.core.errors import BadRow
+from mlx_stable.core.wording import excerpt
 from mlx_stable.data import columns
 from mlx_stable.data.boxes import Annotation, Box, declared_size, four_numbers
 from mlx_stable.data.fields import Fields, Ledger
 from mlx_stable.data.values import LISTS, as_list, is_blank, is_number, unpacked
-from mlx_stable.errors import BadRow
 
 COLUMN = "objects"
 _BOX = ("bbox", "bboxes", "box", "boxes")
@@ -41,7 +41,7 @@ class BoxReading:
             return _holds_boxes(value) and not row.present(_ANSWERS)
         return self.task == "detection" and COLUMN in row.values
 
-    def read(self, row: Fields, ledger: Ledger) -> Annotation:
+    def annotation(self, row: Fields, ledger: Ledger) -> Annotation:
         value = unpacked(row.take(COLUMN))
         if isinstance(value, Annotation):
             if self.layout:
@@ -60,7 +60,9 @@ class BoxReading:
                 "--box-format to xywh, xyxy or cxcywh."
             )
         boxes = tuple(
-            Box.read(one.take(*_LABEL), own, layout or "xywh", str(one.take("iscrowd")) in ("1", "True"))
+            Box.from_numbers(
+                one.take(*_LABEL), own, layout or "xywh", str(one.take("iscrowd")) in ("1", "True")
+            )
             for one, own in zip(objects, numbers, strict=True)
         )
         size = declared_size(row.take("height"), row.take("width"))

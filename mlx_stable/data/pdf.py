@@ -7,7 +7,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from mlx_stable.errors import BadRow
+from mlx_stable.core.errors import BadRow
+from mlx_stable.core.wording import install_hint
 
 SIGNATURE = b"%PDF-"
 _SCALE = 2
@@ -34,7 +35,7 @@ def _opened(content: Path | bytes, label: str) -> Iterator[Any]:
     try:
         import pypdfium2
     except ImportError:
-        raise BadRow(f"{label} is a PDF, which needs an extra. Run: pip install 'mlx-stable[pdf]'.") from None
+        raise BadRow(f"{label} is a PDF, which needs an extra. {install_hint('pdf')}") from None
     try:
         with _PDFIUM, closing(pypdfium2.PdfDocument(content)) as document:
             document.init_forms()  # Or what was typed into a form is not drawn.

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from mlx_stable.console import excerpt
+from mlx_stable.core.errors import BadRow
+from mlx_stable.core.wording import excerpt
 from mlx_stable.data import columns, media
 from mlx_stable.data.fields import Fields, Ledger
 from mlx_stable.data.values import LISTS, is_blank, is_empty, unpacked
-from mlx_stable.errors import BadRow
 
 SOURCE_KEYS = ("bytes", "data", "base64", "b64_json", "image", "image_url", "path", "url", "src", "source")
 """Where an object holds its one image. With several, the later ones only say where it came from."""

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mlx_stable.console import excerpt, plural
+from mlx_stable.core.errors import BadRow, UnwantedRow
+from mlx_stable.core.wording import excerpt, plural
 from mlx_stable.data import chats, columns, objects, pictures, tools
 from mlx_stable.data.boxes import Annotation
 from mlx_stable.data.content import read_content
@@ -20,11 +21,11 @@ from mlx_stable.data.drafts import (
 from mlx_stable.data.example import Example, ImageSource, Turn
 from mlx_stable.data.fields import Ledger
 from mlx_stable.data.locator import ImageLocator
+from mlx_stable.data.supervision import Supervision
 from mlx_stable.data.table_row import TableRow, column_list, named_column
 from mlx_stable.data.tables import Record
 from mlx_stable.data.usual_prompt import UsualPrompt
 from mlx_stable.data.values import as_json, as_text, composed, is_blank, is_empty, require_shallow
-from mlx_stable.errors import BadRow, UnwantedRow
 
 CAPTION_PROMPT = "Describe this image."
 _NEEDS_PROMPT = (
@@ -45,13 +46,10 @@ class RowFormat:
     saved: Mapping[str, str] = field(default_factory=dict)
     """The three settings above, from an adapter's training. Each applies to the rows that it suits."""
     ignored: tuple[str, ...] = ()
-    wants_pairs: bool = False
+    supervision: Supervision = field(default_factory=Supervision)
     only_checking: bool = False
     """Takes labelled images before their prompt is chosen, and pairs before the objective is."""
     answers_are_optional: bool = False
-    needs_questions: bool = False
-    passes_columns_on: bool = False
-    """A user's function gets the other columns, so none goes unused."""
     usual: UsualPrompt | None = None
     """Given when rows are only asked. Whatever a row says of its own answer then has no effect."""
     boxes: objects.BoxReading = field(default_factory=objects.BoxReading)
@@ -59,10 +57,6 @@ class RowFormat:
     """The labels, or the classes of boxes, to keep. All, if empty."""
     cased_labels: tuple[str, ...] = ()
     """Labels that are kept only if `classes` has them in this very case."""
-
-    def asking(self, usual: UsualPrompt) -> "RowFormat":
-        prompt = {"prompt": usual.as_option} if usual.question else {}
-        return replace(self, usual=usual, saved=prompt | dict(self.saved), answers_are_optional=True)
 
     def example(self, record: Record, holds_lists: Callable[[str], bool]) -> Example:
         if isinstance(record.values, BadRow):
@@ -72,13 +66,13 @@ class RowFormat:
         require_shallow(record.values)
         reader = _RowReader(self, record, holds_lists)
         rejected = next(iter(reader.row.present(columns.REJECTED)), None)
-        if rejected is None and self.wants_pairs:
+        if rejected is None and self.supervision.pairs:
             raise BadRow(
                 f"the row has no 'rejected' answer, which --objective needs. {column_list(reader.row)}"
             )
-        if rejected is None or self.usual or (reader.answer_column and not self.wants_pairs):
+        if rejected is None or self.usual or (reader.answer_column and not self.supervision.pairs):
             return reader.example()
-        if not (self.wants_pairs or self.only_checking):
+        if not (self.supervision.pairs or self.only_checking):
             raise BadRow(
                 "the row is a preference pair. Pass --objective dpo or orpo, or --answer-column chosen."
             )
@@ -140,7 +134,7 @@ class _RowReader:
         found = self._pictures()
         drafts = self._side(side) if side else self._boxes() or self._chat() or self._table_row(bool(found))
         last, usual = drafts[-1], self.format.usual
-        if (usual or self.format.needs_questions) and last.role == "text":
+        if (usual or self.format.supervision.questions_only) and last.role == "text":
             raise BadRow(
                 "the row has text and no question. Give one with --prompt, such as --prompt '{text}'."
             )
@@ -150,11 +144,12 @@ class _RowReader:
             drafts = [*drafts[: -1 if last.role == "assistant" else None], Draft("assistant", ["?"])]
         drafts = self._with_system(drafts)
         require_answers(drafts)
+        is_desirable = True
         if usual:
             self.row.take_mark()  # A mark is about the row's own answer.
             drafts = _as_in_training(drafts, usual)
         else:
-            self._require_wanted(drafts)
+            is_desirable = self._judgement(drafts)
             self._add_reasoning(drafts)
         if has_answer:
             self._require_class(drafts[-1].text)
@@ -164,7 +159,9 @@ class _RowReader:
         fill_slots(drafts, found)
         found = [slot.value for slot in slots_in(drafts)]
         self._require_nothing_missing(drafts, bool(found))
-        self.ledger.settle(found, bool(found) or self.table.has_own_text, self.format.passes_columns_on)
+        self.ledger.settle(
+            found, bool(found) or self.table.has_own_text, self.format.supervision.other_columns
+        )
         example = Example(
             tuple(map(self._turn, drafts)),
             tuple(dict.fromkeys(self.ledger.remarks)),
@@ -175,6 +172,7 @@ class _RowReader:
                 n: v for n, v in self.record.values.items() if columns.canonical(n) not in self.row.used
             },
             annotation=self.annotation,
+            is_desirable=is_desirable,
         )
         require_few_images(len(example.images))
         if self.annotation and len(example.images) != 1:
@@ -220,7 +218,7 @@ class _RowReader:
         if self.format.usual:
             self.row.take(objects.COLUMN)
             return []
-        self.annotation = self.format.boxes.read(self.row, self.ledger).keeping(self.format.classes)
+        self.annotation = self.format.boxes.annotation(self.row, self.ledger).keeping(self.format.classes)
         if (question := self.table.question(self.format.prompt, self.format.saved.get("prompt"))) is None:
             raise BadRow(
                 "the row has boxes, and the first row has none. Put such rows in a file of their own."
@@ -276,15 +274,21 @@ class _RowReader:
             raise BadRow(f"the column {column!r} conflicts with the row's own text. Keep one of them.")
         return drafts if drafts[0].role == "system" else [turn, *drafts]
 
-    def _require_wanted(self, drafts: list[Draft]) -> None:
-        # In KTO's layout a label judges the completion. Elsewhere a label of 0 is more likely a class.
-        if key := self.row.take_mark(label_judges="completion" in self.row.used):
+    def _judgement(self, drafts: list[Draft]) -> bool:
+        """Whether the answer is marked good. Bad answers are left out, unless the objective uses them."""
+        wants_bad = self.format.supervision.judgements
+        # Beside a completion, a label judges it. Elsewhere a label of 0 is more likely a class.
+        key = self.row.take_mark(label_judges="completion" in self.row.used or wants_bad)
+        for turn in drafts[:-1] if wants_bad else ():  # A judgement is about the last answer.
+            turn.is_context = True
+        if key and not wants_bad:
             raise UnwantedRow(
                 f"{self.row.describe(key)} marks the answer as not to be learned, so the row is left out. "
                 f"If it means something else, pass {self.row.how_to_ignore(key)}."
             )
         if all(turn.is_context for turn in drafts if turn.role in ("assistant", "text")):
             raise UnwantedRow("every answer is marked as not to be learned, so the row is left out.")
+        return key is None
 
     def _require_class(self, answer: str) -> None:
         classes, label = self.format.classes, composed(answer).strip()

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlx_stable.console import excerpt
+from mlx_stable.core.errors import BadRow
+from mlx_stable.core.wording import excerpt
 from mlx_stable.data import chats, columns, media
 from mlx_stable.data.choices import Choices, read_choices, take_choices
 from mlx_stable.data.content import read_content, split_text
 from mlx_stable.data.drafts import Draft
 from mlx_stable.data.fields import Fields, Ledger
 from mlx_stable.data.values import LISTS, as_json, as_list, as_text, is_blank, is_empty, unpacked
-from mlx_stable.errors import BadRow
 
 _SEVERAL = (*columns.ACCEPTED, "caption", "captions")
 """In these, a list holds answers that are each right. Anywhere else it is one answer, in JSON."""

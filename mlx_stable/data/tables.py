@@ -12,9 +12,9 @@ from typing import Any, Protocol
 
 import xxhash
 
-from mlx_stable import storage
+from mlx_stable.core import storage
+from mlx_stable.core.errors import BadRow, Problem
 from mlx_stable.data.values import require_shallow
-from mlx_stable.errors import BadRow, Problem
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from mlx_stable.core.errors import BadRow, InputError
 from mlx_stable.data import columns, grids, limits
 from mlx_stable.data.grids import Records
 from mlx_stable.data.values import parse_json
-from mlx_stable.errors import BadRow, InputError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 
@@ -28,7 +28,7 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read(path: Path, encoding: str | None) -> Records:
+def read_records(path: Path, encoding: str | None) -> Records:
     try:
         with open_text(path, encoding) as file:
             yield from _csv(path, file) if suffix_of(path) in (".csv", ".tsv") else _json(path, file)

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from mlx_stable.console import excerpt
+from mlx_stable.core.errors import BadRow
+from mlx_stable.core.wording import excerpt
 from mlx_stable.data.drafts import Draft
 from mlx_stable.data.example import ToolCall
 from mlx_stable.data.fields import Ledger
 from mlx_stable.data.values import as_json, as_list, as_text, is_blank, unpacked
-from mlx_stable.errors import BadRow
 
 
 def read_tools(value: Any) -> tuple[Mapping[str, Any], ...]:

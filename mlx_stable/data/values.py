@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from mlx_stable.console import excerpt
+from mlx_stable.core.errors import BadRow
+from mlx_stable.core.wording import excerpt
 from mlx_stable.data import limits
-from mlx_stable.errors import BadRow
 
 LISTS = (list, tuple, np.ndarray)
 _CONTAINERS = (dict, list, tuple)

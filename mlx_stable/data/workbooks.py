@@ -11,15 +11,15 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from mlx_stable.core.errors import BadRow, InputError
 from mlx_stable.data import columns, grids
-from mlx_stable.errors import BadRow, InputError
 
 _NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 _ERROR = "\0"
 """Opens the text of a cell that shows an error. No cell of a workbook can hold it."""
 
 
-def read(path: Path, remarks: list[str]) -> grids.Records:
+def read_records(path: Path, remarks: list[str]) -> grids.Records:
     import openpyxl
 
     warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and extensions, which do not matter.

@@ -3,16 +3,17 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
+from mlx_stable.core.results import Verdict
 from mlx_stable.evaluation.audit import Audit, Vectors
 from mlx_stable.evaluation.ridge import Ridge
 from mlx_stable.evaluation.swap import Swap, swap_images
 from mlx_stable.evaluation.verdict import Comparison
-from mlx_stable.results import Verdict
+from mlx_stable.processing.split import Split
+from mlx_stable.session.answering import Request
+from mlx_stable.session.session import Session
 from mlx_stable.tasks.base import Answer, Task
-from mlx_stable.training.scorer import Scorer
 
 
 @dataclass
@@ -38,14 +39,13 @@ class Assessment:
             for side, rows in self.answers.items()
         }
 
-    def ask(self, side: str, scorer: Scorer, rows: list[int], limit: int, weights: mx.array | None) -> None:
-        """Leaves the `weights` installed."""
-        if (adapter := scorer.objective.adapter) and weights is not None:
-            adapter.install(weights)
-        self.answers[side] = scorer.answer(rows, limit, f"Answering ({side})", self.task.choices)
+    def ask(self, side: str, session: Session, split: Split, rows: list[int], limit: int) -> None:
+        """Under the installed weights."""
+        request = Request(limit, self.task.choices)
+        self.answers[side] = session.answer_all(split, rows, request, f"Answering ({side})")
         if side == "adapter":
             scored = [row for row in self.answers[side] if row.expected is not None]
-            self.swap = swap_images(self.task, scorer, scored, limit)
+            self.swap = swap_images(self.task, session, split, scored, request)
 
     def add_baselines(self, classifier: Ridge | None, vectors: Vectors) -> None:
         rows = self.answers["base"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mlx_stable import console
+from mlx_stable.core.wording import excerpt
 from mlx_stable.evaluation import ridge
 from mlx_stable.evaluation.ridge import Ridge
 from mlx_stable.evaluation.verdict import paired_gain
@@ -92,7 +92,7 @@ def _classify(task: Label, splits: Mapping[str, Split], result: Audit) -> None:
     others = np.where(is_own, -np.inf, scores)
     doubts = others.max(1) - scores[is_own]
     if small := [name for name in classes if counts[name] < _LEAST_PHOTOS]:
-        named = ", ".join(map(console.excerpt, small[:5])) + (", ..." if small[5:] else "")
+        named = ", ".join(map(excerpt, small[:5])) + (", ..." if small[5:] else "")
         result.unjudged = (
             f"A class with under {_LEAST_PHOTOS} photos has too few to judge its labels: {named}."
         )

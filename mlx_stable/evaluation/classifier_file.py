@@ -11,19 +11,19 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from mlx_stable import ownership, storage
-from mlx_stable.config import Options
+from mlx_stable.adapters.record import IMAGE_SETTINGS
+from mlx_stable.core import ownership, storage
 from mlx_stable.evaluation.ridge import Ridge
-from mlx_stable.models.folder import ModelFolder
+from mlx_stable.session.session import Session
 from mlx_stable.training.checkpointing.run_folder import CLASSIFIER_FILE
 
 FORMAT_VERSION = 1
 
 
-def features_id(folder: ModelFolder, options: Options) -> str:
+def features_id(session: Session) -> str:
     """A classifier holds only for the tower and the image settings that it was fitted on."""
-    settings = options.no_image_splitting, options.max_image_size, options.max_image_tokens
-    return storage.digest_values(folder.fingerprint, settings)
+    settings = tuple(getattr(session.options, name) for name in IMAGE_SETTINGS)
+    return storage.digest_values(session.folder.fingerprint, settings)
 
 
 def save(folder: Path, ridge: Ridge, features: str) -> None:

@@ -1,83 +1,71 @@
-"""Scores an adapter beside its base model and the baselines."""
+"""Sets an adapter against its baselines: for `eval`, and at the end of a run."""
 
-from dataclasses import dataclass, replace
-from datetime import date
-from pathlib import Path
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
 
-from mlx_stable import console
-from mlx_stable.config import Options
-from mlx_stable.errors import InputError
+from mlx_stable.core import events
+from mlx_stable.core.wording import plural
 from mlx_stable.evaluation import classifier_file
 from mlx_stable.evaluation.assessment import Assessment
+from mlx_stable.evaluation.audit import audit
 from mlx_stable.evaluation.scored_task import task_to_score
-from mlx_stable.inference.model import InferenceModel
-from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing import pooling
-from mlx_stable.processing.earlier_run import answer_limit
-from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.validate import ValidatedData, validate
+from mlx_stable.session.session import Session
 from mlx_stable.tasks import describe_task
-from mlx_stable.training import host
-from mlx_stable.training.callbacks import Log
-from mlx_stable.training.distributed import ProcessGroup
-from mlx_stable.training.memory.budget import require_room_for_weights
-from mlx_stable.training.memory.manager import MemoryManager
-from mlx_stable.training.memory.planner import Planner
-from mlx_stable.training.objectives import objective_class
-from mlx_stable.training.scorer import Scorer
-from mlx_stable.training.stability.preflight import promote_inexact_blocks
+from mlx_stable.training.objectives import OBJECTIVES, supervision_of
+from mlx_stable.training.scorer import mean_metrics
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    data: ValidatedData
-    scored_rows: int
-    assessment: Assessment
-
-
-def score_model(options: Options) -> Evaluation:
-    if options.batch_size == "auto":
-        raise InputError("--batch-size auto plans a training step. Give a number.")
-    if console.launched_rank() is not None:
-        raise InputError("eval runs on one machine. Start it without mlx.launch.")
-    options.require("model_path", "dataset")
-    kind, folder, group = objective_class(options), ModelFolder.from_options(options), ProcessGroup()
-    data = validate(options, folder, date.today(), "score", kind.supervision)
+def score_model(session: Session) -> tuple[Assessment, ValidatedData]:
+    options, folder = session.options, session.folder
+    options.require("dataset")
+    data = validate(options, folder, session.today, "score", supervision_of(options))
     data.require_usable(options.skip_bad_rows)
-    longest = data.splits["train"].stats.longest_answer
-    options = replace(options, max_new_tokens=answer_limit(options, folder, longest))
-    found = Assessment(task_to_score(options, folder, data))
-    console.note(describe_task(found.task, options.task))
-    require_room_for_weights(options, folder)
-    inference, split = InferenceModel(options, folder, resident=False), data.splits["train"]
-    model, adapter, loader = (
-        inference.model,
-        inference.adapter,
-        Loader(split, inference.features, options.workers),
-    )
-    sides = {"base": adapter.identity_weights, "adapter": adapter.installed} if adapter else {"base": None}
-    objective = kind(options, model, adapter, inference.scores)
-    objective.reference_weights = sides["base"]
-    planner = Planner.measure(options, objective, None, loader, data, group)
-    memory = MemoryManager(planner, planner.choose(), Log())
-    if memory.plan.relative_time > 1:
-        console.note(memory.plan.describe())
-    scorer, rows = Scorer(objective, loader, group, memory), split.stats.by_length()
-    answered = [index for index in rows if split.examples[index].has_answer]
-    if cut := int((split.stats.rows["answer_tokens"] > options.answer_limit).sum()):
-        console.warn(
-            f"The right answers of {console.plural(cut, 'row')} are over --max-new-tokens. Raise it."
-        )
-    classifier = None
-    if options.adapter_path and found.task.choices and pooling.is_possible(loader):
-        features = classifier_file.features_id(folder, options)
-        classifier = classifier_file.load(Path(options.adapter_path).expanduser(), features)
-    with host.staying_awake(), memory.in_force():
-        promote_inexact_blocks(objective, loader, group, rows[:1], memory.log)
-        memory.encode_first([(loader, rows)])
+    split, record = data.splits["train"], session.record
+    limit = options.max_new_tokens or record.answer_limit or record.limit_for(split.stats.longest_answer)
+    session.attach(replace(options, max_new_tokens=limit))
+    found = Assessment(task_to_score(options, record.task, data))
+    events.note(describe_task(found.task, options.task))
+    if cut := int((split.stats.rows["answer_tokens"] > limit).sum()):
+        events.warn(f"The right answers of {plural(cut, 'row')} are over --max-new-tokens. Raise it.")
+    adapter, loader, rows = session.adapter, session.loader(split), split.stats.by_length()
+    sides = {"base": adapter.base, "adapter": adapter.installed} if adapter else {"base": None}
+    objective = OBJECTIVES[options.objective](session)
+    objective.reference = sides["base"]
+    answered, classifier = [index for index in rows if split.examples[index].has_answer], None
+    if session.saved and found.task.choices and pooling.is_possible(loader):
+        classifier = classifier_file.load(session.saved.path.parent, classifier_file.features_id(session))
+    with session.planned_for(split):
+        session.check_precision(lambda: [loader.load(rows[:1])])
+        session.memory.encode_first([(loader, rows)])
         for side, weights in sides.items():
-            found.ask(side, scorer, sorted(rows), options.answer_limit, weights)
-            found.losses[side] = scorer(answered, f"Scoring ({side})") if answered else {"loss": None}
+            with adapter.using(weights) if adapter else nullcontext():
+                found.ask(side, session, split, sorted(rows), limit)
+                losses = answered and mean_metrics(objective, loader, answered, f"Scoring ({side})")
+                found.losses[side] = losses or {"loss": None}
         found.add_baselines(classifier, pooling.pooled_features(loader, rows) if classifier else {})
-    found.conclude(split.stats.rows, data.seen_in_training("train"), options.answer_limit)
-    return Evaluation(data, len(answered), found)
+    found.conclude(split.stats.rows, data.seen_in_training("train"), limit)
+    return found, data
+
+
+def assess_run(session: Session, data: ValidatedData, start: Any, trained: Any, limit: int) -> Assessment:
+    """Scores the weights that a run has `trained` from `start`, and looks its data over. On rank 0 alone."""
+    found, adapter, held_out = Assessment(data.task), session.require_adapter(), data.splits.get("validation")
+    sides = {"base": adapter.base, **({"start": start} if session.saved else {}), "adapter": trained}
+    loaders = {role: session.loader(split) for role, split in data.splits.items()}
+    with session.memory.in_force():
+        session.memory.load_decoder()
+        for side, weights in sides.items():
+            if held_out:
+                with adapter.using(weights):
+                    found.ask(
+                        side, session, held_out, held_out.stats.spread(session.options.score_rows), limit
+                    )
+        if pooling.is_possible(loaders["train"]):
+            found.audit = audit(data.task, loaders, only_cached=True)
+    if held_out:
+        found.add_baselines(found.audit.classifier, found.audit.vectors.get("validation", {}))
+        found.conclude(held_out.stats.rows, data.seen_in_training("validation"), limit)
+    return found

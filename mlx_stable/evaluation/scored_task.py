@@ -3,15 +3,13 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from mlx_stable import console
-from mlx_stable.config import Options
+from mlx_stable.core import events
+from mlx_stable.core.config import Options
+from mlx_stable.core.errors import InputError
 from mlx_stable.data import label_case
 from mlx_stable.data.dataset import Examples
 from mlx_stable.data.tables import ChosenRows, JoinedTable
-from mlx_stable.errors import InputError
-from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.answer_key import fit_task, sample_answers
-from mlx_stable.processing.earlier_run import recorded_task
 from mlx_stable.processing.opening import open_container
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.stats import collect_stats
@@ -21,7 +19,7 @@ from mlx_stable.tasks.base import Task
 _TRAINING_ROWS = 1000
 
 
-def task_to_score(options: Options, folder: ModelFolder, data: ValidatedData) -> Task:
+def task_to_score(options: Options, recorded: Task | None, data: ValidatedData) -> Task:
     scored = data.splits["train"]
     sample = sample_answers(scored)
 
@@ -34,15 +32,15 @@ def task_to_score(options: Options, folder: ModelFolder, data: ValidatedData) ->
         cased = label_case.kept_apart(labels, scored.examples.table.categories)
         return bool(task.classes) and len(set(map(task.key, cased))) < len(cased)
 
-    if (task := recorded_task(options, folder)) and suits(task) and not merges_labels(task):
-        return task
+    if recorded and suits(recorded) and not merges_labels(recorded):
+        return recorded
     with suppress(InputError):  # What is wrong with rows that were not asked for need not stop this.
         if training := data.left_unscored or _training_split(options, scored):
             fitted = fit_task(training, options.task, is_training=False)
             if suits(fitted):
                 return fitted
     if sample:
-        console.note("No training rows are at hand, so the constant answer is the best one for these rows.")
+        events.note("No training rows are at hand, so the constant answer is the best one for these rows.")
     return fit_task(scored, options.task, is_training=False)
 
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from mlx_stable.errors import BadRow
+from mlx_stable.core.errors import BadRow
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.tokens import TokenizedRow
+from mlx_stable.session.answering import Request
+from mlx_stable.session.session import Session
 from mlx_stable.tasks.base import Answer, Task
-from mlx_stable.training.scorer import Scorer
 
 _MOST_ROWS = 16
 _LEAST_ROWS = 4
@@ -40,9 +41,11 @@ class _SwappedSplit(Split):
         return self.require_tokenizer().tokenize(self.examples[index], images)
 
 
-def swap_images(task: Task, scorer: Scorer, answers: Sequence[Answer], max_new_tokens: int) -> Swap | None:
+def swap_images(
+    task: Task, session: Session, own: Split, answers: Sequence[Answer], request: Request
+) -> Swap | None:
     """`answers` are those of the installed weights. None if too few rows have images to swap."""
-    own, by_index = scorer.loader.split, {row.index: row for row in answers}
+    by_index = {row.index: row for row in answers}
     swapped = _SwappedSplit(own.examples, own.stats, own.images, own.tokenizer, _donors(own, by_index))
     # The very question has been asked about the other images already, wherever the rows ask the same.
     after = {
@@ -57,8 +60,7 @@ def swap_images(task: Task, scorer: Scorer, answers: Sequence[Answer], max_new_t
             rest.append(index)
     if len(after) + len(rest) < _LEAST_ROWS:
         return None
-    asker = replace(scorer, loader=replace(scorer.loader, split=swapped))
-    for row in asker.answer(sorted(rest), max_new_tokens, "Swapping images", task.choices) if rest else ():
+    for row in session.answer_all(swapped, sorted(rest), request, "Swapping images"):
         after[row.index] = row
     return Swap(len(after), sum(task.gist(row) == task.gist(by_index[index]) for index, row in after.items()))
 

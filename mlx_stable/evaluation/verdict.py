@@ -6,15 +6,16 @@ from functools import cached_property
 
 import numpy as np
 
-from mlx_stable import console
+from mlx_stable.core.results import Gain, Verdict
+from mlx_stable.core.wording import excerpt, plural
 from mlx_stable.evaluation.swap import Swap
-from mlx_stable.results import Gain, Verdict
 from mlx_stable.tasks.base import Answer, Task
 
 NO_VALIDATION = (
     "It is unknown whether the adapter learned, as no rows were held out to test it. "
     "Train with --validation-fraction 0.1, or score it on new rows with mlx-stable eval."
 )
+NO_ANSWERS = "These rows have no answers to compare, so go by the validation loss or reward."
 _TOO_FEW_ROWS = "These are too few rows to tell. Validate on more photos."
 _RAISE_LIMIT = "Raise --max-new-tokens, and score it again with mlx-stable eval."
 _RESAMPLES = 2000
@@ -127,7 +128,7 @@ class Comparison:
         if unbeaten and self._has_too_few_rows and not is_constant:
             opening = "It is unknown whether the adapter learned."
         elif self._is_constant:
-            only = console.excerpt(self.task.show(self.answers["adapter"][0]), 60)
+            only = excerpt(self.task.show(self.answers["adapter"][0]), 60)
             opening = f"The adapter is no better than a constant answer: it says {only} to everything."
         elif unbeaten:
             clauses = filter(None, [short_of("no", False), short_of("not clearly", True)])
@@ -137,7 +138,7 @@ class Comparison:
         else:
             opening = "The adapter learned: it is better than the base model and than any constant answer."
         if self.seen_in_training:
-            count = console.plural(self.seen_in_training, "row")
+            count = plural(self.seen_in_training, "row")
             opening += f" It was trained on {count} of this test, which flatters it."
         elif self.seen_in_training is None:
             opening += " It is unknown whether it was trained on these rows, which would flatter it."
@@ -145,7 +146,7 @@ class Comparison:
             surely = "made" if gains["start"]["interval"][1] < 0 else "may have made"
             opening = f"This run {surely} the adapter worse than it was at the start. {opening}"
         return (
-            f"{opening} On {console.plural(len(self.groups), 'row')} its {score_name(self.task.headline)} is "
+            f"{opening} On {plural(len(self.groups), 'row')} its {score_name(self.task.headline)} is "
             f"{self._score('adapter'):.1%}, against {against('base')} and {against('constant')}."
         )
 

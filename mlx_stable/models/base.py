@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 from mlx.nn.utils import checkpoint
 from mlx.utils import tree_flatten
 
-from mlx_stable.errors import InputError
+from mlx_stable.core.errors import InputError
 from mlx_stable.models import cpu_products, decoder, ops, past, rotary
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe
@@ -85,8 +86,8 @@ class Model:
     takes_images: ClassVar[bool] = True
     packs_tokens: ClassVar[bool] = True
     """Whether the forward pass takes a token list without padding, and with shared prefixes once."""
-    unsupported: ClassVar[tuple[str, ...]] = ()
-    """Flags that this kind of model cannot honour."""
+    is_fallback: ClassVar[bool] = False
+    """Whether mlx-vlm's own forward pass runs the model, for want of a family here."""
 
     def __init__(self, module: nn.Module, config: Config, dtype_name: str) -> None:
         self.module, self.config, self.text = module, config, config["text_config"]
@@ -114,12 +115,7 @@ class Model:
         """Add the keys that the MLX tree spells differently from transformers."""
 
     @classmethod
-    def require(cls, flag: str) -> None:
-        if flag in cls.unsupported:
-            raise InputError(f"{flag} needs a model of a family in docs/models.md. Leave it out.")
-
-    @classmethod
-    def load_whole(cls, path: Path, config: Config, trust_remote_code: bool) -> nn.Module | None:
+    def load_with_mlx_vlm(cls, path: Path, config: Config, trust_remote_code: bool) -> nn.Module | None:
         """The tree with its weights in place, for a model that mlx-vlm has to load. None where we do."""
         return None
 
@@ -212,8 +208,11 @@ class Model:
     ) -> None:
         """Refuse a model that cannot be trained correctly. A family's tests have shown that it can."""
 
-    def untie_head(self) -> None:
-        """Give the head weights of its own, as PEFT does when an adapter changes it or the embedding."""
+    def untie_head(self, undo: ExitStack) -> None:
+        """Give the head weights of its own, as PEFT does when an adapter changes it or the embedding.
+
+        Closing `undo` ties the head again.
+        """
         if self.text.get("tie_word_embeddings") and self.find(self.head_path) is None:
             table, (parent, _, name) = self.embedding, self.head_path.rpartition(".")
             head = nn.Linear(self.text["hidden_size"], len(table.weight), bias=False)
@@ -222,7 +221,10 @@ class Model:
             head.update(self.weights.run([table], table.parameters))
             cpu_products.route(head)
             (self.find(parent) if parent else self.module)[name] = head.freeze()
-        self.config["tie_word_embeddings"] = self.text["tie_word_embeddings"] = False
+            undo.callback((self.find(parent) if parent else self.module).pop, name)
+        for settings in (self.config, self.text):
+            undo.callback(settings.update, tie_word_embeddings=settings.get("tie_word_embeddings"))
+            settings["tie_word_embeddings"] = False
 
     def is_visual(self, name: str) -> bool:
         return f"{name}.".startswith(tuple(f"{path}." for path in (self.tower_path, *self.projector_paths)))
@@ -291,7 +293,7 @@ class Model:
             inputs |= past.as_inputs(pasts)
         return inputs
 
-    def read(self, row: EncodedSequence) -> tuple[mx.array, Past]:
+    def prefill(self, row: EncodedSequence) -> tuple[mx.array, Past]:
         """The final state of the row's last token, and what later tokens need of the row. Both are lazy."""
         inputs = self.prepare([row], np.arange(len(row.token_ids), dtype=np.int32)[None], None)
         layout, before = past.layout_of(inputs), row.past or Past({}, 0, 0)

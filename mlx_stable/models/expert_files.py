@@ -20,7 +20,7 @@ class Stack:
     half: int | None = None
     """Of a fused tensor."""
 
-    def read(
+    def assemble(
         self, take: Callable[[str], mx.array], shape: tuple[int, ...]
     ) -> tuple[list[mx.array], mx.array]:
         """The tensors as the files have them, and as (experts, outputs, inputs)."""

@@ -4,7 +4,7 @@ import json
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_stable import console
-from mlx_stable.errors import InputError
+from mlx_stable.core import events
+from mlx_stable.core.errors import InputError
 from mlx_stable.models import verification
 from mlx_stable.models.attention import differentiable_everywhere
 from mlx_stable.models.base import Config, EncodedSequence, Model, pad_rows
@@ -49,20 +49,10 @@ def blaming_mlx_vlm(action: str) -> Iterator[None]:
 
 class FallbackModel(Model):
     packs_tokens = False
-    unsupported = (
-        "--gradient-checkpointing",
-        "--compile on",
-        "--max-image-tokens",
-        "--freeze-image-tokens",
-        "--objective grpo",
-        "--train-experts",
-        "--full-fine-tuning",
-        "--format peft",
-        "--format transformers",
-    )
+    is_fallback = True
 
     @classmethod
-    def load_whole(cls, path: Path, config: Config, trust_remote_code: bool) -> nn.Module:
+    def load_with_mlx_vlm(cls, path: Path, config: Config, trust_remote_code: bool) -> nn.Module:
         from mlx_vlm.utils import load_model
 
         # mlx-vlm reads the config from the folder, so it gets a folder of links with the normalised one.
@@ -117,7 +107,7 @@ class FallbackModel(Model):
     def input_modules(self) -> list[nn.Module]:
         return []
 
-    def untie_head(self) -> None:
+    def untie_head(self, undo: ExitStack) -> None:
         """The model's own forward pass decides what is tied."""
 
     def export_config(self, saved: Config) -> Config:
@@ -128,7 +118,7 @@ class FallbackModel(Model):
     ) -> None:
         with self.precision.widened(), blaming_mlx_vlm("run this model"):
             self.batches_rows = verification.verify_forward(self, sample(), gradients)
-        console.note(
+        events.note(
             "This model trains through mlx-vlm's own forward pass, which passed the checks before step 1. "
             "Off: MLX preprocessing, the feature cache, logits at supervised positions only, shared "
             "prefixes, the float32 residual stream, gradient checkpointing and compiling."

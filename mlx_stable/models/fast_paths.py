@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import TypeVar
 
-from mlx_stable import console
-from mlx_stable.models.device_errors import is_rejection
+from mlx_stable.core import events
+from mlx_stable.core.device_errors import is_rejection
 
 NAMES = {"compile": "compiling", "attention": "fused attention", "recurrence": "the fused recurrence"}
 
@@ -47,7 +47,7 @@ def turn_off(rejected: dict[str, str]) -> None:
     """`rejected` has each path's error, from this process, another rank or the run that is resumed."""
     for name in sorted(rejected.keys() & NAMES.keys() - _state.off.keys()):
         _state.off[name] = rejected[name]
-        console.warn(describe(name))
+        events.warn(describe(name))
 
 
 def describe(name: str) -> str:

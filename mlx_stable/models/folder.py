@@ -5,15 +5,16 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import downloads, progress, storage
-from mlx_stable.errors import InputError
+from mlx_stable.core import combinations, downloads, events, storage
+from mlx_stable.core.config import Options
+from mlx_stable.core.errors import InputError
+from mlx_stable.core.options import ProcessingOptions
 from mlx_stable.models import configs, weight_files
 from mlx_stable.models.base import Config, Model
 from mlx_stable.models.fallback import FallbackModel, blaming_mlx_vlm
 from mlx_stable.models.families import FAMILIES
 from mlx_stable.models.families.towerless import if_towerless
 from mlx_stable.models.images import ImageRecipe
-from mlx_stable.options import ModelOptions, ProcessingOptions
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _SPLITTING_SETTINGS = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
@@ -50,9 +51,22 @@ class ModelFolder:
         return cls(name, path, FallbackModel, config, trust_remote_code)
 
     @classmethod
-    def from_options(cls, options: ModelOptions) -> "ModelFolder":
-        with progress.phase("Opening the model"):
-            return cls.open(str(options.model_path), options.trust_remote_code)
+    def from_options(cls, options: Options) -> "ModelFolder":
+        """Refuses options that this model cannot honour."""
+        with events.phase("Opening the model"):
+            folder = cls.open(str(options.model_path), options.trust_remote_code)
+        options.require_allowed(*folder.facts)
+        return folder
+
+    @property
+    def facts(self) -> list[str]:
+        """For the table of refused combinations."""
+        known = {
+            combinations.FALLBACK_MODEL: self.family.is_fallback,
+            combinations.TWO_WAY_MODEL: self.family.two_way_prompt,
+            combinations.QUANTIZED_MODEL: self.config.get("quantization"),
+        }
+        return [fact for fact, holds in known.items() if holds]
 
     @property
     def needs_processor(self) -> bool:
@@ -83,7 +97,7 @@ class ModelFolder:
     def fingerprint(self) -> str:
         """Changes whenever the weights or the config do."""
         files = [self.path / "config.json", *self.weight_files]
-        with progress.phase("Hashing the weights", sum(file.stat().st_size for file in files)) as bar:
+        with events.phase("Hashing the weights", sum(file.stat().st_size for file in files)) as bar:
             return storage.digest_files(files, bar.advance)
 
     @cached_property

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from PIL.Image import Resampling
 
-from mlx_stable.errors import InputError
-from mlx_stable.options import ProcessingOptions
+from mlx_stable.core.errors import InputError
+from mlx_stable.core.options import ProcessingOptions
 
 CLIP_COLOURS = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
@@ -36,7 +36,7 @@ class ImagePlan:
     """Where the first tile starts in the resized image."""
 
     @classmethod
-    def whole(cls, *resizes: Size) -> "ImagePlan":
+    def single_tile(cls, *resizes: Size) -> "ImagePlan":
         """One tile that is the whole image."""
         return cls(resizes, (1, 1), resizes[-1])
 
@@ -141,7 +141,7 @@ class FixedSizeRecipe(ImageRecipe):
 
     def unlimited_plan(self, size: Size) -> ImagePlan:
         target = self.settings["size"]
-        return ImagePlan.whole(self.capped(size), (target["height"], target["width"]))
+        return ImagePlan.single_tile(self.capped(size), (target["height"], target["width"]))
 
 
 def shrink_to_fit(size: Size, longest: int) -> Size:

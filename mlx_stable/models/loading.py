@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_stable.errors import InputError
+from mlx_stable.core.errors import InputError
 from mlx_stable.models import cpu_products, expert_files, experts, names
 from mlx_stable.models.base import Config, Model
 from mlx_stable.models.folder import ModelFolder
@@ -46,9 +46,9 @@ def load_weights(
         prefix = f"{name}." if name else ""
         readers = {key: sources[prefix + key] for key in own if prefix + key in sources}
         read = (
-            partial(_read, readers, model.quantized_at_load.get(name))
+            partial(_open_arrays, readers, model.quantized_at_load.get(name))
             if readers
-            else partial(_read_once, own)
+            else partial(_hand_over, own)
         )
         dtype_kept = mx.float32 if not is_matrix(module) else model.precision.compute_dtype if cast else None
         if cast and on_cpu() and is_experts(module) and "scales" not in module:
@@ -67,7 +67,7 @@ def load_weights(
     return model
 
 
-def _read(sources: dict[str, Source], quantization: Config | None) -> tuple[list[mx.array], Arrays]:
+def _open_arrays(sources: dict[str, Source], quantization: Config | None) -> tuple[list[mx.array], Arrays]:
     pairs = {key: source() for key, source in sources.items()}
     arrays = {key: converted for key, (_, converted) in pairs.items()}
     if quantization:
@@ -77,7 +77,7 @@ def _read(sources: dict[str, Source], quantization: Config | None) -> tuple[list
     return [tensor for stored, _ in pairs.values() for tensor in stored], arrays
 
 
-def _read_once(arrays: Arrays) -> tuple[list[mx.array], Arrays]:
+def _hand_over(arrays: Arrays) -> tuple[list[mx.array], Arrays]:
     """For arrays that mlx-vlm opened. They are handed over, so that no copy stays here."""
     return [], {key: arrays.pop(key) for key in list(arrays)}
 
@@ -85,7 +85,7 @@ def _read_once(arrays: Arrays) -> tuple[list[mx.array], Arrays]:
 def _open_lazily(folder: ModelFolder, dtype_name: str) -> tuple[Model, dict[str, Source]]:
     """The tree, and where each of its arrays comes from. Nothing is read yet."""
     family, config, paths = folder.family, copy.deepcopy(folder.config), folder.weight_files
-    if (whole := family.load_whole(folder.path, config, folder.trust_remote_code)) is not None:
+    if (whole := family.load_with_mlx_vlm(folder.path, config, folder.trust_remote_code)) is not None:
         return family(whole, config, dtype_name), {}
     files, text = TensorFiles(paths), config["text_config"]
     stored = {names.to_mlx(family, name): name for name in files.files}
@@ -112,7 +112,7 @@ def _open_lazily(folder: ModelFolder, dtype_name: str) -> tuple[Model, dict[str,
 
     def source(name: str, shape: tuple[int, ...]) -> tuple[list[mx.array], mx.array]:
         if name in stacks:
-            return stacks[name].read(files.take, shape)
+            return stacks[name].assemble(files.take, shape)
         tensor, offset = files.take(stored[name]), family.weight_offset(name) if stored[name] != name else 0
         return [tensor], names.channels_last(tensor.astype(mx.float32) + offset if offset else tensor, shape)
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 import mlx.core as mx
 import numpy as np
 
-from mlx_stable.errors import InputError
+from mlx_stable.core.errors import InputError
 from mlx_stable.models import encoder
 from mlx_stable.models.base import EncodedSequence, Model, TowerWork
 from mlx_stable.models.decoder import Inputs
@@ -98,7 +98,7 @@ class MergingModel(Model, ABC):
         for row in rows:
             while images and sum(map(len, row.features)) < (row.token_ids == self.image_token_id).sum():
                 image = images.pop(0)
-                row.plans.append(ImagePlan.whole((image.shape[0], image.shape[1])))
+                row.plans.append(ImagePlan.single_tile((image.shape[0], image.shape[1])))
                 row.features.append(self.encode_image(mx.array(image[None], mx.float32), row.plans[-1]))
         if images:
             raise InputError("pixel_values has more images than input_ids has image tokens for.")

@@ -14,7 +14,7 @@ from functools import partial
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_stable.errors import InputError
+from mlx_stable.core.errors import InputError
 
 DTYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
 FLOAT16_MAX = 65504.0

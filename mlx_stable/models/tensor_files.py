@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_stable.errors import InputError
+from mlx_stable.core.errors import InputError
 
 _streams = threading.local()
 

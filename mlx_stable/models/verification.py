@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlx_stable.errors import InputError
+from mlx_stable.core.errors import InputError
 from mlx_stable.models.base import EncodedSequence, Model
 
 _SAME = 0.002

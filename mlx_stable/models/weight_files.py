@@ -6,7 +6,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from mlx_stable import storage
+from mlx_stable.core import storage
 
 
 def find(folder: Path) -> list[Path]:

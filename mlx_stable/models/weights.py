@@ -5,13 +5,14 @@ time costs memory, and never correctness.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_stable import progress
+from mlx_stable.core import events
 from mlx_stable.models.precision import FLOAT16_MAX
 
 Arrays = dict[str, mx.array]
@@ -26,7 +27,7 @@ class Leaf:
     """The arrays that one module holds itself."""
 
     module: nn.Module
-    read: Reader
+    open_arrays: Reader
     dtype: mx.Dtype | None
     """Of its floating-point arrays. None leaves them as they are stored."""
     is_resident: bool
@@ -38,10 +39,18 @@ class Leaf:
     _is_checked: bool = False
 
     def release(self) -> None:
-        self._stored, self._uncast = self.read()
+        self._stored, self._uncast = self.open_arrays()
         self.stored_bytes = sum(tensor.nbytes for tensor in self._stored)
         self.is_loaded = False
         self._cast()
+
+    def reset(self, open_arrays: Reader, is_pinned: bool) -> None:
+        """Take the module's arrays from this source from now on."""
+        self.open_arrays, self.is_pinned = open_arrays, is_pinned
+        self.is_resident |= is_pinned
+        self.release()
+        if is_pinned:
+            self.load()
 
     def start_reading(self) -> None:
         mx.async_eval(self._stored)
@@ -90,14 +99,21 @@ class Weights:
             if leaf.is_loaded and not leaf.is_resident:
                 leaf.release()
 
-    def pin(self, module: nn.Module) -> None:
+    def pin(self, module: nn.Module, undo: ExitStack) -> None:
+        """Keep a module in memory while its weights are trained. Closing `undo` restores the file's."""
         if leaf := self._leaves.get(id(module)):
+            undo.callback(leaf.reset, leaf.open_arrays, leaf.is_pinned)
             leaf.is_pinned = leaf.is_resident = True
             leaf.load()
 
+    @property
+    def unpinned_bytes(self) -> int:
+        """Of the weights that are in memory now, and that a plan may send back to disk."""
+        return sum(leaf.nbytes for leaf in self._leaves.values() if leaf.is_loaded and not leaf.is_pinned)
+
     def load_resident(self, modules: Iterable[nn.Module]) -> None:
         waiting = [leaf for leaf in self.leaves(modules) if leaf.is_resident and not leaf.is_loaded]
-        with progress.phase("Loading the model", sum(leaf.nbytes for leaf in waiting)) as bar:
+        with events.phase("Loading the model", sum(leaf.nbytes for leaf in waiting)) as bar:
             for leaf in waiting:
                 leaf.load()
                 bar.advance(leaf.nbytes)

@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlx_stable import console, storage, tasks
+from mlx_stable import tasks
+from mlx_stable.core import storage
+from mlx_stable.core.errors import InputError, Problem
+from mlx_stable.core.wording import did_you_mean, excerpt
 from mlx_stable.data.history import short_hash
 from mlx_stable.data.reasoning import final_answer
-from mlx_stable.errors import InputError, Problem
 from mlx_stable.processing import box_answers
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.tokens import TokenizedRow
@@ -29,10 +31,9 @@ def unanswered(split: Split, index: int, row: TokenizedRow | None = None) -> Ans
     if not (spoken := [n for n, turn in enumerate(turns) if turn.is_learned and turn.role != "text"]):
         return None
     last = spoken[len(row.answer_starts) - 1 if row else -1]  # Truncation may have cut the later ones.
-    expected = turns[last].text if example.has_answer else None
+    expected = turns[last].text if example.has_answer and example.is_desirable else None
     if turns[last].calls and row and tokenizer:  # Only the template knows how a call is written.
-        start = row.answer_starts[-1]
-        expected = tokenizer.decode(row.token_ids[start:][row.supervised[start:]][:-1]).strip()
+        expected = tokenizer.decode(row.last_answer[:-1]).strip()
     accepted = example.accepted if last == spoken[-1] else ()
     return Answer(index, place.file, place.row, turns[last - 1].text, expected, "", accepted, scene=scene)
 
@@ -60,8 +61,6 @@ def fit_task(split: Split, name: str, is_training: bool) -> Task:
     """From the split's answers. For training, what is doubtful about them joins its warnings."""
     kept, found = split.examples.row_format.classes, split.examples.box_classes
     name = "label" if kept and name == "auto" and found is None else name
-    if kept and name in ("text", "json"):
-        raise InputError(f"--classes applies to labels and boxes, and not to --task {name}. Leave it out.")
     declared = split.examples.table.categories, kept
     counts = answer_counts(split, np.inf if name == "label" else _MOST_LABELS)
     answers = TrainingAnswers(sample_answers(split), counts, split.box_style, kept or found or (), declared)
@@ -79,5 +78,5 @@ def _is_among(name: str, answers: Collection[str]) -> bool:
 def _require_classes(kept: Collection[str], found: Collection[str]) -> None:
     for name in kept:
         if name not in found:
-            hint = console.did_you_mean(name, found) or " Check its spelling."
-            raise InputError(f"--classes names {console.excerpt(name)}, which no training row has.{hint}")
+            hint = did_you_mean(name, found) or " Check its spelling."
+            raise InputError(f"--classes names {excerpt(name)}, which no training row has.{hint}")

@@ -1,8 +1,9 @@
 """Tokenized rows and their features -> the arrays of one forward pass."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -27,13 +28,10 @@ class Batch:
     images: dict[str, mx.array]
     """Features by content hash; or tiles, while what encodes them is being trained."""
     is_encoded: bool = True
-    mean_supervised: float = 1.0
-    """Supervised tokens a row, over the whole update that the batch belongs to."""
     prefixes: list[Past] | None = None
     """If image tokens are frozen: each row's, in place of `images`. Only the text after them is run."""
-    advantages: np.ndarray | None = None
-    """If the rows are sampled answers: each one's, summed over its `copies` in the group."""
-    copies: np.ndarray | None = None
+    loss_inputs: Mapping[str, Any] = field(default_factory=dict)
+    """Numbers and NumPy arrays that the objective wants for its loss, by name."""
 
     @property
     def sequences(self) -> list[TokenizedRow]:

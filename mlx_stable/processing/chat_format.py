@@ -10,8 +10,8 @@ from typing import Any
 
 import jinja2
 
+from mlx_stable.core.errors import BadRow
 from mlx_stable.data.example import ToolCall, Turn
-from mlx_stable.errors import BadRow
 
 # Private-use characters, which pass through any template filter.
 MARK = "\ue000answer\ue001"

@@ -9,8 +9,8 @@ from functools import partial
 from itertools import dropwhile
 from typing import Any
 
+from mlx_stable.core.errors import BadRow
 from mlx_stable.data.example import Turn
-from mlx_stable.errors import BadRow
 from mlx_stable.processing.chat_format import MARK, ChatFormat, Tools
 from mlx_stable.processing.control_tokens import ControlTokens
 from mlx_stable.processing.thoughts import Thoughts, empty_thought_before

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 
+from mlx_stable.core.errors import BadRow, InputError
 from mlx_stable.data.example import Turn
 from mlx_stable.data.reasoning import MARKUP
-from mlx_stable.errors import BadRow, InputError
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.chat_format import MARK, ChatFormat
 

@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import console, ownership, storage
+from mlx_stable.core import ownership, storage
+from mlx_stable.core.wording import gigabytes
 
 _FREE_SPACE_RESERVE = 2 * 10**9
 """Left free for checkpoints and the system."""
@@ -76,7 +77,7 @@ class DiskCache:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             if not self._make_room(size):
-                return f"has reached {console.gigabytes(self._capacity)}", "Raise --cache-size-gb"
+                return f"has reached {gigabytes(self._capacity)}", "Raise --cache-size-gb"
             if shutil.disk_usage(self.folder).free < size + _FREE_SPACE_RESERVE:
                 return "is on a nearly full disk", "Free some space, or move --cache-dir"
             # The checksum catches a write lost to a power cut, so there is no need to wait for the disk.

@@ -1,6 +1,5 @@
 """What can be learned of the run that made an adapter: its options, and the rows that it used."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -8,42 +7,27 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import config, console, ownership, storage, tasks
-from mlx_stable.adapters.files import SavedAdapter, read_settings
-from mlx_stable.config import Options
-from mlx_stable.data.columns import PROMPT_FIELD
+from mlx_stable.adapters.base import SavedWeights
+from mlx_stable.adapters.inherit import open_saved
+from mlx_stable.adapters.record import TrainingRecord
+from mlx_stable.core import config, events, ownership, storage
+from mlx_stable.core.config import Options
+from mlx_stable.core.errors import InputError
+from mlx_stable.core.options import StrPath
 from mlx_stable.data.history import DataHistory
-from mlx_stable.data.usual_prompt import UsualPrompt
-from mlx_stable.errors import InputError
 from mlx_stable.models.folder import ModelFolder
-from mlx_stable.options import DEFAULT_ANSWER_LIMIT, StrPath
-from mlx_stable.tasks.base import Task
 
 ValidateAgain = Callable[[Options, date], tuple[dict[str, str], DataHistory]]
 """Gives the fingerprints and the record that a run with these options would have."""
 
 
-def read_run(adapter: SavedAdapter) -> dict[str, Any] | None:
+def read_run(adapter: SavedWeights) -> dict[str, Any] | None:
     """The run.json of the adapter's run, for an adapter that is still in its folder or checkpoints."""
-    folder = adapter.weights_path.parent.resolve()
+    folder = adapter.path.parent.resolve()
     path = (folder.parent.parent if folder.parent.name == "checkpoints" else folder) / "run.json"
     if "format_version" not in adapter.config or not ownership.is_ours(path):
         return None
     return storage.read_json_object(path)
-
-
-def usual_prompt(adapter: SavedAdapter) -> UsualPrompt:
-    """Release 0.1.0 recorded only --prompt."""
-    prompt = adapter.settings.get("prompt")
-    if "usual_prompt" in adapter.config or not isinstance(prompt, str):
-        return UsualPrompt.from_json(adapter.config.get("usual_prompt"))
-    has_fields = any(match[1] for match in PROMPT_FIELD.finditer(prompt))
-    return UsualPrompt("" if has_fields else PROMPT_FIELD.sub(lambda brace: brace[0][0], prompt))
-
-
-def recorded_task(options: Options, folder: ModelFolder | None = None) -> Task | None:
-    """That of the adapter, or else of a model that is a merged export."""
-    return tasks.from_record(recorded_settings(options, folder).get("task"))
 
 
 def run_options(run: dict[str, Any]) -> Options:
@@ -51,39 +35,21 @@ def run_options(run: dict[str, Any]) -> Options:
     return Options(**config.gather(known, config.FIELDS), holdout_rule=run["resolved"].get("holdout_rule", 1))
 
 
-def recorded_settings(options: Options, folder: ModelFolder | None) -> dict[str, Any]:
-    """The adapter's config, or else what a model that we wrote keeps of its training."""
-    if options.adapter_path:
-        return SavedAdapter.open(options.adapter_path).config
-    return read_settings(folder.path) if folder else {}
-
-
-def answer_limit(options: Options, folder: ModelFolder, longest_answer: int = 0) -> int:
-    """--max-new-tokens, or else room for training's answers. `longest_answer` serves without a record."""
-    recorded = recorded_settings(options, folder).get("answer_limit")
-    return options.max_new_tokens or (recorded if type(recorded) is int else limit_for(longest_answer))
-
-
-def limit_for(longest_answer: int) -> int:
-    return max(DEFAULT_ANSWER_LIMIT, math.ceil(1.5 * longest_answer))
-
-
-def warn_if_base_changed(adapter: SavedAdapter, folder: ModelFolder) -> None:
+def warn_if_base_changed(adapter: SavedWeights, folder: ModelFolder) -> None:
     """Release 0.2.0 kept the base's hash only in run.json."""
     run = read_run(adapter) or {}
-    trained_on = adapter.config.get("base_fingerprint") or run.get("fingerprints", {}).get("model")
+    trained_on = adapter.record.base_fingerprint or run.get("fingerprints", {}).get("model")
     if trained_on and trained_on != folder.fingerprint:
-        console.warn(
+        events.warn(
             f"The weights or the config of {folder.name} are not those that the adapter was trained on, so "
             "its answers may be worse. Restore the base model, or check the adapter with mlx-stable eval."
         )
 
 
 def model_history(folder: ModelFolder | None) -> DataHistory:
-    """The record of a model that is itself an export, or the result of full fine-tuning."""
-    if not (settings := read_settings(folder.path) if folder else {}):
-        return DataHistory()
-    return DataHistory.from_json(settings.get("data_history")) or DataHistory(is_complete=False)
+    """The record of a model that we wrote ourselves."""
+    record = folder and TrainingRecord.of_model(folder.path)
+    return (record.data_history or DataHistory(is_complete=False)) if record else DataHistory()
 
 
 def adapter_history(options: Options, validate_again: ValidateAgain) -> DataHistory:
@@ -94,8 +60,8 @@ def adapter_history(options: Options, validate_again: ValidateAgain) -> DataHist
     """
     if options.adapter_path is None:
         return DataHistory()
-    adapter = SavedAdapter.open(options.adapter_path)
-    if recorded := DataHistory.from_json(adapter.config.get("data_history")):
+    adapter = open_saved(options.adapter_path)
+    if recorded := adapter.record.data_history:
         return recorded
     if run := read_run(adapter):
         moved = {"dataset": options.dataset, "image_root": options.image_root}

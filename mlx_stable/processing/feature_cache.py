@@ -6,7 +6,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlx_stable import console
+from mlx_stable.core import events
 from mlx_stable.models.precision import DTYPES
 from mlx_stable.processing.disk_cache import DiskCache
 
@@ -34,17 +34,17 @@ class FeatureCache(DiskCache):
         super().__init__(folder, capacity_bytes, ".features")
         self.is_accepting = True
 
-    def read(self, key: str) -> StoredArray | None:
+    def get(self, key: str) -> StoredArray | None:
         if (entry := self.read_entry(key)) is None:
             return None
         header, values = entry
         return StoredArray(np.frombuffer(values, np.uint8).reshape(header["shape"]), header["dtype"])
 
-    def write(self, key: str, features: StoredArray) -> None:
+    def put(self, key: str, features: StoredArray) -> None:
         header = {"shape": features.bits.shape, "dtype": features.dtype}
         if self.is_accepting and (refusal := self.write_entry(key, header, features.bits.tobytes())):
             self.is_accepting, (cause, fix) = False, refusal
-            console.warn(
+            events.warn(
                 f"The feature cache in {self.folder} {cause}, "
                 f"so further images are encoded on every use. {fix}."
             )

@@ -8,7 +8,7 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
-from mlx_stable import storage
+from mlx_stable.core import storage
 from mlx_stable.data import images
 from mlx_stable.models import fast_paths
 from mlx_stable.models.base import Model
@@ -65,9 +65,9 @@ class FeatureSource:
         """The part that a worker does."""
         key, source = self.key(placed), placed.image.source
         with self.stopwatch("read"):
-            if self.cache and (stored := self.cache.read(key)):
+            if self.cache and (stored := self.cache.get(key)):
                 return FetchedImage(key, stored)
-            content = placed.image.read()
+            content = placed.image.verified_bytes()
         with self.stopwatch("decode"):
             return FetchedImage(key, images.decode(content, source.label))
 
@@ -79,7 +79,7 @@ class FeatureSource:
         content = fetched.content
         with self.stopwatch("cache_read"):
             if isinstance(content, np.ndarray) and self.cache:  # An earlier batch may have stored it by now.
-                content = self.cache.read(fetched.key) or content
+                content = self.cache.get(fetched.key) or content
             if isinstance(content, StoredArray):
                 self.hits += 1
                 return content.to_device()
@@ -97,7 +97,7 @@ class FeatureSource:
         with self.stopwatch("cache_write"):
             for image, features, is_finite in zip(group, encoded, are_finite, strict=True):
                 if self.cache and is_finite:
-                    self.cache.write(image.key, StoredArray.of(features))
+                    self.cache.put(image.key, StoredArray.of(features))
         return encoded
 
     def _run_tower(self, group: list[Tiles]) -> tuple[list[mx.array], list[mx.array]]:
@@ -109,6 +109,11 @@ class FeatureSource:
         are_exact = [mx.array_equal(*pair) for pair in zip(narrow, wide, strict=True)]
         mx.eval(are_exact, are_finite := [mx.isfinite(features).all() for features in wide])
         return [narrow[n] if is_exact else wide[n] for n, is_exact in enumerate(are_exact)], are_finite
+
+    def keep_nothing(self) -> None:
+        """Add nothing to the cache. Photos that are seen once would push out those of training."""
+        if self.cache:
+            self.cache.is_accepting = False
 
     @contextmanager
     def bypassing_cache(self) -> Iterator[None]:

@@ -1,13 +1,13 @@
 """The prefetching loader. Workers read, decode and tokenize; the calling thread does all MLX work."""
 
 from collections import deque
-from collections.abc import Container, Generator, Iterable, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, tee
 
 import mlx.core as mx
-import numpy as np
 
 from mlx_stable.models.past import Past
 from mlx_stable.processing.batch import Batch
@@ -27,12 +27,6 @@ class FetchedBatch:
     """By content hash. Each is dropped once it is used, and fetched again if it is needed again."""
     prefixes: dict[str, StoredPrefix | bool] = field(default_factory=dict)
     """The same, by their keys in the cache."""
-
-    @property
-    def is_cached(self) -> bool:
-        """Whether it is ready without the vision tower or the decoder."""
-        has_pixels = any(isinstance(image.content, np.ndarray) for image in self.images.values())
-        return not has_pixels and all(self.prefixes.values())
 
     def only(self, indices: Container[int]) -> "FetchedBatch":
         kept = [number for number, index in enumerate(self.indices) if index in indices]
@@ -120,6 +114,15 @@ class Loader:
     def load(self, indices: Sequence[int]) -> Batch:
         """One batch, now, on this thread."""
         return self.assemble(self.fetch(indices))
+
+    def prefetch_updates(
+        self, schedule: Iterable[list[int]], own_batches: Callable[[list[int]], list[list[int]]]
+    ) -> Generator[tuple[list[int], Iterable[FetchedBatch]], None, None]:
+        """Each update's rows, with the batches that `own_batches` gives this rank of them."""
+        current, ahead = tee(schedule)
+        with closing(self.prefetch(batch for rows in ahead for batch in own_batches(rows))) as fetched:
+            for rows in current:
+                yield rows, islice(fetched, len(own_batches(rows)))
 
     def prefetch(self, batches: Iterable[Sequence[int]]) -> Generator[FetchedBatch, None, None]:
         """The batches in order, with at most `workers + 1` waiting. Close it to stop the workers."""

@@ -4,8 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from mlx_stable.adapters.inherit import saved_columns
-from mlx_stable.config import Options
+from mlx_stable.adapters.inherit import record_of
+from mlx_stable.adapters.record import TrainingRecord
+from mlx_stable.core.config import Options
+from mlx_stable.core.errors import InputError
+from mlx_stable.core.options import split_columns
 from mlx_stable.data import label_case
 from mlx_stable.data.columns import canonical
 from mlx_stable.data.containers import Container
@@ -13,12 +16,11 @@ from mlx_stable.data.dataset import Examples
 from mlx_stable.data.locator import ImageLocator
 from mlx_stable.data.objects import BoxReading
 from mlx_stable.data.row_format import RowFormat
+from mlx_stable.data.supervision import Supervision
 from mlx_stable.data.tables import JoinedTable, Table
 from mlx_stable.data.usual_prompt import UsualPrompt
 from mlx_stable.data.values import composed
-from mlx_stable.errors import InputError
-from mlx_stable.options import split_columns
-from mlx_stable.processing.earlier_run import recorded_task
+from mlx_stable.models.folder import ModelFolder
 from mlx_stable.tasks.box_styles import STYLES
 from mlx_stable.tasks.detection import Detection
 
@@ -27,10 +29,13 @@ _MAIN = ("train", "validation")
 
 
 def open_examples(
-    options: Options, purpose: Purpose, pairs: bool = False, box_style: str = "plain"
+    options: Options, folder: ModelFolder | None, purpose: Purpose, supervision: Supervision
 ) -> dict[str, Examples]:
-    row_format, tables = make_row_format(options, purpose, pairs), _tables(options, purpose)
-    is_known = "prompt" in row_format.saved and isinstance(recorded_task(options), Detection)
+    # A new run on a fine-tuned model may have another job, so only its own adapter lends it a prompt.
+    record = record_of(options, folder if purpose == "score" else None)
+    box_style = options.box_style or (folder.box_style if folder else "plain")
+    row_format, tables = make_row_format(options, record, purpose, supervision), _tables(options, purpose)
+    is_known = "prompt" in row_format.saved and isinstance(record.task, Detection)
     if not is_known and (found := Examples(tables["train"], row_format).box_classes) is not None:
         prompt = UsualPrompt(STYLES[box_style].prompt(row_format.classes or found)).as_option
         row_format = replace(row_format, saved={**row_format.saved, "prompt": prompt})
@@ -45,7 +50,9 @@ def open_container(dataset: object, options: Options) -> Container:
     return Container(dataset, options.encoding, wants_boxes=options.task == "detection")
 
 
-def make_row_format(options: Options, purpose: Purpose, pairs: bool = False) -> RowFormat:
+def make_row_format(
+    options: Options, record: TrainingRecord, purpose: Purpose, supervision: Supervision
+) -> RowFormat:
     cache_dir = options.cache_path
     if options.image_root is not None and not Path(options.image_root).expanduser().is_dir():
         raise InputError(f"--image-root {options.image_root} is not a folder. Check the path.")
@@ -53,19 +60,17 @@ def make_row_format(options: Options, purpose: Purpose, pairs: bool = False) -> 
         Path(options.image_root).expanduser() if options.image_root else None,
         cache_dir / "downloads" if options.fetch_image_urls else None,
     )
-    samples = options.objective == "grpo"
+    asked = record.usual_prompt.as_option if purpose == "score" else ""
     return RowFormat(
         locator,
         options.prompt,
         options.answer_column,
         options.image_column,
-        saved_columns(options.adapter_path),
+        ({"prompt": asked} if asked else {}) | record.columns,
         tuple(map(canonical, split_columns(options.ignore_columns))),
-        wants_pairs=pairs,
+        supervision=supervision,
         only_checking=purpose in ("check", "export"),
-        answers_are_optional=purpose == "score" or samples,
-        passes_columns_on=samples and any(":" in name for name in split_columns(options.reward)),
-        needs_questions=samples,
+        answers_are_optional=purpose == "score" or supervision.questions_only,
         boxes=BoxReading(options.task, options.box_format, options.box_frame),
         classes=tuple(composed(name).strip() for name in split_columns(options.classes)),
     )

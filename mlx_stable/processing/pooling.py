@@ -5,7 +5,7 @@ from contextlib import closing
 import mlx.core as mx
 import numpy as np
 
-from mlx_stable import progress
+from mlx_stable.core import events
 from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.sampler import in_batches
 from mlx_stable.processing.tokens import PlacedImage
@@ -26,7 +26,7 @@ def pooled_features(loader: Loader, rows: list[int], only_cached: bool = False) 
     wanted = [index for index in sorted(group_of) if not only_cached or _is_cached(loader, index)]
     by_group, hits = {}, loader.features.hits
     batches = loader.prefetch(in_batches(wanted, loader.features.images_at_once))
-    with closing(batches), progress.phase("Reading image features", len(wanted)) as bar:
+    with closing(batches), events.phase("Reading image features", len(wanted)) as bar:
         for batch in map(loader.assemble, batches):
             for index, row in zip(batch.indices, batch.rows, strict=True):
                 means = [_mean(batch.images[placed.image.digest]) for placed in row.images]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from mlx_stable import console, storage
+from mlx_stable.core import events, storage
 from mlx_stable.models.base import EncodedSequence
 from mlx_stable.models.past import Past
 from mlx_stable.processing.feature_cache import StoredArray
@@ -58,11 +58,11 @@ class PrefixSource:
         with self._features.stopwatch("read"):
             if (size := cache.entry_bytes(key) if cache else 0) > _MOST_PREFETCHED_BYTES:
                 return True
-            return (size > 0 and self._read(key)) or False
+            return (size > 0 and self._stored(key)) or False
 
     def load(self, key: str, fetched: StoredPrefix | bool) -> Past | None:
         with self._features.stopwatch("cache_read"):
-            if (stored := fetched if isinstance(fetched, StoredPrefix) else self._read(key)) is None:
+            if (stored := fetched if isinstance(fetched, StoredPrefix) else self._stored(key)) is None:
                 return None
             self._count(key, (past := stored.to_device()).nbytes)
             return past
@@ -71,7 +71,7 @@ class PrefixSource:
         """One row alone, so that the result never depends on its batch."""
         model, stopwatch = self._features.model, self._features.stopwatch
         with stopwatch("image_tokens"), self._without_adapter():
-            _, past = model.read(sequence)
+            _, past = model.prefill(sequence)
             is_finite = mx.stack([mx.isfinite(array).all() for array in past.arrays.values()]).all()
             mx.eval(past.arrays, is_finite)
         if is_finite:
@@ -84,7 +84,7 @@ class PrefixSource:
             self._counted.add(key)
             self._room -= size
 
-    def _read(self, key: str) -> StoredPrefix | None:
+    def _stored(self, key: str) -> StoredPrefix | None:
         if not self._features.cache or (entry := self._features.cache.read_entry(key)) is None:
             return None
         (header, values), arrays, start = entry, {}, 0
@@ -104,7 +104,7 @@ class PrefixSource:
                 self._count(key, past.nbytes)
                 return
         self._is_accepting = False
-        console.note(
+        events.note(
             f"The cache has no room for more frozen image tokens ({past.nbytes / 1e6:,.1f} MB a row), so the "
             "rest are computed on every use. Free some disk space, or raise --cache-size-gb."
         )

@@ -7,12 +7,12 @@ from datetime import date
 import numpy as np
 from PIL import Image
 
+from mlx_stable.core.errors import BadRow, InputError
+from mlx_stable.core.options import ProcessingOptions
 from mlx_stable.data import images as image_files
-from mlx_stable.errors import BadRow, InputError
 from mlx_stable.models.fallback import FOREIGN_ERRORS
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.images import ImagePlan, shrink_to_fit
-from mlx_stable.options import ProcessingOptions
 from mlx_stable.processing.tokens import Encoded, PlacedImage, RowTokenizer, TokenizedRow, Written
 
 
@@ -26,8 +26,6 @@ class ProcessorTokenizer(RowTokenizer):
             threading.Lock(),
             folder.processor,
         )
-        if options.max_image_tokens:
-            folder.family.require("--max-image-tokens")
         if options.no_image_splitting:
             resizer = self._processor.image_processor
             if not (switches := folder.splitting_switches):
@@ -37,8 +35,8 @@ class ProcessorTokenizer(RowTokenizer):
             for name in switches:
                 setattr(resizer, name, False)
 
-    def _read(self, written: Written, encoded: Encoded) -> TokenizedRow:
-        plain = super()._read(replace(written, images=()), encoded)
+    def _untruncated_row(self, written: Written, encoded: Encoded) -> TokenizedRow:
+        plain = super()._untruncated_row(replace(written, images=()), encoded)
         if not (images := written.images):
             return plain
         arrays = self._process(written)
@@ -62,13 +60,15 @@ class ProcessorTokenizer(RowTokenizer):
                 f"the row has {len(token_ids)} tokens, and this model cannot truncate a row with images. "
                 "Raise --max-seq-length."
             )
-        placed = tuple(PlacedImage(image, ImagePlan.whole(image.size), 0, starts[-1]) for image in images)
+        placed = tuple(
+            PlacedImage(image, ImagePlan.single_tile(image.size), 0, starts[-1]) for image in images
+        )
         return TokenizedRow(token_ids, supervised, placed, tuple(starts), extras=arrays)
 
     def _process(self, written: Written) -> dict[str, np.ndarray]:
         pictures = []
         for image in written.images:
-            picture = Image.fromarray(image_files.decode(image.read(), image.source.label))
+            picture = Image.fromarray(image_files.decode(image.verified_bytes(), image.source.label))
             size = shrink_to_fit(image.size, self._max_size or max(image.size))
             pictures.append(picture.resize(size[::-1], Image.Resampling.BICUBIC))
         try:

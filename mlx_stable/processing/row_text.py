@@ -1,11 +1,12 @@
 """What a row became, as text for people: the pieces that are learned, and those that are not."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
-from rich.text import Text
 
-from mlx_stable import console
+from mlx_stable.core.events import Message
+from mlx_stable.core.wording import printable
 from mlx_stable.data.example import Example, Turn
 from mlx_stable.data.values import as_json
 from mlx_stable.processing.split import Split
@@ -25,14 +26,15 @@ def pieces(split: Split, index: int, brief: bool = False) -> list[Pieces]:
     return [_of_tokens(split.tokenizer, row, brief) for row in split.tokenize(index).sequences]
 
 
-def marked(split: Split, index: int) -> Text:
+def marked(split: Split, index: int, kind: Literal["note", "result"]) -> Message:
     """One line, with what is learned in double brackets."""
-    line = Text(f"row {split.examples.problem(index, '').row}: ")
+    line, learned = f"row {split.examples.problem(index, '').row}: ", []
     for piece, is_learned in pieces(split, index, brief=True)[0]:
-        piece, half = console.printable(piece).replace("\n", "\\n"), _SHOWN_CHARACTERS // 2
+        piece, half = printable(piece).replace("\n", "\\n"), _SHOWN_CHARACTERS // 2
         piece = piece if len(piece) <= _SHOWN_CHARACTERS else f"{piece[:half]} ... {piece[-half:]}"
-        line.append(f"[[{piece}]]" if is_learned else piece, "bold green" if is_learned else None)
-    return line
+        learned += [(len(line), len(line) + len(piece) + 4)] if is_learned else []
+        line += f"[[{piece}]]" if is_learned else piece
+    return Message(line, kind, learned)
 
 
 def _of_turns(example: Example, turns: Sequence[Turn]) -> Pieces:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_stable import storage
-from mlx_stable.lookup_table import LookupTable
+from mlx_stable.core import storage
+from mlx_stable.core.lookup_table import LookupTable
 from mlx_stable.models.precision import device_name
 from mlx_stable.processing.batch import Batch
 from mlx_stable.processing.features import FeatureSource

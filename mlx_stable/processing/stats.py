@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from mlx_stable import console, progress, storage
+from mlx_stable.core import events, storage
+from mlx_stable.core.errors import BadRow, Problem, UnwantedRow
+from mlx_stable.core.wording import plural
 from mlx_stable.data.dataset import Examples
 from mlx_stable.data.example import Example, ImageSource
 from mlx_stable.data.history import RowKeys, row_key, short_hash
 from mlx_stable.data.image_index import CheckedImage
 from mlx_stable.data.reasoning import final_answer
-from mlx_stable.errors import BadRow, Problem, UnwantedRow
 from mlx_stable.processing import box_answers
 from mlx_stable.processing.sampler import in_batches
 from mlx_stable.processing.tokens import RowTokenizer, TokenizedRow
@@ -163,7 +164,7 @@ def collect_stats(
         encodings = iter(tokenizer.encode([one for *_, own in readable for one in own]) if tokenizer else [])
         for index, example, checked, written in readable:
             try:
-                row = tokenizer.read(written, list(islice(encodings, len(written)))) if tokenizer else None
+                row = tokenizer.to_row(written, list(islice(encodings, len(written)))) if tokenizer else None
             except BadRow as error:
                 faults[index] = str(error)
                 continue
@@ -178,7 +179,7 @@ def collect_stats(
     remarks: Counter[str] = Counter()
     first_rows: dict[str, int] = {}
     chunks = in_batches(range(len(examples)), _CHUNK)
-    with ThreadPoolExecutor(max(workers, 1)) as pool, progress.phase("Checking rows", len(examples)) as bar:
+    with ThreadPoolExecutor(max(workers, 1)) as pool, events.phase("Checking rows", len(examples)) as bar:
         for window in in_batches(range(0, len(examples), _CHUNK), 4 * max(workers, 1)):
             for found in pool.map(inspect, [next(chunks) for _ in window]):
                 rows.append(np.array(found.rows, _ROW))
@@ -192,7 +193,7 @@ def collect_stats(
                 bar.advance(len(found.rows) + len(found.problems) + found.left_out)
     result.rows, result.images = np.concatenate(rows), np.concatenate(pictures)
     for remark, count in remarks.items():
-        message = f"{remark} This goes for {console.plural(count, 'row')}."
+        message = f"{remark} This goes for {plural(count, 'row')}."
         result.warnings.append(examples.problem(first_rows[remark], message))
     return result
 
@@ -208,7 +209,9 @@ def _measure(
         found.rows.append((index, 0, 0, 0, 0, len(images), 0, 0, False, group, 0, *keys))
         return
     tokens = b"".join(part.token_ids.tobytes() + part.supervised.tobytes() for part in row.sequences)
-    content = short_hash(storage.digest(tokens + "".join(digests).encode()))
+    content = short_hash(
+        storage.digest(tokens + "".join(digests).encode() + b"bad" * (not example.is_desirable))
+    )
     length = max(len(part.token_ids) for part in row.sequences)
     supervised = [int(np.count_nonzero(part.supervised)) for part in row.sequences]
     tiles = sum(placed.plan.tiles for placed in row.images)

@@ -7,10 +7,10 @@ from importlib.metadata import version
 from itertools import chain, starmap
 from pathlib import Path
 
-from mlx_stable import progress, storage
+from mlx_stable.core import events, storage
+from mlx_stable.core.errors import BadRow
 from mlx_stable.data.dataset import Examples
 from mlx_stable.data.image_index import ImageIndex
-from mlx_stable.errors import BadRow
 from mlx_stable.processing.disk_cache import DiskCache
 from mlx_stable.processing.stats import DatasetStats, collect_stats
 from mlx_stable.processing.tokens import RowTokenizer
@@ -38,7 +38,7 @@ def cached_stats(
     with row_format.locator.remembering() as named:
         if entry := entries.read_entry(key):
             names = [(text, Path(folder)) for text, folder in entry[0]["names"]]
-            if contents(progress.track(names, "Checking images", len(names))) == entry[0]["contents"]:
+            if contents(events.track(names, "Checking images", len(names))) == entry[0]["contents"]:
                 return DatasetStats.from_entry(*entry)
         checked = images.remembering()
         stats = collect_stats(examples, checked, tokenizer, workers)

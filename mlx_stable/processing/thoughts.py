@@ -4,9 +4,9 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 
+from mlx_stable.core.errors import BadRow
 from mlx_stable.data.example import Turn
 from mlx_stable.data.reasoning import FRAMES, MARKUP
-from mlx_stable.errors import BadRow
 from mlx_stable.processing.chat_format import MARK, ChatFormat
 
 _EMPTY = re.compile("(" + "|".join(rf"{re.escape(a)}\s*{re.escape(b)}" for a, b in MARKUP) + r")\s*\Z")

@@ -8,29 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from mlx_stable.core.errors import BadRow, InputError
+from mlx_stable.core.options import ProcessingOptions
 from mlx_stable.data.example import Example, Turn
 from mlx_stable.data.image_index import CheckedImage
-from mlx_stable.errors import BadRow, InputError
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.images import ImagePlan, ImageRecipe
-from mlx_stable.options import ProcessingOptions
 from mlx_stable.processing import box_answers
 from mlx_stable.processing.chat_format import ChatFormat, Tools
 from mlx_stable.processing.chat_writer import ChatWriter, Span
 from mlx_stable.processing.control_tokens import ControlTokens
 from mlx_stable.tasks.box_styles import STYLES
-
-
-@dataclass(frozen=True)
-class Supervision:
-    """What an objective wants of a row, besides its answers."""
-
-    pairs: bool = False
-    """A rejected answer too."""
-    prompts: bool = False
-    """The chosen answer's prompt among the supervised tokens."""
-    samples: bool = False
-    """The model's own answers are learned, so the row needs none."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +42,7 @@ class TokenizedRow:
     extras: dict[str, np.ndarray] = field(default_factory=dict)
     """What the model's own processor gave, for a model without a family here."""
     rejected: "TokenizedRow | None" = None
+    is_desirable: bool = True
 
     @property
     def sequences(self) -> tuple["TokenizedRow", ...]:
@@ -64,6 +53,22 @@ class TokenizedRow:
         """The tokens up to the end of the last image. 0 if there is none, or if an answer comes before it."""
         end = self.images[-1].end if self.images else 0
         return end if all(part.answer_starts[0] > end for part in self.sequences) else 0
+
+    @property
+    def last_answer(self) -> np.ndarray:
+        """The tokens of the last answer, with the one that ends it."""
+        start = self.answer_starts[-1]
+        return self.token_ids[start:][self.supervised[start:]]
+
+    def with_answer(self, answer: Sequence[int] | np.ndarray) -> "TokenizedRow":
+        """The row's prompt followed by these tokens, which are the only supervised ones."""
+        start = self.answer_starts[-1]
+        token_ids = np.concatenate([self.token_ids[:start], np.asarray(answer, np.int32)])
+        images = tuple(placed for placed in self.images if placed.end <= start)
+        extras = resized_extras(self.extras, len(self.token_ids), start, len(answer))
+        return TokenizedRow(
+            token_ids, np.arange(len(token_ids)) >= start, images, self.answer_starts, extras=extras
+        )
 
     def after(self, length: int) -> "TokenizedRow":
         """Without its first tokens, which take in every image. The first one left is not predicted."""
@@ -145,7 +150,7 @@ class RowTokenizer:
 
     def tokenize(self, example: Example, images: list[CheckedImage]) -> TokenizedRow:
         written = self.write(example, images)
-        return self.read(written, self.encode(written))
+        return replace(self.to_row(written, self.encode(written)), is_desirable=example.is_desirable)
 
     def write(self, example: Example, images: list[CheckedImage]) -> list[Written]:
         """The row's chat, and any rejected one. `encode` takes those of many rows at once."""
@@ -161,7 +166,7 @@ class RowTokenizer:
         """The tokens that are learned for this answer, with the one that ends it."""
         if text not in self._answer_ids:
             written = self._write((Turn("user", ("?",)), Turn("assistant", (text,))), (), [])
-            row = self._read(written, *self.encode([written]))
+            row = self._untruncated_row(written, *self.encode([written]))
             self._answer_ids[text] = row.token_ids[row.supervised]
         return self._answer_ids[text]
 
@@ -197,8 +202,10 @@ class RowTokenizer:
         starts, ends = np.concatenate(places).T
         return Encoded(np.array(token_ids, np.int32), starts, ends)
 
-    def read(self, written: list[Written], encodings: list[Encoded]) -> TokenizedRow:
-        row, *others = (self._truncate(self._read(*pair)) for pair in zip(written, encodings, strict=True))
+    def to_row(self, written: list[Written], encodings: list[Encoded]) -> TokenizedRow:
+        row, *others = (
+            self._truncate(self._untruncated_row(*pair)) for pair in zip(written, encodings, strict=True)
+        )
         if not others:
             return row
         (rejected,) = others
@@ -242,7 +249,7 @@ class RowTokenizer:
             return not (self._bos and written.text.lstrip().startswith(self._bos))
         return not (self._bos and self._bos in written.text)
 
-    def _read(self, written: Written, encoded: Encoded) -> TokenizedRow:
+    def _untruncated_row(self, written: Written, encoded: Encoded) -> TokenizedRow:
         token_ids, starts, ends = encoded.token_ids, encoded.starts, encoded.ends
         if written.answers is None:
             ending = self._tokenizer.eos_token_id
@@ -313,6 +320,16 @@ class RowTokenizer:
             len(row.images) - len(images),
             row.extras,
         )
+
+
+def resized_extras(
+    extras: dict[str, np.ndarray], length: int, kept: int, added: int
+) -> dict[str, np.ndarray]:
+    """A processor's arrays, for a row of `length` tokens that is cut to `kept` and gains `added`."""
+    return {
+        name: np.pad(value[:, :kept], [(0, 0), (0, added)], "edge") if value.shape == (1, length) else value
+        for name, value in extras.items()
+    }
 
 
 def _insert_placeholders(

@@ -5,23 +5,25 @@ from datetime import date
 
 import numpy as np
 
-from mlx_stable import console
-from mlx_stable.config import Options
+from mlx_stable.adapters.inherit import record_of
+from mlx_stable.core import events
+from mlx_stable.core.config import Options
+from mlx_stable.core.errors import InputError, Problem, UnusableData
+from mlx_stable.core.wording import plural
 from mlx_stable.data.dataset import Examples
 from mlx_stable.data.history import DataHistory
 from mlx_stable.data.image_index import ImageIndex
-from mlx_stable.data.usual_prompt import UsualPrompt
-from mlx_stable.errors import InputError, Problem, UnusableData
+from mlx_stable.data.supervision import Supervision
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.answer_key import fit_task, sample_answers
-from mlx_stable.processing.earlier_run import adapter_history, model_history, recorded_settings, recorded_task
+from mlx_stable.processing.earlier_run import adapter_history, model_history
 from mlx_stable.processing.holdout import choose_held_out, cover_classes
 from mlx_stable.processing.opening import Purpose, open_examples
 from mlx_stable.processing.processor_tokens import ProcessorTokenizer
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.stats import DatasetStats
 from mlx_stable.processing.stats_cache import cached_stats
-from mlx_stable.processing.tokens import RowTokenizer, Supervision
+from mlx_stable.processing.tokens import RowTokenizer
 from mlx_stable.tasks.base import Task
 from mlx_stable.tasks.label import Label
 from mlx_stable.tasks.text import Text
@@ -63,17 +65,17 @@ class ValidatedData:
     def require_usable(self, skip_bad_rows: bool) -> None:
         """Print the warnings, and refuse the data if it has problems that may not be skipped."""
         for warning in self.warnings:
-            console.warn(str(warning))
+            events.warn(str(warning))
         if not self.problems:
             return
-        count, listing = console.plural(len(self.problems), "row"), list_problems(self.problems)
+        count, listing = plural(len(self.problems), "row"), list_problems(self.problems)
         if not all(len(split.stats.rows) for split in self.splits.values()):
             raise UnusableData(f"{count} cannot be used, which leaves none:\n{listing}")
         if not skip_bad_rows:
             raise UnusableData(
                 f"{count} cannot be used:\n{listing}\nMend them, or pass --skip-bad-rows to use the rest."
             )
-        console.warn(f"Leaving out {count}:\n{listing}")
+        events.warn(f"Leaving out {count}:\n{listing}")
 
 
 def list_problems(problems: list[Problem]) -> str:
@@ -88,7 +90,7 @@ def list_problems(problems: list[Problem]) -> str:
         lines += [f"  {problem}" for problem in first_few]
         if rest:
             rows = ", ".join(str(problem.row) for problem in rest[:20]) + (", ..." if len(rest) > 20 else "")
-            lines.append(f"    and the same in {console.plural(len(rest), 'more row')}: {rows}")
+            lines.append(f"    and the same in {plural(len(rest), 'more row')}: {rows}")
     return "\n".join(lines)
 
 
@@ -100,8 +102,7 @@ def validate(
     supervision: Supervision = _ANSWERS,
 ) -> ValidatedData:
     """To "check" takes in every split, and to "score" just one, whose rows may lack answers."""
-    style = options.box_style or (folder.box_style if folder else "plain")
-    examples = open_examples(options, purpose, supervision.pairs, style)
+    examples = open_examples(options, folder, purpose, supervision)
     tokenizer = make_tokenizer(options, folder, today, supervision.prompts) if folder else None
     images = ImageIndex(options.cache_path)
     stats = {
@@ -155,10 +156,10 @@ def validate(
 
 def _with_earlier_labels(task: Task, split: Split, options: Options, folder: ModelFolder | None) -> Task:
     """Training on with the same question may leave out a class, which the adapter still knows."""
-    earlier, sample = recorded_task(options, folder), sample_answers(split)
+    record, sample = record_of(options, folder), sample_answers(split)
+    earlier, question = record.task, record.usual_prompt.question
     if not isinstance(earlier, Label) or options.task not in ("auto", "label") or options.classes:
         return task
-    question = UsualPrompt.from_json(recorded_settings(options, folder).get("usual_prompt")).question
     is_one_class = len({row.expected for row in sample}) == 1
     if {row.question for row in sample} != {question} or not (isinstance(task, Label) or is_one_class):
         return task
@@ -170,9 +171,9 @@ def _with_earlier_labels(task: Task, split: Split, options: Options, folder: Mod
 
 def _remark_on_template(tokenizer: RowTokenizer) -> None:
     if tokenizer.format.is_plain:
-        console.note("The model has no chat template, so a row is its prompt, its answer and EOS.")
+        events.note("The model has no chat template, so a row is its prompt, its answer and EOS.")
     if token := tokenizer.controls.unheeded:
-        console.warn(
+        events.warn(
             f"The chat template ends an answer with {token}, where other tools will not stop for this model. "
             "Add its id to eos_token_id in generation_config.json, or use the model's Instruct version."
         )
@@ -184,8 +185,8 @@ def _rows_to_score(found: DatasetStats, history: DataHistory) -> DatasetStats:
     if not (held.any() and trained.any()):
         return found
     new = int((~held & ~trained).sum())
-    console.note(
-        f"Scoring the {console.plural(int(held.sum()), 'row')} that training held out, and not the "
+    events.note(
+        f"Scoring the {plural(int(held.sum()), 'row')} that training held out, and not the "
         f"{int(trained.sum()):,} that it learned from{f' or the {new:,} added since' if new else ''}. "
         "--all-rows scores them all."
     )
@@ -196,15 +197,15 @@ def _rows_to_hold_out(options: Options, found: DatasetStats, history: DataHistor
     history = DataHistory() if options.all_rows else history
     earlier = history.must_stay_out(found.keys)
     if earlier.any() and earlier.all():
-        console.warn("An earlier run held all of these rows out. After this run they cannot score it.")
+        events.warn("An earlier run held all of these rows out. After this run they cannot score it.")
         history, earlier = DataHistory(), ~earlier
     elif earlier.any():
-        console.note(
-            f"An earlier run held out {console.plural(int(earlier.sum()), 'row')} of this data, "
+        events.note(
+            f"An earlier run held out {plural(int(earlier.sum()), 'row')} of this data, "
             "and so does this run. --all-rows lets it train on them."
         )
     elif not history.is_complete:
-        console.note("It is unknown which rows an earlier run was trained on, or which it held out.")
+        events.note("It is unknown which rows an earlier run was trained on, or which it held out.")
     if not (options.validation_fraction and len(found.rows)):
         return earlier
     if (held := choose_held_out(found.keys, options.validation_fraction, options.seed, history)) is None:
@@ -222,7 +223,7 @@ def _with_every_class(options: Options, split: Split, held: np.ndarray, history:
     history = DataHistory() if options.all_rows else history
     covering = cover_classes(held, split.stats.keys, classes, fraction, options.seed, history)
     if added := int(covering.sum() - held.sum()):
-        console.note(f"Holding out {console.plural(added, 'more row')}, so that every class is validated.")
+        events.note(f"Holding out {plural(added, 'more row')}, so that every class is validated.")
     return covering
 
 
@@ -238,7 +239,7 @@ def _warn_of_overlap(examples: Examples, held_out: DatasetStats, history: DataHi
     if len(seen := held_out.rows[history.was_seen(held_out.keys)]):
         message = (
             f"the same {'image' if seen[0]['images'] else 'row'} is in the training data "
-            f"({console.plural(len(seen), 'such row')}), which flatters validation scores. "
+            f"({plural(len(seen), 'such row')}), which flatters validation scores. "
             "Remove it from one."
         )
         held_out.warnings.append(examples.problem(seen[0]["index"], message))

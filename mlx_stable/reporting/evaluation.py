@@ -5,14 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from mlx_stable import console, ownership
-from mlx_stable.errors import InputError
-from mlx_stable.evaluation.evaluate import Evaluation
-from mlx_stable.options import ModelOptions
+from mlx_stable.core import events, ownership
+from mlx_stable.core.errors import InputError
+from mlx_stable.core.options import ModelOptions
+from mlx_stable.core.results import EvalResult
+from mlx_stable.evaluation.assessment import Assessment
+from mlx_stable.processing.validate import ValidatedData
 from mlx_stable.reporting import report
 from mlx_stable.reporting.pictures import Thumbnails
 from mlx_stable.reporting.scores import tables
-from mlx_stable.results import EvalResult
 from mlx_stable.tasks.base import Answer, Task
 from mlx_stable.training.checkpointing.run_folder import REPORT_FILE, RUN_FILE, RunFolder
 
@@ -29,16 +30,17 @@ def require_free(output: Path) -> None:
         raise InputError(f"Cannot create {output}, as a file is in the way. Choose another --output-path.")
 
 
-def publish(evaluation: Evaluation, options: ModelOptions, output: Path) -> EvalResult:
-    found, data, scores = evaluation.assessment, evaluation.data, evaluation.assessment.scores
+def publish(found: Assessment, data: ValidatedData, options: ModelOptions, output: Path) -> EvalResult:
+    split, scores = data.splits["train"], found.scores
+    answered = sum(split.examples[index].has_answer for index in split.stats.rows["index"])
     rows, seen = len(data.splits["train"].stats.rows), data.seen_in_training("train")
     caveat = _caveat(seen, rows, data.history.is_complete) if "adapter" in scores or seen != 0 else ""
     for table in tables(scores, found.subject):
-        console.say(f"\n{table.title}")
-        console.table(table.header, table.rows)
+        events.say(f"\n{table.title}")
+        events.table(table.header, table.rows)
     lead = found.verdict["message"] if found.verdict else ""
     for words in filter(None, (caveat, lead)):
-        console.say(f"\n{words}")
+        events.say(f"\n{words}")
 
     pairs = zip(found.answers[found.subject], found.answers["base"], strict=True)
     try:
@@ -55,9 +57,9 @@ def publish(evaluation: Evaluation, options: ModelOptions, output: Path) -> Eval
     report.write(
         output / REPORT_FILE, report.page(str(options.model_path), lead, caveat, found, thumbnails, records)
     )
-    console.say(f"\nPredictions: {output / PREDICTIONS_FILE}\nReport: {output / REPORT_FILE}")
+    events.say(f"\nPredictions: {output / PREDICTIONS_FILE}\nReport: {output / REPORT_FILE}")
 
-    counts = {"rows": rows, "scored_rows": evaluation.scored_rows, "seen_in_training": seen}
+    counts = {"rows": rows, "scored_rows": answered, "seen_in_training": seen}
     task = {"task": found.task.name, "constant_answer": found.task.constant, "verdict": found.verdict}
     paths = {"predictions_path": str(output / PREDICTIONS_FILE), "report_path": str(output / REPORT_FILE)}
     return cast(EvalResult, counts | task | scores[found.subject] | scores | paths)

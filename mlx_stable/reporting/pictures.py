@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from markupsafe import Markup
 from PIL import Image, ImageDraw
 
-from mlx_stable import console
+from mlx_stable.core.errors import BadRow
+from mlx_stable.core.wording import printable
 from mlx_stable.data import images
 from mlx_stable.data.boxes import Box
-from mlx_stable.errors import BadRow
 from mlx_stable.processing.split import Split
 
 EXPECTED_COLOUR, FOUND_COLOUR = "#0a7a3a", "#c2500a"
@@ -24,7 +24,7 @@ def draw_boxes(picture: Image.Image, boxes: Sequence[Box], colour: str, label_on
         (left, right), (top, bottom) = sorted((left, right)), sorted((top, bottom))
         pen.rectangle((left, top, right, bottom), outline=colour, width=unit)
         corner, anchor = ((left, top), "la") if label_on_top else ((left, bottom), "ld")
-        name = console.printable(" ".join(box.label.split()))[:30] + (" (crowd)" if box.is_crowd else "")
+        name = printable(" ".join(box.label.split()))[:30] + (" (crowd)" if box.is_crowd else "")
         pen.rectangle(pen.textbbox(corner, name, anchor=anchor, font_size=7 * unit), fill=colour)
         pen.text(corner, name, "white", anchor=anchor, font_size=7 * unit)
 
@@ -39,7 +39,7 @@ class Thumbnails:
         self, split: str, index: int, expected: Sequence[Box] = (), found: Sequence[Box] = ()
     ) -> list[Markup]:
         if (split, index) not in self._made:
-            self._made[split, index] = self._read(split, index)
+            self._made[split, index] = self._decode(split, index)
         encoded = []
         for picture in (one.copy() for one in self._made[split, index]):
             draw_boxes(picture, expected, EXPECTED_COLOUR)
@@ -48,7 +48,7 @@ class Thumbnails:
             encoded.append(Markup(base64.b64encode(buffer.getvalue()).decode()))
         return encoded
 
-    def _read(self, split: str, index: int) -> list[Image.Image]:
+    def _decode(self, split: str, index: int) -> list[Image.Image]:
         pictures = []
         try:
             for source in self._splits[split].examples[index].images[:4] if split in self._splits else ():

@@ -7,8 +7,9 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from mlx_stable import console, ownership
-from mlx_stable.errors import InputError, Problem
+from mlx_stable.core import ownership
+from mlx_stable.core.errors import InputError, Problem
+from mlx_stable.core.wording import duration, excerpt, plural, printable
 from mlx_stable.evaluation.assessment import Assessment
 from mlx_stable.evaluation.audit import MOST_LISTED, Audit
 from mlx_stable.reporting import cards
@@ -26,7 +27,7 @@ _ENDINGS = {"finished": "Finished", "interrupted": "Interrupted", "diverged": "D
 def _shorten(value: object) -> object:
     if isinstance(value, Markup):
         return value
-    text = console.printable(str(value))
+    text = printable(str(value))
     return text if len(text) <= _MAX_TEXT else text[:_MAX_TEXT] + "..."
 
 
@@ -60,7 +61,7 @@ def page(
     rows = found.answers.get(found.subject, []) if found else []
     return _TEMPLATES.get_template("report.html.jinja").render(
         title=title,
-        lead=Markup.escape(console.printable(lead)),
+        lead=Markup.escape(printable(lead)),
         learned=found and found.verdict and found.verdict["learned"],
         summary=summary,
         tables=tables(found.scores, found.subject) if found and rows else [],
@@ -123,7 +124,7 @@ def _groups(records: Records) -> list[Table]:
             (text, "-" if reward is None else f"{reward:.3g}", count)
             for (text, reward), count in counts.items()
         ]
-        question = console.excerpt(group["question"])
+        question = excerpt(group["question"])
         title = f"Sampled after step {group['after_step']:,}, for row {group['row']}: {question}"
         return Table(title, ("Answer", "Reward", "Times"), rows)
 
@@ -142,7 +143,7 @@ def _time(records: Records) -> Table:
     parts = {"Forward, backward and update": total("step_seconds") - sum(inside.values()), **inside}
     parts["Validation"] = total("seconds")
     whole = sum(parts.values())
-    rows = [(name, console.duration(part), f"{part / whole:.0%}") for name, part in parts.items() if part > 0]
+    rows = [(name, duration(part), f"{part / whole:.0%}") for name, part in parts.items() if part > 0]
     return Table("Where the time went", ("Stage", "Time", "Share"), rows)
 
 
@@ -156,7 +157,5 @@ def _events(records: Records) -> Table:
         if event != "bad_row" or bad_rows <= _MAX_BAD_ROWS:
             rows.append((record["after_step"], f"Left out {words}" if event == "bad_row" else words))
     if bad_rows > _MAX_BAD_ROWS:
-        rows.append(
-            (0, f"metrics.jsonl lists {console.plural(bad_rows - _MAX_BAD_ROWS, 'more row')} left out.")
-        )
+        rows.append((0, f"metrics.jsonl lists {plural(bad_rows - _MAX_BAD_ROWS, 'more row')} left out."))
     return Table("Events", ("After step", "What happened"), rows)

@@ -3,7 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
-from mlx_stable import console
+from mlx_stable.core import events
+from mlx_stable.core.wording import plural
 from mlx_stable.evaluation.audit import MOST_LISTED, Audit, Photo
 
 
@@ -27,28 +28,28 @@ def _place(photo: Photo) -> dict[str, Any]:
 
 def show(found: Audit) -> None:
     if found.suspects:
-        console.say("\nLabels to look at, the most suspect first:")
+        events.say("\nLabels to look at, the most suspect first:")
         rows = ([s.photo.row, s.photo.image, s.label, s.suggested, f"{s.doubt:.2f}"] for s in found.suspects)
-        console.table(["row", "image", "label", "looks like", "doubt"], rows)
+        events.table(["row", "image", "label", "looks like", "doubt"], rows)
     if found.unjudged:
-        console.say(f"\n{found.unjudged}")
+        events.say(f"\n{found.unjudged}")
     elif found.classifier and not found.suspects:
-        console.say("\nNo label is suspect.")
+        events.say("\nNo label is suspect.")
     elif not found.classifier:
-        console.say("\nLabels are checked where rows with images all ask the same, under --task label.")
+        events.say("\nLabels are checked where rows with images all ask the same, under --task label.")
     if pairs := found.near_duplicates:
-        console.say(f"\n{console.plural(len(pairs), 'near-duplicate')} of training photos:")
+        events.say(f"\n{plural(len(pairs), 'near-duplicate')} of training photos:")
         lines = (
             [p.photo.split, p.photo.image, p.training_photo.image, f"{p.similarity:.2f}"]
             for p in pairs[:MOST_LISTED]
         )
-        console.table(["split", "image", "in training", "similarity"], lines)
+        events.table(["split", "image", "in training", "similarity"], lines)
     elif len(found.vectors) > 1:
-        console.say("\nNo photo of another split is a near-duplicate of a training photo.")
+        events.say("\nNo photo of another split is a near-duplicate of a training photo.")
 
 
 def mention(found: Audit) -> str:
     """A sentence that points to the report."""
     counts = {"suspect label": len(found.suspects), "near-duplicate": len(found.near_duplicates)}
-    named = " and ".join(console.plural(count, noun) for noun, count in counts.items() if count)
+    named = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
     return (f"The report shows {named}. " if named else "") + found.unjudged

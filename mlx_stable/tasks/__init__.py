@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlx_stable.errors import InputError
+from mlx_stable.core.errors import InputError
 from mlx_stable.tasks.base import Task, TrainingAnswers
 from mlx_stable.tasks.detection import Detection
 from mlx_stable.tasks.json_fields import JsonFields

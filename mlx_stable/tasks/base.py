@@ -43,6 +43,8 @@ class Answer:
     scene: Scene | None = None
     token_ids: Sequence[int] = ()
     """Of the answer, with the token that ended it, if one did."""
+    error: str = ""
+    """Why the row could not be answered."""
     log_probability: float = 0.0
     """Of the whole answer."""
     is_cut: bool = False

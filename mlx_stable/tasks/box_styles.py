@@ -46,7 +46,7 @@ class BoxStyle:
             entries.append(self.template.format(*spelled, label=self._spell(box.label)))
         return self.separator.join(entries).join(self.around) if entries else self.nothing
 
-    def read(self, text: str, resized: Size) -> list[Box]:
+    def parse(self, text: str, resized: Size) -> list[Box]:
         """As fractions of the photo. Whatever is no whole box is passed over, such as an end that was cut."""
         down, across = self._scale(resized)
         boxes = []

@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from mlx_stable import console
+from mlx_stable.core.errors import InputError
+from mlx_stable.core.wording import plural
 from mlx_stable.data.boxes import Box
 from mlx_stable.data.example import Example
 from mlx_stable.data.label_case import kept_apart, merge_warnings
 from mlx_stable.data.reasoning import final_answer
-from mlx_stable.errors import InputError
 from mlx_stable.tasks.base import Answer, Scores, Tally, Task, TrainingAnswers, retrieval_scores, share
 from mlx_stable.tasks.box_matching import CROWD, LEAST_IOU, match, overlaps
 from mlx_stable.tasks.box_styles import STYLES
@@ -56,12 +56,12 @@ class Detection(Task):
         return task
 
     def describe(self) -> str:
-        return f"a list of boxes, with {console.plural(len(self.classes), 'label')}"
+        return f"a list of boxes, with {plural(len(self.classes), 'label')}"
 
     def warnings(self, answers: TrainingAnswers) -> list[str]:
         style = STYLES[self.box_style]
         lost = [
-            overlaps(style.read(style.write([box], row.scene.resized), row.scene.resized)[:1], [box]).sum()
+            overlaps(style.parse(style.write([box], row.scene.resized), row.scene.resized)[:1], [box]).sum()
             < LEAST_IOU
             for row in answers.sample
             if row.scene
@@ -88,10 +88,10 @@ class Detection(Task):
 
     @property
     def _constant_boxes(self) -> list[Box]:
-        return [Box.read(one["label"], one["box"], "xyxy") for one in json.loads(self.constant)]
+        return [Box.from_numbers(one["label"], one["box"], "xyxy") for one in json.loads(self.constant)]
 
     def boxes(self, row: Answer) -> list[Box]:
-        return self._named(STYLES[self.box_style].read(row.answer, row.scene.resized) if row.scene else [])
+        return self._named(STYLES[self.box_style].parse(row.answer, row.scene.resized) if row.scene else [])
 
     def _regions(self, row: Answer) -> list[Box]:
         return self._named((row.scene and row.scene.boxes) or ())

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-from mlx_stable import console
+from mlx_stable.core.errors import InputError
+from mlx_stable.core.wording import plural
 from mlx_stable.data.reasoning import final_answer
-from mlx_stable.errors import InputError
 from mlx_stable.tasks.base import Answer, Scores, Tally, Task, TrainingAnswers, share
 from mlx_stable.tasks.text_scores import normalise
 
@@ -44,7 +44,7 @@ class JsonFields(Task):
         return cls(fields, json.dumps(_typical(parsed) if parsed else {}, ensure_ascii=False))
 
     def describe(self) -> str:
-        return f"JSON with {console.plural(len(self.classes), 'field')}"
+        return f"JSON with {plural(len(self.classes), 'field')}"
 
     def warnings(self, answers: TrainingAnswers) -> list[str]:
         if not (broken := [row for row in answers.sample if not self.can_score(row)]):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
 
-from mlx_stable import console
+from mlx_stable.core.wording import excerpt, plural
 from mlx_stable.data.example import Example
 from mlx_stable.data.label_case import kept_apart, merge_warnings
 from mlx_stable.tasks import text_scores
@@ -39,15 +39,13 @@ class Label(Task):
         return cls(tuple(sorted(counts)), max(sorted(counts), key=counts.__getitem__, default=""))
 
     def describe(self) -> str:
-        return f"one of {console.plural(len(self.classes), 'label')}"
+        return f"one of {plural(len(self.classes), 'label')}"
 
     def warnings(self, answers: TrainingAnswers) -> list[str]:
         found = merge_warnings(map(trimmed, answers.counts), self.key)
         ranked = _class_counts(answers).most_common()
         if ranked and ranked[0][1] >= _IMBALANCE * ranked[-1][1]:
-            most, least = (
-                f"{console.excerpt(name)} has {count:,}" for name, count in (ranked[0], ranked[-1])
-            )
+            most, least = (f"{excerpt(name)} has {count:,}" for name, count in (ranked[0], ranked[-1]))
             found.append(
                 f"the classes are imbalanced: {most} rows and {least}. Accuracy will hide mistakes on the "
                 "rare ones, so read macro F1 too, or add rows of those."

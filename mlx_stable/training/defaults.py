@@ -2,33 +2,33 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
-from mlx_stable import console
-from mlx_stable.config import Options, flag
-from mlx_stable.models.base import Model
-from mlx_stable.tasks.base import Task
+from mlx_stable.adapters.inherit import trainable_class
+from mlx_stable.core import events
+from mlx_stable.core.config import Options, flag
+from mlx_stable.processing.validate import ValidatedData
+from mlx_stable.session.session import Session
 from mlx_stable.training import freezing
-
-_OF_FULL_FINE_TUNING: dict[str, Any] = {
-    "learning_rate": 1e-5,
-    "save_every": 500,
-    "save_minutes": 30.0,
-    "keep_checkpoints": 1,
-}
+from mlx_stable.training.objectives import supervision_of
 
 
-def with_defaults(options: Options, task: Task, family: type[Model], settled: Collection[str]) -> Options:
-    defaults = task.defaults if options.objective == "sft" else {}
-    if options.full_fine_tuning:
-        defaults = _OF_FULL_FINE_TUNING
+def with_defaults(session: Session, data: ValidatedData, settled: Collection[str] | None) -> Options:
+    """`settled` names the options that the user set. It is None on a resume, where run.json settles all."""
+    options = session.options
+    if supervision_of(options).questions_only:  # The limit bounds what is sampled and learned.
+        options = replace(options, max_new_tokens=options.answer_limit)
+    usual_limit = session.record.limit_for(data.splits["train"].stats.longest_answer)
+    options = replace(options, max_new_tokens=options.max_new_tokens or usual_limit)
+    if settled is None:
+        return options
+    defaults = trainable_class(options).defaults(data.task.defaults if options.objective == "sft" else {})
     taken = {*settled, *(["epochs"] if "steps" in settled else [])}
     may_reach_images = options.train_vision or options.train_projector or options.adapter_path
-    if may_reach_images or freezing.family_obstacle(family):
+    if may_reach_images or not freezing.can_freeze(session.folder.family):
         taken.add("freeze_image_tokens")
     if chosen := {name: value for name, value in defaults.items() if name not in taken}:
-        listed = " ".join(
+        listed = (
             flag(name) if value is True else f"{flag(name)} {value:g}" for name, value in chosen.items()
         )
-        console.note(f"For this kind of training, the defaults are {listed}.")
+        events.note(f"For this kind of training, the defaults are {' '.join(listed)}.")
     return replace(options, **chosen)

@@ -1,4 +1,4 @@
-"""Clipping, AdamW and the learning-rate schedule, over the adapter's one vector of weights."""
+"""Clipping, AdamW and the learning-rate schedule."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,18 +7,16 @@ from typing import NamedTuple
 import mlx.core as mx
 from mlx.optimizers import AdamW
 
-from mlx_stable.adapters.lora import Adapter
-from mlx_stable.options import OptimizerOptions
+from mlx_stable.core.options import OptimizerOptions
 
 
-class OptimizerState(NamedTuple):
-    weights: mx.array
+class Moments(NamedTuple):
     first_moment: mx.array
     second_moment: mx.array
 
     @classmethod
-    def start(cls, weights: mx.array) -> "OptimizerState":
-        return cls(weights, mx.zeros_like(weights), mx.zeros_like(weights))
+    def start(cls, weights: mx.array) -> "Moments":
+        return cls(mx.zeros_like(weights), mx.zeros_like(weights))
 
 
 @dataclass(frozen=True)
@@ -29,14 +27,11 @@ class Optimizer:
     total_steps: int
     weight_decay: float
     max_grad_norm: float
-    rate_multipliers: mx.array | float = 1.0
-    """For each weight, as LoRA+ wants."""
 
     @classmethod
-    def from_options(cls, options: OptimizerOptions, total_steps: int, adapter: Adapter) -> "Optimizer":
-        rates = 1.0 if options.lora_plus_ratio == 1 else adapter.rate_multipliers(options.lora_plus_ratio)
+    def from_options(cls, options: OptimizerOptions, total_steps: int) -> "Optimizer":
         schedule = options.learning_rate, options.lr_schedule, options.warmup, total_steps
-        return cls(*schedule, options.weight_decay, options.max_grad_norm, rates)
+        return cls(*schedule, options.weight_decay, options.max_grad_norm)
 
     def describe_extension(self, earlier_total: int, step: int) -> str:
         before = replace(self, total_steps=earlier_total).learning_rate(step - 1)
@@ -59,27 +54,17 @@ class Optimizer:
         return mx.minimum(self.max_grad_norm / (norm + 1e-6), 1) if self.max_grad_norm else mx.array(1.0)
 
     def adamw(
-        self, old: OptimizerState, gradient: mx.array, step: int, decays: bool = True
-    ) -> OptimizerState:
-        rate = self.learning_rate(step) * self.rate_multipliers
-        adam = AdamW(rate, weight_decay=self.weight_decay if decays else 0.0, bias_correction=True)
-        moments = {"m": old.first_moment, "v": old.second_moment}
-        adam.state.update(step=mx.array(step, mx.uint64), weights=moments)
-        weights = adam.apply_gradients({"weights": gradient}, {"weights": old.weights})["weights"]
-        return OptimizerState(weights, adam.state["weights"]["m"], adam.state["weights"]["v"])
-
-    def apply(
-        self, old: OptimizerState, gradient: mx.array, loss: mx.array, step: int
-    ) -> tuple[OptimizerState, mx.array, mx.array]:
-        """The parameters after an update, the gradient's norm, and whether the update was made.
-
-        The device decides: if anything is non-finite, the old parameters come back unchanged.
-        """
-        norm = mx.sqrt(mx.square(gradient).sum())
-        new = self.adamw(old, gradient * self.clipping(norm) if self.max_grad_norm else gradient, step)
-        is_finite = mx.isfinite(loss) & mx.isfinite(norm) & mx.isfinite(new.weights).all()
-        return (
-            OptimizerState(*(mx.where(is_finite, *pair) for pair in zip(new, old, strict=True))),
-            norm,
-            is_finite,
-        )
+        self,
+        weights: mx.array,
+        moments: Moments,
+        gradient: mx.array,
+        step: int,
+        rates: mx.array | float = 1.0,
+        decays: bool = True,
+    ) -> tuple[mx.array, Moments]:
+        """`rates` multiplies the learning rate for each weight, as LoRA+ wants."""
+        decay = self.weight_decay if decays else 0.0
+        adam = AdamW(self.learning_rate(step) * rates, weight_decay=decay, bias_correction=True)
+        adam.state.update(step=mx.array(step, mx.uint64), weights={"m": moments[0], "v": moments[1]})
+        weights = adam.apply_gradients({"weights": gradient}, {"weights": weights})["weights"]
+        return weights, Moments(adam.state["weights"]["m"], adam.state["weights"]["v"])

@@ -1,73 +1,66 @@
-"""Mean metrics and answers for rows, with no gradient. Validation, `eval` and the guard all use it."""
+"""An objective's mean metrics on rows, with no gradient. Validation, `eval` and the guard all use it."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
-from mlx_stable import progress
-from mlx_stable.inference.answers import answer_rows
-from mlx_stable.processing.loader import FetchedBatch, Loader
+from mlx_stable.core import events
+from mlx_stable.processing.batch import Batch
+from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.sampler import in_batches
-from mlx_stable.tasks.base import Answer
-from mlx_stable.training.distributed import ProcessGroup
-from mlx_stable.training.memory.manager import MemoryManager
+from mlx_stable.session.session import Session
 from mlx_stable.training.objectives.base import Objective, Totals
 
 
-@dataclass
-class Scorer:
-    objective: Objective
-    loader: Loader
-    group: ProcessGroup
-    memory: MemoryManager
+def sum_over(
+    session: Session, batches: Callable[[], Iterable[Batch]], function: Callable[[Batch], Totals]
+) -> Totals:
+    """The sum of `function` over this rank's `batches` and over the ranks."""
 
-    def __call__(self, rows: list[int], label: str) -> dict[str, float | None]:
-        """Under the installed weights. A metric that is not finite is None."""
-        totals = self.group.all_sum(self.memory.retrying(partial(self._own_totals, rows, label)))
-        count = totals.pop("count")
-        means = {name: float(total / count) for name, total in totals.items()}
-        return {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
+    def own_sums() -> dict[str, float]:
+        sums: dict[str, float] = defaultdict(float)
+        for totals in map(function, batches()):
+            mx.eval(totals)
+            for name, value in totals.items():
+                sums[name] += float(value)
+        return sums
 
-    def answer(
-        self,
-        rows: list[int],
-        max_new_tokens: int,
-        label: str,
-        choices: Sequence[str] = (),
-        brief: bool = False,
-    ) -> list[Answer]:
-        """On this rank alone."""
+    by_rank = session.group.gather(session.memory.retrying(own_sums))
+    return {name: mx.array(sum(own.get(name, 0.0) for own in by_rank)) for name in set().union(*by_rank)}
 
-        def attempt() -> list[Answer]:
-            at_once = self.memory.plan.strategy.answers_at_once
-            return answer_rows(self.loader, rows, max_new_tokens, at_once, label, choices, brief)
 
-        return self.memory.retrying(attempt)
+def mean_metrics(
+    objective: Objective, loader: Loader, rows: list[int], label: str
+) -> dict[str, float | None]:
+    """Under the installed weights, with the rows taken as one update. A metric that is not finite is None."""
+    session, loss_inputs = objective.session, dict[str, Any]()
 
-    def _own_totals(self, rows: list[int], label: str) -> Totals:
-        objective, loader, mean_supervised = (
-            self.objective,
-            self.loader,
-            self.loader.split.stats.mean_supervised(rows),
-        )
-
-        def evaluate(fetched: FetchedBatch) -> Totals:
-            return objective.evaluate(replace(loader.assemble(fetched), mean_supervised=mean_supervised))
-
-        totals = {name: mx.array(0.0) for name in (*objective.metrics, "count")}
-        strategy = self.memory.plan.strategy
+    def batches() -> Iterator[Batch]:
+        strategy, group = session.memory.plan.strategy, session.group
         size = strategy.frozen_rows_at_once if loader.prefixes else strategy.rows_at_once
-        own = list(in_batches(rows[self.group.rank :: self.group.size], size))
-        with closing(loader.prefetch(own)) as batches:
-            for fetched in progress.track(batches, label, len(own)):
-                mx.eval(added := evaluate(fetched))
-                if not mx.isfinite(added["loss"]):
-                    with objective.model.precision.widened(), loader.features.bypassing_cache():
-                        added = evaluate(fetched)
-                totals = {name: totals[name] + value for name, value in added.items()}
-                mx.eval(totals)
+        own = list(in_batches(rows[group.rank :: group.size], size))
+        with closing(loader.prefetch(own)) as fetched:
+            for part in events.track(fetched, label, len(own)):
+                yield replace(loader.assemble(part), loss_inputs=loss_inputs)
+
+    def evaluate(batch: Batch) -> Totals:
+        mx.eval(totals := objective.evaluate(batch))
+        if not mx.isfinite(totals["loss"]):
+            with objective.model.precision.widened(), loader.features.bypassing_cache():
+                mx.eval(
+                    totals := objective.evaluate(replace(loader.load(batch.indices), loss_inputs=loss_inputs))
+                )
         return totals
+
+    loss_inputs |= objective.update_inputs(loader.split, rows, partial(sum_over, session, batches))
+    totals = sum_over(session, batches, evaluate)
+    means = {
+        name: float(totals[name] / totals["count"]) if totals else math.nan for name in objective.metrics
+    }
+    return {name: mean if math.isfinite(mean) else None for name, mean in means.items()}

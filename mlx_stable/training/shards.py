@@ -2,43 +2,51 @@
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_stable.adapters.whole import BASE, WholeWeights, version
+from mlx_stable.adapters.full_weights import FullWeights, Version
+from mlx_stable.core.ranks import ProcessGroup
 from mlx_stable.models.weights import Arrays
-from mlx_stable.training.distributed import ProcessGroup
-from mlx_stable.training.optimizer import Optimizer, OptimizerState
+from mlx_stable.training.optimizer import Moments, Optimizer
 
-BYTES_A_WEIGHT = 16
-"""The master weight, two moments and the gradient."""
 _MESSAGE = 2**21
 
 
+class TensorState(NamedTuple):
+    weights: mx.array
+    """The float32 master weights."""
+    first_moment: mx.array
+    second_moment: mx.array
+
+
 class Shards:
-    def __init__(self, adapter: WholeWeights, group: ProcessGroup) -> None:
+    def __init__(self, adapter: FullWeights, group: ProcessGroup) -> None:
         self.adapter, self.group = adapter, group
-        self._states: dict[str, OptimizerState] = {}
+        self._states: dict[str, TensorState] = {}
         self._gradients: Arrays = {}
         self.is_torn = False
-        """While some tensors have had an update and others have not."""
-        for name, weight in adapter.base_weights():
-            self.put(name, OptimizerState.start(weight.astype(mx.float32)))
-        self.settle(BASE)
+        """True while some tensors have had an update and others have not."""
+        for name, weights in adapter.base_weights():
+            wide = weights.astype(mx.float32)
+            self.put(name, TensorState(wide, *Moments.start(wide)))
+        self.settle(adapter.base)
 
-    def put(self, name: str, whole: OptimizerState) -> None:
-        self._states[name] = OptimizerState(*map(self._own, whole))
-        self.adapter.keep(name, whole.weights.astype(self.adapter.dtype_of(name)))
+    def put(self, name: str, tensor: TensorState) -> None:
+        self._states[name] = TensorState(*map(self._own, tensor))
+        self.adapter.keep(name, tensor.weights)
         mx.eval(self._states[name], self.adapter.latest[name])
 
-    def settle(self, step: int) -> None:
-        """Every tensor is now as it was after this step."""
-        self.adapter.latest_step, self.is_torn = step, False
-        self.adapter.install(version(step))
+    def settle(self, version: Version) -> Version:
+        """Declare that every tensor is now of this version."""
+        self.adapter.latest_version, self.is_torn = version, False
+        self.adapter.install(version)
+        return version
 
-    def whole(self, name: str) -> OptimizerState:
+    def gathered(self, name: str) -> TensorState:
         """Every rank must call it."""
-        return OptimizerState(*(self._joined(name, part) for part in self._states[name]))
+        return TensorState(*(self._joined(name, part) for part in self._states[name]))
 
     def clear_gradients(self) -> None:
         self._gradients = {}
@@ -83,38 +91,36 @@ class Shards:
             mx.eval(total := total + mx.square(part / count).sum())
         return mx.sqrt(self.group.all_sum({"squares": total})["squares"])
 
-    def update(self, optimizer: Optimizer, factor: mx.array, step: int) -> None:
+    def update(self, optimizer: Optimizer, factor: mx.array, step: int) -> Version:
         """`factor` turns the summed gradient into the clipped mean."""
         self.is_torn = True
         for name, shape in self.adapter.shapes.items():
+            weights, *moments = self._states.pop(name)
+            gradient = self._gradients.pop(name, mx.array(0.0)) * factor
             # As in transformers, norms and biases do not decay.
-            self._states[name] = optimizer.adamw(
-                self._states[name],
-                self._gradients.pop(name, mx.array(0.0)) * factor,
-                step,
-                decays=len(shape) > 1,
+            weights, updated = optimizer.adamw(
+                weights, Moments(*moments), gradient, step, decays=len(shape) > 1
             )
-            self.adapter.keep(
-                name, self._joined(name, self._states[name].weights.astype(self.adapter.dtype_of(name)))
-            )
+            self._states[name] = TensorState(weights, *updated)
+            del moments, gradient
+            self.adapter.keep(name, self._joined(name, weights.astype(self.adapter.latest[name].dtype)))
             mx.eval(self._states[name], self.adapter.latest[name])
-        self.settle(step + 1)
+        return self.settle(Version(step + 1))
 
     def release(self) -> None:
-        """Once training is over. What was saved is read from disk from here on."""
-        self.adapter.install(self.adapter.identity_weights)
+        """Once training is over. From here on, the saved weights are read from disk."""
+        self.adapter.install(self.adapter.base)
         self._states, self._gradients = {}, {}
-        self.adapter.forget_latest()
+        self.adapter.latest, self.adapter.latest_version = {}, None
 
-    def _own(self, whole: mx.array) -> mx.array:
+    def _own(self, tensor: mx.array) -> mx.array:
         if self.group.size == 1:
-            return whole
-        return mx.take(
-            self._by_rank(whole), mx.array(self.group.rank), axis=0
-        )  # A slice would keep the rest.
+            return tensor
+        # A slice would keep the other ranks' parts in memory.
+        return mx.take(self._by_rank(tensor), mx.array(self.group.rank), axis=0)
 
-    def _by_rank(self, whole: mx.array) -> mx.array:
-        flat, padding = whole.flatten(), -whole.size % self.group.size
+    def _by_rank(self, tensor: mx.array) -> mx.array:
+        flat, padding = tensor.flatten(), -tensor.size % self.group.size
         return (mx.pad(flat, (0, padding)) if padding else flat).reshape(self.group.size, -1)
 
     def _joined(self, name: str, part: mx.array) -> mx.array:

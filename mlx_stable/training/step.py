@@ -1,24 +1,34 @@
-"""One update in two halves. Neither changes the state, so the guard may try the same update again."""
+"""One update in three parts: the gradient, the optimizer's proposal, and the commit.
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+Only the commit changes anything, so the guard may try the same update again.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import mlx.core as mx
+import numpy as np
+import safetensors.numpy
 
-from mlx_stable.adapters.lora import Adapter
+from mlx_stable.adapters import files
+from mlx_stable.adapters.lora_adapter import LoraAdapter
+from mlx_stable.adapters.record import TrainingRecord
+from mlx_stable.core import ownership
+from mlx_stable.memory.plan import Way
 from mlx_stable.processing.batch import Batch
-from mlx_stable.processing.stopwatch import Stopwatch
+from mlx_stable.training.backward import Backward
+from mlx_stable.training.checkpointing.checkpoints import OPTIMIZER_FILE, Checkpoints
 from mlx_stable.training.checkpointing.state import State
-from mlx_stable.training.distributed import ProcessGroup
-from mlx_stable.training.memory.backward import Backward
-from mlx_stable.training.memory.layer_by_layer import LayerByLayer
-from mlx_stable.training.memory.manager import MemoryManager
-from mlx_stable.training.memory.plan import Way
+from mlx_stable.training.layer_by_layer import LayerByLayer
 from mlx_stable.training.objectives.base import Objective, Totals
-from mlx_stable.training.optimizer import Optimizer, OptimizerState
+from mlx_stable.training.optimizer import Moments, Optimizer
+from mlx_stable.training.scorer import sum_over
+from mlx_stable.training.stability.trace import largest_magnitude
 from mlx_stable.training.update import Update
 
 COUNTS = ("examples", "tokens", "input_tokens")
@@ -26,179 +36,182 @@ COUNTS = ("examples", "tokens", "input_tokens")
 
 @dataclass(frozen=True)
 class Outcome:
-    optimizer_state: OptimizerState
-    applied: bool
-    """False if anything was non-finite. The state is then the one from before."""
+    is_finite: bool
     metrics: dict[str, Any]
+    commit: Callable[[], Any]
+    """Applies the update, and returns the new weights. It holds only for the step's latest outcome."""
 
     @classmethod
     def of(
-        cls, state: OptimizerState, applied: mx.array, means: Totals, totals: Totals, update: Update
+        cls, is_finite: mx.array, means: Totals, totals: Totals, update: Update, commit: Callable[[], Any]
     ) -> "Outcome":
         metrics = {name: value.item() for name, value in means.items()}
         counts = {name: int(totals[name]) for name in COUNTS}
-        return cls(state, bool(applied), metrics | counts | update.figures(totals))
+        return cls(bool(is_finite), metrics | counts | update.figures(totals), commit)
 
 
-@dataclass(frozen=True)
-class _Proposal:
-    """The optimizer's step on these totals, not yet evaluated."""
+class Step(ABC):
+    """What updating an adapter and updating the model's own weights share."""
 
-    totals: Totals
-    optimizer_state: OptimizerState
-    means: Totals
-    applied: mx.array
-
-
-@dataclass(frozen=True)
-class _Lookahead:
-    """The graph of an update's first batch, and the conditions under which it is the right one."""
-
-    update: Update
-    weights: mx.array
-    conditions: tuple[object, ...]
-    graphs: Iterator[Totals]
-
-
-@dataclass
-class Step:
-    memory: MemoryManager
-    objective: Objective
-    adapter: Adapter
-    compiles: bool
-    optimizer: Optimizer
-    group: ProcessGroup
-    stopwatch: Stopwatch
-    seed: int
-    _backwards: dict[Way, Backward] = field(default_factory=dict)
-    _proposal: _Proposal | None = None
-    _lookahead: _Lookahead | None = None
-
-    @property
-    def backward(self) -> Backward:
-        """The backward pass that the plan calls for, on ordinary rows."""
-        return self._backward(self.memory.plan.strategy.backward)
-
-    def backward_for(self, batch: Batch) -> Backward:
-        return self._backward(self.memory.plan.strategy.way(frozen=batch.prefixes is not None))
-
-    def _backward(self, way: Way) -> Backward:
-        if way not in self._backwards:
-            kind, compiled = (LayerByLayer, False) if way == "layer_by_layer" else (Backward, self.compiles)
-            self._backwards[way] = kind(self.objective, self.adapter, way == "checkpointing", compiled)
-        return self._backwards[way]
-
-    def forward_backward(self, state: State, update: Update, upcoming: Update | None = None) -> Totals:
-        """The metrics and the gradient, summed over the update's batches and the ranks.
-
-        While the device finishes them, the graph of the `upcoming` update is built.
-        """
-        totals = self.memory.retrying(partial(self._accumulate, state, update, upcoming))
-        if self.group.size == 1:
-            return totals
-        with self.stopwatch("communication"):
-            return self.group.all_sum(totals)
-
-    def _accumulate(self, state: State, update: Update, upcoming: Update | None) -> Totals:
-        totals = {name: mx.array(0.0) for name in (*self.objective.metrics, "count", *COUNTS)}
-        totals["gradient"], rows_done = mx.zeros_like(state.weights), 0
-        for added in self._graphs_of(state, update):
-            totals = {name: totals[name] + value for name, value in added.items()} if rows_done else added
-            rows_done += int(added["examples"])
-            del added
-            if upcoming and rows_done == len(update.rows):
-                self._look_ahead(state, totals, upcoming)
-            with self.stopwatch("forward_backward"):
-                mx.eval(totals)  # Frees this batch's activations before the next is built.
-        totals.update(update.totals())
-        return totals
-
-    def _graphs_of(self, state: State, update: Update) -> Iterator[Totals]:
-        ahead, self._lookahead, self._proposal, progress = self._lookahead, None, None, state.progress
-        conditions = self._conditions(progress.position, progress.loss_scale)
-        if (
-            ahead
-            and ahead.update is update
-            and ahead.weights is state.weights
-            and ahead.conditions == conditions
-        ):
-            return ahead.graphs
-        return self._graphs(update, state.weights, progress.position, progress.loss_scale)
-
-    def _graphs(
-        self, update: Update, weights: mx.array, position: int, loss_scale: float
-    ) -> Iterator[Totals]:
-        def graph(batch: Batch, dropout_key: mx.array) -> Totals:
-            with self.stopwatch("forward_backward"):
-                return self.backward_for(batch)(weights, batch, loss_scale, dropout_key) | count_of(batch)
-
-        return starmap(graph, self.batches(update, position))
-
-    def _conditions(self, position: int, loss_scale: float) -> tuple[object, ...]:
-        precision = self.objective.model.precision
-        return position, loss_scale, precision.promoted, precision.is_usual, self.memory.plan
-
-    def _look_ahead(self, state: State, totals: Totals, upcoming: Update) -> None:
-        """As if this update will be made as it is. If it is not, the graph is dropped without being run."""
-        strategy = self.memory.plan.strategy
-        is_one_graph = "layer_by_layer" not in (strategy.backward, strategy.frozen_backward)
-        if not (strategy.looks_ahead and is_one_graph and self.objective.model.precision.is_usual):
-            return
-        self._proposal = proposal = self._propose(state, totals)
-        with self.stopwatch("forward_backward"):
-            mx.async_eval(totals)
-            mx.async_eval(*proposal.optimizer_state, proposal.means, proposal.applied)
-        if upcoming.is_ready():
-            weights, place = (
-                proposal.optimizer_state.weights,
-                (state.progress.position + 1, state.progress.loss_scale),
-            )
-            graphs = self._graphs(upcoming, weights, *place)
-            self._lookahead = _Lookahead(
-                upcoming, weights, self._conditions(*place), _after([next(graphs)], graphs)
-            )
-
-    def _propose(self, state: State, totals: Totals) -> _Proposal:
-        with self.stopwatch("optimizer"):
-            count, names = totals["count"], (*self.objective.metrics, "gradient")
-            means = {name: totals[name] / mx.maximum(count, 1) for name in names}
-            # With nothing to learn from, momentum alone must not move the weights.
-            loss = mx.where(count > 0, means["loss"], mx.nan)
-            updated, means["grad_norm"], applied = self.optimizer.apply(
-                state.optimizer_state, means.pop("gradient"), loss, state.progress.step
-            )
-        return _Proposal(totals, updated, means, applied)
-
-    def optimizer_step(self, state: State, update: Update, totals: Totals) -> Outcome:
-        step, self._proposal = self._proposal, None
-        step = step if step and step.totals is totals else self._propose(state, totals)
-        with self.stopwatch("optimizer"):
-            mx.eval(*step.optimizer_state, step.means, step.applied)
-        return Outcome.of(step.optimizer_state, step.applied, step.means, totals, update)
-
-    def commit(self, state: State) -> None:
-        """Once the state has accepted an outcome."""
-        self.adapter.install(state.weights)
+    def __init__(self, objective: Objective, optimizer: Optimizer, compiles: bool) -> None:
+        self.objective, self.optimizer, self.compiles = objective, optimizer, compiles
+        self.session = session = objective.session
+        self.group, self.stopwatch = session.group, session.stopwatch
 
     def __call__(self, state: State, update: Update) -> Outcome:
         return self.optimizer_step(state, update, self.forward_backward(state, update))
 
-    def batches(self, update: Update, position: int) -> Iterator[tuple[Batch, mx.array]]:
+    def forward_backward(self, state: State, update: Update) -> Totals:
+        """The metrics and any gradient, summed over the update's batches and the ranks."""
+
+        def total(function: Callable[[Batch], Totals]) -> Totals:
+            with self.session.require_adapter().using(state.weights):
+                return sum_over(
+                    self.session, lambda: (batch for batch, _ in self.batches(update, state)), function
+                )
+
+        update.loss_inputs = self.objective.update_inputs(update.loader.split, update.rows, total)
+        totals = self.own_totals(state, update)
+        with self.stopwatch("communication") if self.group.size > 1 else nullcontext():
+            return self.group.all_sum(totals)
+
+    @abstractmethod
+    def own_totals(self, state: State, update: Update) -> Totals:
+        """This rank's part of `forward_backward`."""
+
+    @abstractmethod
+    def optimizer_step(self, state: State, update: Update, totals: Totals) -> Outcome: ...
+
+    @abstractmethod
+    def replay(
+        self, state: State, batch: Batch, dropout_key: mx.array
+    ) -> tuple[mx.array, dict[str, mx.array]]:
+        """For the guard: one batch's loss, and the largest magnitude in each trained tensor's gradient."""
+
+    @abstractmethod
+    def checkpoints(self, run_path: Path, record: TrainingRecord) -> Checkpoints:
+        """What saves and restores this step's state."""
+
+    def release(self) -> None:  # noqa: B027 - an adapter's state is small
+        """Free the optimizer's state, once training is over."""
+
+    def batches(self, update: Update, state: State) -> Iterator[tuple[Batch, mx.array]]:
         """Each with its dropout key, which a retry and a resumed run get again."""
-        strategy = self.memory.plan.strategy
-        sizes = strategy.rows_at_once, strategy.frozen_rows_at_once, strategy.answers_at_once
-        for number, batch in enumerate(update.batches(*sizes)):
+        strategy, seed = self.session.memory.plan.strategy, self.session.options.seed
+        for number, batch in enumerate(update.batches(strategy.rows_at_once, strategy.frozen_rows_at_once)):
             stream = number * self.group.size + self.group.rank
-            yield batch, mx.random.key((self.seed << 32 | position) ^ (stream % 2**16 << 48))
+            yield batch, mx.random.key((seed << 32 | state.progress.position) ^ (stream % 2**16 << 48))
+
+    def empty_totals(self) -> Totals:
+        return {name: mx.array(0.0) for name in (*self.objective.metrics, "count", *COUNTS)}
 
 
-def _after(first: list[Totals], rest: Iterator[Totals]) -> Iterator[Totals]:
-    """Unlike `chain`, it lets go of the first, which holds a gradient."""
-    yield first.pop()
-    yield from rest
+class LoraStep(Step):
+    def __init__(self, objective: Objective, optimizer: Optimizer, compiles: bool) -> None:
+        super().__init__(objective, optimizer, compiles)
+        self.adapter = cast(LoraAdapter, self.session.adapter)
+        self.moments = Moments.start(self.adapter.installed)
+        ratio = self.session.options.lora_plus_ratio
+        self._rates = 1.0 if ratio == 1 else self.adapter.rate_multipliers(ratio)
+        self.backwards: dict[Way, Backward] = {
+            "plain": Backward(objective, self.adapter, compiled=compiles),
+            "checkpointing": Backward(
+                objective, self.adapter, gradient_checkpointing=True, compiled=compiles
+            ),
+            "layer_by_layer": LayerByLayer(objective, self.adapter),
+        }
+
+    def backward_for(self, batch: Batch) -> Backward:
+        """The backward pass that the memory plan calls for."""
+        return self.backwards[self.session.memory.plan.strategy.way(frozen=batch.prefixes is not None)]
+
+    def own_totals(self, state: State, update: Update) -> Totals:
+        return self.session.memory.retrying(partial(self._accumulate, state, update))
+
+    def _accumulate(self, state: State, update: Update) -> Totals:
+        totals = None
+        for batch, dropout_key in self.batches(update, state):
+            with self.stopwatch("forward_backward"):
+                added = self.backward_for(batch)(state.weights, batch, state.progress.loss_scale, dropout_key)
+                added |= counts_of(batch)
+                totals = {name: totals[name] + value for name, value in added.items()} if totals else added
+                del added, batch
+                mx.eval(totals)  # Frees this batch's activations before the next batch is built.
+        return (totals or self.empty_totals() | {"gradient": mx.zeros_like(state.weights)}) | update.totals()
+
+    def optimizer_step(self, state: State, update: Update, totals: Totals) -> Outcome:
+        with self.stopwatch("optimizer"):
+            count = totals["count"]
+            means = {
+                name: totals[name] / mx.maximum(count, 1) for name in (*self.objective.metrics, "gradient")
+            }
+            gradient = means.pop("gradient")
+            means["grad_norm"] = norm = mx.sqrt(mx.square(gradient).sum())
+            clipped = gradient * self.optimizer.clipping(norm) if self.optimizer.max_grad_norm else gradient
+            weights, moments = self.optimizer.adamw(
+                state.weights, self.moments, clipped, state.progress.step, self._rates
+            )
+            # With no token to learn from, momentum alone must not move the weights.
+            is_finite = (
+                mx.isfinite(means["loss"]) & mx.isfinite(norm) & mx.isfinite(weights).all() & (count > 0)
+            )
+            mx.eval(weights, *moments, means, is_finite)
+
+        def commit() -> mx.array:
+            self.moments = moments
+            self.adapter.install(weights)
+            return weights
+
+        return Outcome.of(is_finite, means, totals, update, commit)
+
+    def replay(
+        self, state: State, batch: Batch, dropout_key: mx.array
+    ) -> tuple[mx.array, dict[str, mx.array]]:
+        totals = self.backward_for(batch)(state.weights, batch, state.progress.loss_scale, dropout_key)
+        return totals["loss"], {
+            name: largest_magnitude(own) for name, own in self.adapter.tensors(totals["gradient"]).items()
+        }
+
+    def checkpoints(self, run_path: Path, record: TrainingRecord) -> Checkpoints:
+        return LoraCheckpoints(run_path, record, self.session.options.keep_checkpoints, self)
 
 
-def count_of(batch: Batch) -> Totals:
+@dataclass
+class LoraCheckpoints(Checkpoints):
+    """Each checkpoint is also an adapter that mlx-vlm can load."""
+
+    step: LoraStep
+
+    def write_state(self, folder: Path, state: State) -> None:
+        files.save_adapter(folder, self.step.adapter, state.weights, self.record)
+        vectors = {
+            name: np.array(vector) for name, vector in self._vectors(state).items() if name != "weights"
+        }
+        ownership.write(folder / OPTIMIZER_FILE, safetensors.numpy.save(vectors))
+
+    def state_files(self, folder: Path) -> list[Path]:
+        return [folder / files.WEIGHTS_FILE, folder / OPTIMIZER_FILE]
+
+    def restore(self, folder: Path | None, state: State) -> State:
+        vectors = self._vectors(state)
+        if folder:
+            vectors = {
+                name: mx.array(v) for name, v in safetensors.numpy.load_file(folder / OPTIMIZER_FILE).items()
+            }
+            vectors["weights"] = files.read_weights(folder, self.step.adapter)
+        mx.eval(vectors := self.step.group.from_leader(vectors))
+        self.step.moments = Moments(*(vectors.pop(name) for name in Moments._fields))
+        return State(state.progress, **vectors)
+
+    def save_result(self, weights: mx.array) -> None:
+        files.save_adapter(self.run_path, self.step.adapter, weights, self.record)
+
+    def _vectors(self, state: State) -> dict[str, mx.array]:
+        snapshots = {name: getattr(state, name) for name in ("weights", "trusted_weights", "best_weights")}
+        return snapshots | self.step.moments._asdict()
+
+
+def counts_of(batch: Batch) -> Totals:
     supervised = sum(int(row.supervised.sum()) for row in batch.sequences)
     counts = len(batch.rows), supervised, sum(len(row.token_ids) for row in batch.sequences)
     return dict(zip(COUNTS, map(mx.array, counts), strict=True))

@@ -1,176 +1,345 @@
-"""A training run, from top to bottom: `load`, `train`, `train_step`."""
+"""A training run: `__init__` builds its parts, `load` opens its folder, and `train` runs the loop."""
 
 import math
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict
-from itertools import chain, islice, pairwise
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import chain, islice
+from typing import Any
 
-from mlx_stable import console, progress
-from mlx_stable.adapters.files import read_whole_record
-from mlx_stable.errors import InputError, Interrupted, UnstableTrainingError
-from mlx_stable.inference.model import InferenceModel
-from mlx_stable.models import fast_paths
+from mlx_stable.adapters.base import Trainable
+from mlx_stable.adapters.full_weights import FullWeights
+from mlx_stable.adapters.lora_adapter import LoraAdapter
+from mlx_stable.adapters.record import read_settings
+from mlx_stable.core import blas, events, host
+from mlx_stable.core.device_errors import WATCHDOG_ADVICE
+from mlx_stable.core.errors import InputError, Interrupted, UnstableTrainingError
+from mlx_stable.core.events import LogLine, Phase
+from mlx_stable.core.results import TrainResult
+from mlx_stable.core.wording import plural
+from mlx_stable.memory import image_limit
+from mlx_stable.memory.footprint import Workload
+from mlx_stable.memory.planner import Planner
+from mlx_stable.models.precision import device_name, on_cpu
 from mlx_stable.processing import row_text
+from mlx_stable.processing.prefixes import PrefixSource
+from mlx_stable.processing.sampler import Sampler
 from mlx_stable.processing.stopwatch import DATA_STAGES
-from mlx_stable.results import TrainResult
+from mlx_stable.processing.validate import ValidatedData, validate
+from mlx_stable.session.session import Session
 from mlx_stable.tasks import describe_task
-from mlx_stable.training import freezing, host
-from mlx_stable.training.callbacks import Callback
+from mlx_stable.training import freezing
 from mlx_stable.training.checkpointing import manifest
-from mlx_stable.training.checkpointing.checkpoints import Checkpoints
 from mlx_stable.training.checkpointing.run import Run
-from mlx_stable.training.checkpointing.run_folder import CHECKPOINTS
-from mlx_stable.training.checkpointing.whole_checkpoints import WholeCheckpoints
-from mlx_stable.training.components import Components
-from mlx_stable.training.stability import loss_scale
+from mlx_stable.training.checkpointing.state import State
+from mlx_stable.training.compiling import may_compile, repays_compiling
+from mlx_stable.training.defaults import with_defaults
+from mlx_stable.training.full_fine_tuning import FullStep
+from mlx_stable.training.objectives import OBJECTIVES, supervision_of
+from mlx_stable.training.optimizer import Optimizer
+from mlx_stable.training.pace import Pace
+from mlx_stable.training.stability import preflight
+from mlx_stable.training.stability.divergence import DivergenceWatch
+from mlx_stable.training.stability.guard import Guard
+from mlx_stable.training.step import LoraStep, Step
 from mlx_stable.training.update import Update
-from mlx_stable.training.validation import deciding
-from mlx_stable.training.whole_step import WholeStep
+from mlx_stable.training.validation import Validator, deciding, require_rows_to_validate
 
+STEPS: dict[type[Trainable], type[Step]] = {LoraAdapter: LoraStep, FullWeights: FullStep}
 _PLAIN_LINES = 50
 """Progress lines for a whole run, when the output is a file and not a terminal."""
 _COMPARED_ROWS = 32
 
 
-class Trainer(Components):
-    @classmethod
-    def of(cls, run: Run, inference: InferenceModel | None = None) -> "Trainer":
-        return cls(run.options, run.group, run.today, run.recorded_plan, run.settled, inference)
+class Trainer:
+    def __init__(self, run: Run, session: Session | None = None) -> None:
+        """All the data is checked before any weight is read. `session` may have the model loaded already."""
+        self.run, self.group, self.stop = run, run.group, host.StopRequest()
+        run.options.require("model_path", "dataset")
+        self.session = session = session or Session(run.options, group=run.group)
+        session.attach(run.options, run.today)
+        self.data = self._checked_data()
+        self.data.require_usable(run.options.skip_bad_rows)
+        require_rows_to_validate(run.options, self.data)
+        session.attach(with_defaults(session, self.data, run.settled), run.today)
+        if advice := blas.advice():
+            events.warn(advice)
 
-    def load(self, run: Run) -> None:
+        self.model, self.adapter = session.model, session.require_adapter()
+        self.objective = OBJECTIVES[session.options.objective](session)
+        self.objective.prepare(self.data)
+        self.loader = session.loader(self.data.splits["train"])
+        rows = self.loader.split.stats.rows
+        if session.options.freeze_image_tokens and (cause := freezing.obstacle(self.adapter, rows)):
+            raise InputError(f"{freezing.FLAG} cannot be used: {cause}. Leave it out.")
+        preflight.verify_forward(session, self.loader)
+
+        planner = self._planner()
+        if run.saved is None and image_limit.is_needed(planner):
+            session.limit_images(image_limit.AUTOMATIC_TOKENS)
+            self.data = self._checked_data()
+            self.loader = session.loader(self.data.splits["train"])
+            planner, rows = self._planner(), self.loader.split.stats.rows
+        session.adopt_plan(planner, run.recorded_plan)
+        self.memory, self.options = session.memory, session.options
+        run.options = options = replace(self.options, batch_size=self.memory.plan.batch_size)
+
+        rows_per_update = self.memory.plan.batch_size * options.gradient_accumulation_steps
+        groups = rows["group"] if options.group_by_image else None
+        self.sampler = Sampler(rows["index"], rows["tokens"], rows_per_update, options.seed, groups)
+        self.total_steps = options.total_updates(self.sampler.updates_per_epoch)
+        self.frozen_steps = freezing.frozen_updates(options, self.total_steps)
+        self.frozen_loader = self.loader
+        if self.frozen_steps:
+            prefixes = PrefixSource(
+                session.features, self.adapter.turned_off, planner.footprint.feature_bytes
+            )
+            self.frozen_loader = replace(self.loader, prefixes=prefixes)
+
+        self.optimizer = Optimizer.from_options(options, self.total_steps)
+        compiles = planner.work.may_compile and (
+            options.compile == "on"
+            or repays_compiling(rows, self.sampler, self.total_steps, self.frozen_steps > 0)
+        )
+        self.step = STEPS[type(self.adapter)](self.objective, self.optimizer, compiles)
+        self.state = State.start(self.adapter.installed, self.model.precision.dtype_name)
+        self.guard = Guard(self.model, self.step, self.loader.split.examples)
+        self.divergence = DivergenceWatch(
+            self.objective, self.adapter, self.state.weights, self.loader, self.sampler, options.learning_rate
+        )
+        self.validator = None
+        if "validation" in self.data.splits:
+            self.validator = Validator(self.objective, self.data, self.sampler.updates_per_epoch)
+
+    def load(self) -> None:
         """Start the run's folder, or take up its latest checkpoint."""
-        plan, run.options = self.memory.plan, self.options
-        resolved = {"batch_size": plan.batch_size, "compile": "on" if self.step.compiles else "off"}
-        current = manifest.describe(
-            self.options, run.today, self.inference, self.data, resolved, self.group.size
-        )
-        current["plan"], self.memory.on_change = plan.to_json(), lambda plan: run.record(plan=plan.to_json())
-        provenance = manifest.provenance(current, self.model, self.data, self.answer_limit)
-        usual = run.path / CHECKPOINTS, self.adapter, provenance, self.options.keep_checkpoints
-        checkpoints = (
-            WholeCheckpoints(*usual, self.step.shards)
-            if isinstance(self.step, WholeStep)
-            else Checkpoints(*usual)
-        )
-        self.state = run.start(current, checkpoints, self.state, self.sampler.updates_per_epoch)
+        record = manifest.training_record(self.session, self.data, self.objective.answers_per_row > 0)
+        current = manifest.describe(self.session, self.data, self.step.compiles)
+        checkpoints = self.step.checkpoints(self.run.path, record)
+        self.state = self.run.start(current, checkpoints, self.state, self.sampler.updates_per_epoch)
         self.adapter.install(self.state.weights)
         self.model.precision.promoted = frozenset(self.state.progress.promoted)
-        if self.options.full_fine_tuning:  # A kill may have come between the checkpoint and the model.
-            run.save_adapter(self.state.adapter_weights()[0])
 
-    def train(self, run: Run, callbacks: Sequence[Callback]) -> TrainResult:
+    def train(self) -> TrainResult:
         started = time.perf_counter()
-        with self._training(run, callbacks):
-            self._loop(run)
+        with self._saving_on_failure():
+            self._loop()
             self._compare_with_frozen()
-        return self._conclude(run, time.perf_counter() - started)
+        return self._conclude(time.perf_counter() - started)
 
-    def train_part(
-        self, run: Run, callbacks: Sequence[Callback], share: float
-    ) -> tuple[float | None, float | None]:
+    def train_part(self, share: float) -> tuple[float | None, float | None]:
         """Pause at a checkpoint after this share of the run. Returns the validation loss, and any score."""
         assert self.validator is not None
-        with self._training(run, callbacks):
-            self._loop(run, leaving=self.total_steps - math.ceil(share * self.total_steps))
+        with self._saving_on_failure():
+            self._loop(leaving=self.total_steps - math.ceil(share * self.total_steps))
             figures = deciding(self.validator.measure(self.state.progress.position))
-        self.log.record("paused")
+        events.log("paused")
         return figures
 
-    @contextmanager
-    def _training(self, run: Run, callbacks: Sequence[Callback]) -> Iterator[None]:
-        """Whatever goes wrong inside, the work so far is saved."""
-        state = self.state
-        self.log.callbacks, self.log.step = callbacks, state.progress.step
-        self.group.before_giving_up = lambda: run.save_after_failure(state)
-        with self.memory.in_force():
-            self._begin(run)
-            self._log_fallbacks(run)
-            try:
-                with host.deferring_signals() as self.stop:
-                    yield
-            except UnstableTrainingError as error:
-                raise UnstableTrainingError(f"{error} {self._keep_last_good(run, str(error))}") from None
-            except Interrupted:
-                raise
-            except InputError as error:
-                error.args = (f"{error} {run.save_after_failure(state)}".strip(),)
-                raise
-            except BaseException:
-                console.note(run.save_after_failure(state))
-                raise
-
-    def _loop(self, run: Run, leaving: int = 0) -> None:
-        """Until the run is finished, or only `leaving` updates are left."""
-        state, last_batch = self.state, None
-        every = max(self.total_steps // _PLAIN_LINES, 1)
-        first_pass = state.progress.step + self.sampler.updates_per_epoch
+    def _loop(self, leaving: int = 0) -> None:
+        """Train until the run is finished, or until only `leaving` updates are left."""
+        state, update, pace = self.state, None, Pace()
         with (
             closing(self.updates()) as updates,
-            progress.phase("step", self.total_steps, state.progress.step) as bar,
+            events.phase("step", self.total_steps, state.progress.step) as bar,
         ):
-            pairs = pairwise(updates)
-            while True:
-                if state.progress.step and self.validator and self._will_validate:
-                    self.validator.validate(state)
-                    self._checkpoint(run)
-                if self._is_finished:
-                    break
-                if self._updates_left <= leaving and state.progress.is_sound:
-                    return run.save(state)
-                started, last_batch, (update, upcoming) = time.monotonic(), None, next(pairs)
-                if status := self.train_step(update, upcoming if self._updates_left > 1 else None):
-                    if (cache := self.loader.features.cache) and cache.is_accepting:
-                        bar.spent_once(self.log.latest["image_seconds"], first_pass)
-                    bar.advance(status=status)
-                    if state.progress.step in (1, self.total_steps) or state.progress.step % every == 0:
-                        bar.print_line()
-                last_batch = update.last_batch
+            bar.one_off_until = state.progress.step + self.sampler.updates_per_epoch
+            if self._validate_if_due():  # The run may have been stopped just before a validation.
+                self._checkpoint()
+            while not self._is_finished and (self._updates_left > leaving or not state.progress.is_sound):
+                started = time.monotonic()
+                update = next(updates)
+                if metrics := self.train_step(update):
+                    self._show_progress(bar, metrics, pace.rows_a_second(metrics))
                 self.divergence.require_stable(state.progress, self.guard.last_fault, self._is_finished)
-                self._checkpoint(run, time.monotonic() - started)
-        self.divergence.require_sound_ending(state, last_batch)
-        return run.save(state)
+                seconds = time.monotonic() - started
+                self._validate_if_due(seconds)
+                self._checkpoint(seconds)
+        if self._is_finished:
+            self.divergence.require_sound_ending(state, update.last_batch if update else None)
+        self.run.save(state)
 
-    def train_step(self, update: Update, upcoming: Update | None = None) -> str | None:
-        """Make one update and log it. Returns its figures, or None if it had to be skipped."""
-        state, stopwatch = self.state, self.step.stopwatch
+    def updates(self) -> Generator[Update, None, None]:
+        """Endless, from where the state stands. The updates with frozen image tokens come first."""
+        position = self.state.progress.position
+        finish = max(self.frozen_steps, position) if self.frozen_steps < self.total_steps else None
+        frozen = islice(self.sampler.updates(position), None if finish is None else finish - position)
+        for loader, schedule in (
+            (self.frozen_loader, frozen),
+            (self.loader, self.sampler.updates(finish or 0)),
+        ):
+            with closing(loader.prefetch_updates(schedule, self.own_batches)) as fetched_updates:
+                for rows, fetched in fetched_updates:
+                    yield self.objective.update(rows, fetched, loader, position)
+                    position += 1
+
+    def train_step(self, update: Update) -> dict[str, Any] | None:
+        """Make one update and log it. Returns its metrics, or None if it had to be skipped."""
+        state, progress, stopwatch = self.state, self.state.progress, self.session.stopwatch
         stopwatch.take()
-        started, rate = stopwatch.clock(), self.optimizer.learning_rate(state.progress.step)
+        started, rate = stopwatch.clock(), self.optimizer.learning_rate(progress.step)
         with self.guard.detecting_anomalies(self.options.detect_anomaly) as findings:
-            totals = self.step.forward_backward(state, update, upcoming)
+            totals = self.step.forward_backward(state, update)
         attempt = self.step.optimizer_step(state, update, totals)
         self.guard.report_anomalies(findings, attempt)
-        outcome = attempt if attempt.applied else self.guard.recover(state, update, attempt)
-        state.progress.promoted = sorted(self.model.precision.promoted)
+        outcome = attempt if attempt.is_finite else self.guard.recover(state, update, attempt)
+        progress.promoted = sorted(self.model.precision.promoted)
         if outcome is None:
             state.skip()
             return None
 
-        loss, scale = outcome.metrics["loss"], state.progress.loss_scale
-        state.accept(
-            outcome.optimizer_state, loss, self.divergence.has_exploded(state.progress, update.rows, loss)
-        )
-        loss_scale.count_good_step(state.progress, self.model.precision.dtype_name)
-        self.step.commit(state)
+        loss, scale = outcome.metrics["loss"], progress.loss_scale
+        has_exploded = self.divergence.has_exploded(progress, update.rows, loss)
+        with stopwatch("optimizer"):
+            state.accept(outcome.commit(), loss, has_exploded)
+        progress.grow_loss_scale(self.model.precision.dtype_name)
         stages = stopwatch.take()
-        if example := update.example():
-            self.log.record("group", **example)
-        return self.log.update(
-            {
-                "step": state.progress.step,
-                "epoch": state.progress.position / self.sampler.updates_per_epoch,
-                **outcome.metrics,
-                "loss_scale": scale,
-                "learning_rate": rate,
-                "step_seconds": stopwatch.clock() - started,
-                "data_wait_seconds": stages["wait"],
-                "data_seconds": sum(stages[name] for name in DATA_STAGES),
-                "image_seconds": stages["preprocess"] + stages["vision_tower"] + stages["image_tokens"],
-                "communication_seconds": stages["communication"],
-                "peak_memory_bytes": self.memory.peak_so_far(),
-            }
+        metrics = {
+            "step": progress.step,
+            "epoch": progress.position / self.sampler.updates_per_epoch,
+            **outcome.metrics,
+            "loss_scale": scale,
+            "learning_rate": rate,
+            "step_seconds": stopwatch.clock() - started,
+            "data_wait_seconds": stages["wait"],
+            "data_seconds": sum(stages[name] for name in DATA_STAGES),
+            "image_seconds": stages["preprocess"] + stages["vision_tower"] + stages["image_tokens"],
+            "communication_seconds": stages["communication"],
+            "peak_memory_bytes": self.memory.peak_so_far(),
+        }
+        self.objective.after_update(update, metrics)
+        events.emit(LogLine(None, metrics))
+        return metrics
+
+    def _validate_if_due(self, update_seconds: float = 0.0) -> bool:
+        progress = self.state.progress
+        if not (progress.step and self.validator and self.validator.is_due(progress, self._is_finished)):
+            return False
+        self._checkpoint(update_seconds, before_validation=True)  # A validation can take long.
+        self.validator.validate(self.state)
+        return True
+
+    def _checkpoint(self, update_seconds: float = 0.0, before_validation: bool = False) -> None:
+        """Save if it is time to, and stop if a signal asked for that."""
+        run, progress = self.run, self.state.progress
+        run.record_changes(self.memory.plan)
+        if self._is_finished and not before_validation:
+            return
+        is_due = run.is_overdue(update_seconds) or (
+            not before_validation and progress.step % self.options.save_every == 0
         )
+        # Weights that are updated in place leave no copy of the best, so those are saved at once.
+        is_best = self.adapter.is_updated_in_place and progress.best_step == progress.step
+        by_rank = self.group.gather([self.stop.number or 0, (is_due and progress.is_sound) or is_best])
+        if number := max(stop for stop, _ in by_rank):
+            run.save(self.state)
+            events.log("interrupted")
+            raise Interrupted(number, f"Saved step {progress.step}; --resume continues from it.")
+        if by_rank[0][1]:
+            run.save(self.state)
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """Puts the memory plan in force and begins the run. Whatever then goes wrong, the work is saved."""
+        save = partial(self.run.save_after_failure, self.state)
+        with self.memory.in_force(), self.group.before_giving_up(save):
+            self._begin()
+            try:
+                with host.deferring_signals() as self.stop:
+                    yield
+            except UnstableTrainingError as error:
+                events.log("diverged", message=str(error))
+                raise UnstableTrainingError(f"{error} {self._keep_last_good()}") from None
+            except Interrupted:
+                raise
+            except InputError as error:
+                error.args = (f"{error} {save()}".strip(),)
+                raise
+            except BaseException:
+                events.note(save())
+                raise
+
+    def _begin(self) -> None:
+        progress, split = self.state.progress, self.loader.split
+        if progress.position:
+            events.note(f"Resuming after step {progress.step}.")
+        elif self.options.resume:
+            events.note("There is no checkpoint yet, so the run starts from the beginning.")
+        if self.run.extended_from:
+            progress.validations_without_gain = 0
+            events.note(self.optimizer.describe_extension(self.run.extended_from, progress.step), "extended")
+        size = f"{self.adapter.size:,} weights on {plural(len(self.sampler.rows), 'row')}"
+        devices = f"{self.group.size} x " * (self.group.size > 1) + device_name()
+        dtype = self.model.precision.dtype_name
+        events.note(f"Training {size}: {plural(self.total_steps, 'update')}, {dtype} on {devices}.")
+        events.note(describe_task(self.data.task, self.options.task))
+        events.note(self.describe_plan())
+        if sys.platform == "darwin" and not on_cpu():
+            events.note(WATCHDOG_ADVICE)
+        if progress.position == 0:
+            for event, found in (("bad_row", self.data.problems), ("data_warning", self.data.warnings)):
+                for problem in found:
+                    events.log(event, **asdict(problem))
+            events.note(f"A row, with {self.objective.marked_part} in [[double brackets]]:")
+            events.emit(row_text.marked(split, split.stats.spread(1)[0], "note"))
+            if self.frozen_steps:
+                freezing.remark_on_rows(split.stats.rows)
+            self.check_first_batch()
+        left = min(self.total_steps - progress.step, 2 * self.sampler.updates_per_epoch)
+        upcoming = chain.from_iterable(islice(self.sampler.updates(progress.position), left))
+        work = [(self.loader, list(upcoming))]
+        if self.validator:
+            work.append((self.session.loader(self.validator.split), self.validator.split.stats.by_length()))
+        self.memory.encode_first(work)
+        if progress.position == 0 and self.validator:
+            self.validator.validate(self.state)
+        self.run.record_changes(self.memory.plan)
+
+    def check_first_batch(self) -> None:
+        preflight.warn_of_untrained_tokens(self.model, self.loader.split)
+        rows = next(self.sampler.updates())[: self.memory.rows_at_once * self.group.size]
+        self.session.check_precision(lambda: map(self.loader.load, self.group.own_batches(rows, len(rows))))
+
+    def own_batches(self, rows: list[int]) -> list[list[int]]:
+        return self.group.own_batches(rows, self.memory.plan.batch_size)
+
+    @property
+    def frozen_work(self) -> float | None:
+        """The share of the decoder's work that frozen image tokens would leave, if they can be used."""
+        is_ruled_out = self.objective.answers_per_row or self.adapter.is_updated_in_place
+        return None if is_ruled_out else freezing.work_left(self.adapter, self.loader)
+
+    def describe_plan(self) -> str:
+        plan = self.memory.plan
+        saving = freezing.describe(self.frozen_work, plan.strategy, self.frozen_steps, self.total_steps)
+        return plan.describe(self.group.size) + saving
+
+    def _checked_data(self) -> ValidatedData:
+        options = self.session.options
+        return validate(options, self.session.folder, self.run.today, "train", supervision_of(options))
+
+    def _planner(self) -> Planner:
+        options, sampled = self.session.options, self.objective.answers_per_row
+        others = [split for role, split in self.data.splits.items() if role != "train"]
+        limit = options.answer_limit if sampled or (others and (options.samples or options.score_rows)) else 0
+        compiles = may_compile(options.compile, self.objective, self.adapter)
+        return Planner(
+            Workload(self.loader, limit, self.adapter, others, sampled, compiles), options, self.group
+        )
+
+    def _show_progress(self, bar: Phase, metrics: dict[str, Any], rows_a_second: float) -> None:
+        if (cache := self.session.features.cache) and cache.is_accepting:
+            bar.one_off_seconds += metrics["image_seconds"]
+        name, step = self.objective.headline, metrics["step"]
+        bar.status = (
+            f"{name} {metrics[name]:.4f}  lr {metrics['learning_rate']:.1e}  {rows_a_second:.2f} rows/s"
+        )
+        bar.advance()
+        if step in (1, self.total_steps) or step % max(self.total_steps // _PLAIN_LINES, 1) == 0:
+            events.emit(bar)
 
     @property
     def _has_stalled(self) -> bool:
@@ -179,133 +348,62 @@ class Trainer(Components):
 
     @property
     def _updates_left(self) -> int:
-        # --steps counts updates made, while --epochs counts data used.
-        return self.total_steps - (
-            self.state.progress.step if self.options.steps else self.state.progress.position
-        )
+        """--steps counts the updates made, while --epochs counts the data used."""
+        progress = self.state.progress
+        return self.total_steps - (progress.step if self.options.steps else progress.position)
 
     @property
     def _is_finished(self) -> bool:
         return self._updates_left <= 0 or self._has_stalled
 
-    @property
-    def _will_validate(self) -> bool:
-        return self.validator is not None and self.validator.is_due(self.state.progress, self._is_finished)
-
-    def _begin(self, run: Run) -> None:
-        counters = self.state.progress
-        if counters.position:
-            console.note(f"Resuming after step {counters.step}.")
-        elif self.options.resume:
-            console.note("There is no checkpoint yet, so the run starts from the beginning.")
-        if run.extended_from:
-            counters.validations_without_gain = 0
-            self.log.note("extended", self.optimizer.describe_extension(run.extended_from, counters.step))
-        size = f"{self.adapter.size:,} weights on {console.plural(len(self.sampler.rows), 'row')}"
-        length, dtype = console.plural(self.total_steps, "update"), self.model.precision.dtype_name
-        console.note(f"Training {size}: {length}, {dtype} on {self.group.devices}.")
-        console.note(describe_task(self.data.task, self.options.task))
-        console.note(self.describe_plan())
-        host.advise_of_the_watchdog()
-        if counters.position == 0:
-            for event, found in (("bad_row", self.data.problems), ("data_warning", self.data.warnings)):
-                for problem in found:
-                    self.log.record(event, **asdict(problem))
-            marked = (
-                "the place of the sampled answers"
-                if self.objective.supervision.samples
-                else "what is learned"
-            )
-            console.note(f"A row, with {marked} in [[double brackets]]:")
-            console.stderr.print(row_text.marked(self.loader.split, self.loader.split.stats.spread(1)[0]))
-            if self.frozen_steps:
-                freezing.remark_on_rows(self.loader.split.stats.rows, self.log)
-            self.check_first_batch()
-        remaining = islice(
-            self.sampler.updates(counters.position),
-            min(self.total_steps - counters.step, 2 * self.sampler.updates_per_epoch),
-        )
-        held_out = [self.validator.scorer.loader] if self.validator else []
-        self.memory.encode_first(
-            [
-                (self.loader, list(chain.from_iterable(remaining))),
-                *((one, one.split.stats.by_length()) for one in held_out),
-            ]
-        )
-        if counters.position == 0 and self.validator:
-            self.validator.validate(self.state)
-
-    def _checkpoint(self, run: Run, update_seconds: float = 0.0) -> None:
-        """Save if it is time to, and stop if a signal asked for that."""
-        counters = self.state.progress
-        self._log_fallbacks(run)
-        if self._is_finished and not self._will_validate:
-            return
-        if number := max(self.group.gather(self.stop.number or 0)):
-            run.save(self.state)
-            self.log.record("interrupted")
-            raise Interrupted(number, f"Saved step {counters.step}; --resume continues from it.")
-        is_due = counters.step % self.options.save_every == 0 and not self._will_validate
-        is_due = (is_due or run.is_overdue(update_seconds)) and counters.is_sound
-        if self.options.full_fine_tuning:  # Every rank saves together, and no copy of the best is kept.
-            is_due = self.group.gather(is_due)[0] or counters.best_step == counters.step
-        if is_due:
-            run.save(self.state)
-
-    def _log_fallbacks(self, run: Run) -> None:
-        for name in run.share_fast_paths():
-            self.log.record("fallback", message=fast_paths.describe(name), fast_path=name)
-
     def _compare_with_frozen(self) -> None:
         weights, step = self.state.adapter_weights()
-        if self.prefixes and step <= self.frozen_steps:
-            scorer = self.validator.scorer if self.validator else self.divergence.scorer
+        if (prefixes := self.frozen_loader.prefixes) and step <= self.frozen_steps:
+            loader = self.session.loader(self.validator.split) if self.validator else self.loader
             rows = _COMPARED_ROWS if self.validator else self.memory.plan.batch_size
             with self.adapter.using(weights):
-                freezing.compare(scorer, self.prefixes, rows, self.log)
+                freezing.compare(self.objective, loader, prefixes, rows)
 
-    def _keep_last_good(self, run: Run, message: str) -> str:
-        self.log.record("diverged", message=message)
-        if self.options.full_fine_tuning:
-            saved = read_whole_record(run.path) if run.folder else None
-            return (
-                f"{run.path} holds the model of step {saved['step']}." if saved else "No model was written."
-            )
+    def _keep_last_good(self) -> str:
+        """After a divergence. Returns what to tell the user."""
+        path = self.run.path
+        if self.adapter.is_updated_in_place:
+            step = read_settings(path).get("step") if self.run.folder else None
+            return f"{path} holds the model of step {step}." if step else "No model was written."
         weights, step = self.divergence.last_good(self.state)
-        if self.state.progress.step == 0 or run.folder is None:
+        if self.state.progress.step == 0 or self.run.folder is None:
             return "No adapter was written here."
-        run.save_adapter(weights)
+        self.run.save_result(weights)
         if step == 0:
-            return f"No update was any good, so {run.path} holds the adapter as it began."
-        return f"The last good adapter, from step {step}, is in {run.path}."
+            return f"No update was any good, so {path} holds the adapter as it began."
+        return f"The last good adapter, from step {step}, is in {path}."
 
-    def _conclude(self, run: Run, seconds: float) -> TrainResult:
-        counters, step = self.state.progress, self.state.adapter_weights()[1]
+    def _conclude(self, seconds: float) -> TrainResult:
+        progress, step = self.state.progress, self.state.adapter_weights()[1]
         if self._has_stalled:
-            self.log.warn("stopped_early", f"Stopped early: validation has not improved since step {step}.")
-        has_no_gain = (counters.best_loss or 0) >= (counters.baseline_loss or float("inf"))
-        if has_no_gain and self.options.best_by == "loss":
+            events.warn(f"Stopped early: validation has not improved since step {step}.", "stopped_early")
+        has_gained = (progress.best_loss or 0) < (progress.baseline_loss or math.inf)
+        if self.options.best_by == "loss" and not has_gained:
             message = "The adapter is no better on the validation data than the model that it started from."
-            self.log.warn("no_gain", f"{message} Try a lower --learning-rate, or more data.")
-        self.log.record("finished", adapter_step=step)
-        noun = "model" if self.options.full_fine_tuning else "adapter"
-        console.note(f"Saved the {noun} of step {step} to {run.path}.")
+            events.warn(f"{message} Try a lower --learning-rate, or more data.", "no_gain")
+        events.log("finished", adapter_step=step)
+        events.note(f"Saved the {self.adapter.noun} of step {step} to {self.run.path}.")
         return TrainResult(
-            steps=counters.step,
-            loss=counters.loss,
-            baseline_validation_loss=counters.baseline_loss,
-            validation_loss=counters.best_loss,
+            steps=progress.step,
+            loss=progress.loss,
+            baseline_validation_loss=progress.baseline_loss,
+            validation_loss=progress.best_loss,
             seen_in_training=self.validator.seen_in_training if self.validator else None,
             adapter_step=step,
             stopped_early=self._has_stalled,
             seconds=seconds,
-            images_encoded=self.loader.features.encoded,
-            cache_hits=self.loader.features.hits,
-            skipped_rows=len(self.data.problems) + len(counters.faulty_rows),
-            float32_modules=counters.promoted,
+            images_encoded=self.session.features.encoded,
+            cache_hits=self.session.features.hits,
+            skipped_rows=len(self.data.problems) + len(progress.faulty_rows),
+            float32_modules=progress.promoted,
             planned_memory_bytes=self.memory.planned_bytes,
             peak_memory_bytes=self.memory.peak_so_far(),
-            output_path=str(run.path),
+            output_path=str(self.run.path),
             task=self.data.task.name,
             verdict=None,
             scores={},

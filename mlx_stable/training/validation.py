@@ -2,19 +2,20 @@
 
 import math
 import time
-from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from mlx_stable import console
-from mlx_stable.config import Options
-from mlx_stable.errors import InputError
-from mlx_stable.options import ValidationOptions
+from mlx_stable.core import events
+from mlx_stable.core.errors import InputError
+from mlx_stable.core.options import ValidationOptions
+from mlx_stable.core.wording import excerpt, plural
+from mlx_stable.processing.tokens import TokenizedRow
 from mlx_stable.processing.validate import ValidatedData
-from mlx_stable.tasks.base import Task, share
-from mlx_stable.training.callbacks import Log
+from mlx_stable.session.answering import Request
+from mlx_stable.tasks.base import share
 from mlx_stable.training.checkpointing.state import Progress, State
-from mlx_stable.training.scorer import Scorer
+from mlx_stable.training.objectives.base import Objective
+from mlx_stable.training.scorer import mean_metrics
 
 
 def require_rows_to_validate(options: ValidationOptions, data: ValidatedData) -> None:
@@ -27,8 +28,6 @@ def require_rows_to_validate(options: ValidationOptions, data: ValidatedData) ->
             "--early-stopping, --validate-every, --best-by and --samples need validation data. "
             "Give --validation-dataset or --validation-fraction."
         )
-    if options.best_by == "score" and not options.score_rows:
-        raise InputError("--best-by score needs rows to score. Raise --score-rows above 0.")
 
 
 def standing(loss: float | None, score: float | None) -> tuple[float, float]:
@@ -43,35 +42,42 @@ def deciding(metrics: dict[str, float | None]) -> tuple[float | None, float | No
     return metrics.get("loss"), metrics.get("score", metrics.get("reward"))
 
 
-@dataclass
 class Validator:
-    options: Options
-    scorer: Scorer
-    updates_per_epoch: int
-    seen_in_training: int | None
-    log: Log
-    task: Task
-    longest_answer: int
-    """In tokens. A model that rambles is cut off well past the longest answer of the data."""
+    def __init__(self, objective: Objective, data: ValidatedData, updates_per_epoch: int) -> None:
+        self.objective, self.session, self.options = objective, objective.session, objective.session.options
+        self.split, self.task, self.updates_per_epoch = (
+            data.splits["validation"],
+            data.task,
+            updates_per_epoch,
+        )
+        self.seen_in_training = data.seen_in_training("validation")
+        self.answer_limit = self.options.answer_limit
+        if (
+            not objective.answers_per_row
+        ):  # A model that rambles is cut off well past the data's longest answer.
+            longest = max(int(split.stats.rows["supervised"].max()) for split in data.splits.values())
+            self.answer_limit = min(self.answer_limit, longest + longest // 2 + 4)
 
     def measure(self, position: int) -> dict[str, float | None]:
-        """Of the installed weights. An objective that samples has a "reward" in place of a "loss"."""
-        split, group, objective = self.scorer.loader.split, self.scorer.group, self.scorer.objective
-        samples, scores = objective.supervision.samples, self.options.best_by == "score"
-        metrics = {} if samples else self.scorer(split.stats.by_length(), "Validating")
-        if not (samples or scores):
+        """The metrics of the installed weights."""
+        split, group, objective = self.split, self.session.group, self.objective
+        metrics: dict[str, float | None] = {}
+        if objective.loss_measures_quality:
+            metrics = mean_metrics(
+                objective, self.session.loader(split), split.stats.by_length(), "Validating"
+            )
+        if not (scores := self.options.best_by == "score") and objective.loss_measures_quality:
             return metrics
         rows = split.stats.spread(self.options.score_rows or len(split.stats.rows))[group.rank :: group.size]
-        answers = self.scorer.answer(
-            rows, self.longest_answer, "Answering", self.task.choices if scores else ()
-        )
-        if samples:
-            rewards = list(chain.from_iterable(group.gather(objective.rewards(split, answers, position))))
-            metrics["reward"] = share(sum(rewards), len(rewards))
+        request = Request(self.answer_limit, self.task.choices if scores else ())
+        answers = self.session.answer_all(split, rows, request, "Answering")
+        for name, own in objective.answer_metrics(split, answers, position).items():
+            values = list(chain.from_iterable(group.gather(own)))
+            metrics[name] = share(sum(values), len(values))
         if scores:
-            own = [self.task.tally(one) for one in answers if one.expected is not None]
-            tallies = list(chain.from_iterable(group.gather(own)))
-            metrics["score"] = share(sum(one[0] for one in tallies), sum(one[1] for one in tallies))
+            own_tallies = [self.task.tally(answer) for answer in answers if answer.expected is not None]
+            tallies = list(chain.from_iterable(group.gather(own_tallies)))
+            metrics["score"] = share(sum(tally[0] for tally in tallies), sum(tally[1] for tally in tallies))
         return metrics
 
     def is_due(self, progress: Progress, finished: bool) -> bool:
@@ -88,10 +94,10 @@ class Validator:
         )
         figures = [f"{name} {'not finite' if v is None else f'{v:.4f}'}" for name, v in metrics.items()]
         if self.seen_in_training:
-            figures.append(f"with {console.plural(self.seen_in_training, 'row')} seen in training")
+            figures.append(f"with {plural(self.seen_in_training, 'row')} seen in training")
         mark = " (best so far)" if is_best else ""
-        console.note(f"Validation after step {progress.step}: {', '.join(figures)}{mark}")
-        samples = self._samples() if self.scorer.group.is_leader and (is_best or progress.step == 0) else []
+        events.note(f"Validation after step {progress.step}: {', '.join(figures)}{mark}")
+        samples = self._samples() if self.session.group.is_leader and (is_best or progress.step == 0) else []
         # Only now, so that a failure above leaves a state from which a resume validates again.
         progress.validated_step = progress.step
         if progress.step == 0:
@@ -101,7 +107,7 @@ class Validator:
             state.best_weights, progress.best_score = state.weights, score
         else:
             progress.validations_without_gain += 1
-        self.log.record(
+        events.log(
             "validation",
             **{f"validation_{name}": value for name, value in metrics.items()},
             is_best=is_best,
@@ -110,17 +116,18 @@ class Validator:
         )
 
     def _samples(self) -> list[dict[str, Any]]:
-        options = self.options
-        rows = self.scorer.loader.split.stats.spread(options.samples)
-        samples = self.scorer.answer(
-            rows,
-            options.answer_limit,
-            "Answering samples",
-            brief=not self.scorer.objective.supervision.samples,
+        def twice_the_right_answer(row: TokenizedRow) -> int:
+            return 2 * (len(row.token_ids) - row.answer_starts[-1]) + 8
+
+        shorten = None if self.objective.answers_per_row else twice_the_right_answer
+        rows, request = (
+            self.split.stats.spread(self.options.samples),
+            Request(self.options.answer_limit, shorten=shorten),
         )
+        samples = self.session.answer_all(self.split, rows, request, "Answering samples")
         for sample in samples:
-            expected = "" if sample.expected is None else f" for {console.excerpt(sample.expected)}"
-            console.note(f"  row {sample.row}: {console.excerpt(sample.answer)}{expected}")
+            expected = "" if sample.expected is None else f" for {excerpt(sample.expected)}"
+            events.note(f"  row {sample.row}: {excerpt(sample.answer)}{expected}")
         return [
             {
                 name: getattr(sample, name)

@@ -31,7 +31,7 @@ def from_peft(tiny, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", ["qwen2", "llama", "qwen3_5"])  # The last two have tied heads.
 def test_every_weight_gets_pefts_gradient(models, name, kind, monkeypatch):
-    from mlx_stable.training.objectives import log_probs
+    from mlx_stable.models import log_probs
 
     monkeypatch.setattr(log_probs, "CHUNK_LOGITS", 1)
     adapted, options = from_peft(models(name), kind)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mlx_stable import InputError
-from mlx_stable.config import Options
+from mlx_stable.core.config import Options
 from mlx_stable.data import images, limits
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.validate import validate

@@ -144,4 +144,4 @@ def test_pdf_pages_are_images(monkeypatch):
     page = np.asarray(Image.open("seen/2-1.png"))
     assert (page.shape, page[40, 30].argmax()) == ((80, 60, 3), 2)
     monkeypatch.setitem(sys.modules, "pypdfium2", None)
-    assert "pip install 'mlx-stable[pdf]'" in dump(given[:1])[2][0]
+    assert "pip install 'mlx-stable[pdf] @ git+URL'" in dump(given[:1])[2][0]

@@ -13,10 +13,10 @@ import datasets
 import pytest
 from PIL import Image
 
-from mlx_stable.config import Options
+from mlx_stable.core.config import Options
 from mlx_stable.data.images import decode, read_bytes
+from mlx_stable.data.supervision import Supervision
 from mlx_stable.models.folder import ModelFolder
-from mlx_stable.processing.tokens import Supervision
 from mlx_stable.processing.validate import validate
 from tests.helpers import ROOT, TODAY, picture, succeed, write_jsonl
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from mlx_stable.core.errors import BadRow
 from mlx_stable.data import images, limits
-from mlx_stable.errors import BadRow
 from tests.helpers import command, picture, succeed, write_jsonl
 
 DOWN, ACROSS = np.indices((32, 48))

@@ -4,8 +4,9 @@ import platform
 import mlx.core as mx
 import pytest
 
-from mlx_stable.diagnostics import device, health, numerics, rehearsal
+from mlx_stable.doctor import health, numerics, rehearsal
 from mlx_stable.models import attention
+from mlx_stable.probe import device
 from tests import surgery
 from tests.helpers import command
 

@@ -6,12 +6,12 @@ import pytest
 from PIL import Image
 
 from mlx_stable.data import images
-from mlx_stable.diagnostics import device
-from mlx_stable.inference import model as inference
 from mlx_stable.models.families.idefics3 import Idefics3
+from mlx_stable.probe import device
 from mlx_stable.processing import pixels
 from mlx_stable.processing.stopwatch import Stopwatch
-from mlx_stable.training.memory.backward import Backward
+from mlx_stable.session import session as session
+from mlx_stable.training.backward import Backward
 from tests.helpers import events, succeed, text_rows, write_jsonl
 
 
@@ -30,7 +30,7 @@ def costs(monkeypatch):
 
         monkeypatch.setattr(owner, name, timed)
 
-    monkeypatch.setattr(inference, "Stopwatch", lambda: Stopwatch(lambda: now[0]))
+    monkeypatch.setattr(session, "Stopwatch", lambda: Stopwatch(lambda: now[0]))
     monkeypatch.setattr(device, "_LARGEST_SIDE", 256)
     charge(images, "read_bytes", lambda _: costs["read"])
     charge(images, "decode", lambda decoded: costs["decode"] * decoded.size / 3e6)

@@ -12,7 +12,7 @@ import torch
 
 import mlx_stable
 from tests import reference
-from tests.exporting.test_export import TOKENS, export, in_transformers, trained
+from tests.export.test_export import TOKENS, export, in_transformers, trained
 from tests.helpers import (
     FROM_DISK,
     assert_close,
@@ -23,8 +23,8 @@ from tests.helpers import (
     random_weights,
     text_rows,
 )
+from tests.memory.test_bound import long_rows
 from tests.models.test_parity import trainer_for
-from tests.training.memory.test_bound import long_rows
 
 NEW = ["qwen3_moe", "qwen3_vl_moe", "qwen3_5_moe", "gemma4_moe", "gemma4_unified"]
 

@@ -109,7 +109,7 @@ def test_half_precision_multiplies_and_float32_accumulates(models, name, dtype, 
 
         monkeypatch.setattr(mx.array, method, spy)
     with tracing(trainer.model) as trace:
-        totals = trainer.step.backward(
+        totals = trainer.step.backwards["plain"](
             random_weights(trainer.adapter), trainer.loader.load([0]), 1.0, mx.random.key(0)
         )
     seen = {call.name: peak.dtype for call, _, peak in trace.forward}

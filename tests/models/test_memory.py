@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 from mlx_stable.adapters.lora import LoraLinear, LoraSpec
+from mlx_stable.memory.measure import usage
 from mlx_stable.models import attention, cpu_products, gated_delta, masks, ops
 from mlx_stable.models.images import ImagePlan
 from mlx_stable.processing import pixels
-from mlx_stable.training.memory.measure import usage
 from tests.helpers import assert_close, make_trainer, mixed_rows
 
 pytestmark = [pytest.mark.on_cpu, pytest.mark.exact_memory]
@@ -145,7 +145,7 @@ def test_an_activation_keeps_none_of_its_intermediates():
 def test_resizing_12_megapixels_is_bounded_and_gives_the_same_pixels(smol, resizes, monkeypatch):
     recipe, plan = (
         make_trainer(model_path=smol.path, dataset=mixed_rows()).loader.features.recipe,
-        ImagePlan.whole(*resizes),
+        ImagePlan.single_tile(*resizes),
     )
     photo = np.array(
         Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 400, 3), np.uint8)).resize(

@@ -8,6 +8,7 @@ import torch
 import transformers as tf
 
 import mlx_stable
+from mlx_stable.models.log_probs import supervised_log_probs
 from mlx_stable.processing.batch import collate
 from tests import reference, surgery
 from tests.helpers import download, exhaustive, losses, make_trainer, picture, text_rows
@@ -21,7 +22,7 @@ def test_smolvlm_has_the_tokens_and_loss_of_transformers(smolvlm):
     ]
     trainer = make_trainer(model_path=smolvlm, dataset=rows, no_image_splitting=True, dtype="float32")
     images = tf.Idefics3ImageProcessorPil.from_pretrained(smolvlm, do_image_splitting=False)
-    tokenizer = trainer.inference.folder.tokenizer
+    tokenizer = trainer.session.folder.tokenizer
     processor = tf.Idefics3Processor(images, tf.AutoTokenizer.from_pretrained(smolvlm), image_seq_len=64)
     family = SimpleNamespace(template=True, image_processor=True)
     real = SimpleNamespace(name="idefics3", family=family, tokenizer=tokenizer, processor=processor)
@@ -43,7 +44,9 @@ def test_smolvlm_in_float16_survives_the_residual_that_breaks_a_hand_written_nor
     )
 
     def loss():
-        return -float(trainer.objective.log_probs(collate(trainer.model, trainer.loader.load([0]))).mean())
+        return -float(
+            supervised_log_probs(trainer.model, collate(trainer.model, trainer.loader.load([0]))).mean()
+        )
 
     with trainer.model.precision.widened():
         expected = loss()

@@ -15,9 +15,10 @@ from safetensors.numpy import load_file, save_file
 
 import mlx_stable
 from mlx_stable.adapters import files
+from mlx_stable.adapters.record import TrainingRecord
 from mlx_stable.models.folder import ModelFolder
 from tests import reference
-from tests.exporting.test_export import TOKENS, export
+from tests.export.test_export import TOKENS, export
 from tests.helpers import assert_close, command, make_trainer, text_rows
 from tests.models.test_parity import bound
 from tests.tiny import edit_json
@@ -115,5 +116,5 @@ def test_a_text_model_and_its_adapter_load_under_mlx_vlms_names(models, train):
     assert_close(in_torch(tf.Gemma3ForCausalLM.from_pretrained("transformers")), expected)
     # What a resumed run reads, and then writes over.
     adapter = make_trainer(model_path=path, dataset=text_rows(2)).adapter
-    files.save_adapter(Path("run"), adapter, files.read_weights(Path("run"), adapter), {})
+    files.save_adapter(Path("run"), adapter, files.read_weights(Path("run"), adapter), TrainingRecord())
     assert_close(mlx_stable.load_model(path, adapter_path="run").logits(input_ids=TOKENS), expected)

@@ -7,7 +7,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from mlx_stable.config import Options
+from mlx_stable.core.config import Options
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing import pixels
 from mlx_stable.processing.validate import validate

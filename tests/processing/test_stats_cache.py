@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from mlx_stable.config import Options
+from mlx_stable.core.config import Options
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing import stats_cache
 from mlx_stable.processing.validate import validate

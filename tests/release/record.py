@@ -17,8 +17,9 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import mlx_stable
-from mlx_stable import peer_flags, storage
 from mlx_stable.__main__ import COMMANDS
+from mlx_stable.core import storage
+from mlx_stable.terminal import peer_flags
 from tests.helpers import command, losses, read_jsonl, succeed, updates, write_jsonl
 from tests.release.runs import RUNS_0_2_0, SWEEP, SWEEP_RATES, TASKS
 

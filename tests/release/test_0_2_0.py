@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import mlx_stable
-from mlx_stable import peer_flags
+from mlx_stable.terminal import peer_flags
 from tests.helpers import assert_close, command, losses, read_jsonl, succeed, updates
 from tests.release.comparing import ROUNDING, assert_same_shape
 from tests.release.record import SHORT, copy_shared_inputs, flags_of

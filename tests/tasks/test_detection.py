@@ -9,7 +9,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from mlx_stable.config import Options
+from mlx_stable.core.config import Options
 from mlx_stable.data.boxes import Box
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.answer_key import unanswered
@@ -42,7 +42,7 @@ def test_boxes_go_from_each_format_to_each_style_and_back_under_every_rotation(k
         assert_same_boxes(boxes, 1e-6)
         for style in STYLES.values():
             step = WIDTH / (style.steps or 140)
-            assert_same_boxes(style.read(style.write(boxes, (84, 140)), (84, 140)), max(step, 1))
+            assert_same_boxes(style.parse(style.write(boxes, (84, 140)), (84, 140)), max(step, 1))
 
 
 @pytest.mark.parametrize("kind", ["coco", "voc"])

@@ -8,7 +8,7 @@ import pytest
 
 from mlx_stable.data.boxes import Box
 from mlx_stable.evaluation.verdict import Comparison
-from mlx_stable.inference.answers import by_choice
+from mlx_stable.session.answering import by_choice
 from mlx_stable.tasks.base import Answer, Scene, TrainingAnswers
 from mlx_stable.tasks.detection import Detection
 from mlx_stable.tasks.label import Label

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 import mlx_stable
+from mlx_stable.session.answering import Request
 from mlx_stable.tasks.base import Answer, TrainingAnswers
 from mlx_stable.tasks.json_fields import JsonFields
 from mlx_stable.tasks.label import Label
 from mlx_stable.tasks.text import Text
+from mlx_stable.training.scorer import mean_metrics
 from tests.helpers import assert_close, make_trainer, picture, read_jsonl, succeed, write_jsonl
 
 
@@ -60,10 +62,12 @@ def test_a_labels_probability_is_that_of_its_whole_answer_in_each_spelling(model
     texts = [text for label in labels for text in (label, label.capitalize(), f"{label.capitalize()}.")]
     rows = [{"image": picture(), "question": "Which?", "answer": text} for text in texts]
     trainer = make_trainer(model_path=models(family).path, dataset=rows, task="label")
-    scorer, counts = trainer.divergence.scorer, trainer.loader.split.stats.rows["supervised"]
-    naive = np.array([-scorer([index], "")["loss"] * count for index, count in enumerate(counts)])
+    loader, counts = trainer.loader, trainer.loader.split.stats.rows["supervised"]
+    naive = -counts * np.array(
+        [mean_metrics(trainer.objective, loader, [n], "")["loss"] for n in range(len(rows))]
+    )
     naive = np.logaddexp.reduce(naive.reshape(-1, 3), 1)
-    (row,) = scorer.answer([0], 2, "", labels)
+    (row,) = trainer.session.answer(loader.split, [0], Request(2, labels))
     assert_close(
         np.log([row.probabilities[label] for label in labels]), naive - np.logaddexp.reduce(naive), 1e-3
     )

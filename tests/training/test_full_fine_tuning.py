@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 import mlx_stable
 from mlx_stable.models import names
 from tests import reference
-from tests.exporting.test_export import TOKENS, export, in_transformers
+from tests.export.test_export import TOKENS, export, in_transformers
 from tests.helpers import (
     assert_close,
     command,
@@ -25,8 +25,8 @@ from tests.helpers import (
     write_colours,
     write_jsonl,
 )
+from tests.memory.test_bound import long_rows
 from tests.models.test_parity import bound
-from tests.training.memory.test_bound import long_rows
 from tests.training.test_distributed import statuses, two_ranks
 
 FULL = {"full_fine_tuning": True, "learning_rate": 1e-3}
@@ -140,7 +140,7 @@ def test_a_reference_is_read_from_the_base_models_files(train, objective):
 def test_the_guard_lowers_the_loss_scale(train, monkeypatch):
     options = FULL | {"dataset": text_rows(4), "steps": 2}
     train(**options, output_path="wide")
-    monkeypatch.setattr("mlx_stable.training.stability.loss_scale.initial", lambda _: 2.0**24)
+    monkeypatch.setattr("mlx_stable.training.checkpointing.state.INITIAL_LOSS_SCALE", 2.0**24)
     train(**options, dtype="float16")
     assert events("run", "loss_scale")
     assert_close(losses("run"), losses("wide"), 0.02)
@@ -175,7 +175,7 @@ def test_the_plan_bounds_the_peak(train, dtype, words):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"quantize": 4}, "not quantized, since a small update would be rounded away"),
+        ({"quantize": 4}, "A small update would be rounded away"),
         ({"lora_rank": 4}, "--lora-rank cannot be used"),
         ({"max_memory_gb": 1e-4}, "Full fine-tuning of this model needs at least"),
     ],

@@ -5,11 +5,11 @@ import pytest
 import torch
 from mlx.utils import tree_flatten
 
+from mlx_stable.models import log_probs
 from mlx_stable.processing.batch import collate
-from mlx_stable.training.memory import backward
-from mlx_stable.training.memory.compiling import repays_compiling
-from mlx_stable.training.objectives import log_probs
-from mlx_stable.training.optimizer import Optimizer, OptimizerState
+from mlx_stable.training import backward
+from mlx_stable.training.compiling import repays_compiling
+from mlx_stable.training.optimizer import Moments, Optimizer
 from tests.helpers import (
     adapter_vector,
     assert_close,
@@ -57,7 +57,7 @@ def test_every_lora_matrix_moves_and_no_base_weight_does(models, name):
     before = {key: np.array(value) for key, value in tree_flatten(trainer.model.module.parameters())}
     state = trainer.state
     for _ in range(2):
-        state.optimizer_state = trainer.step(state, update_of(trainer, [0, 1])).optimizer_state
+        state.weights = trainer.step(state, update_of(trainer, [0, 1])).commit()
     trainer.adapter.install(state.weights)
     moved = {
         key
@@ -82,7 +82,7 @@ def test_sharing_a_prefix_changes_neither_loss_nor_gradient(models, name):
     # Where the shared part is most of the row, its attention is shared too.
     assert "leaders" in collate(trainer.model, batch) or name in ("mllama", "gemma3", "paligemma")
     shared = loss_and_gradient(trainer, [0, 1, 2, 3], weights)
-    trainer.step.backward.pack = False
+    trainer.step.backwards["plain"].pack = False
     for found, expected in zip(shared, loss_and_gradient(trainer, [0, 1, 2, 3], weights), strict=True):
         assert_close(found, expected, 2e-5)
 
@@ -105,9 +105,9 @@ def test_checkpointing_changes_nothing_even_with_dropout(models, name):
     trainer = make_trainer(model_path=models(name).path, dataset=mixed_rows(), lora_dropout=0.3)
     weights = random_weights(trainer.adapter)
     _, plain = loss_and_gradient(trainer, [0, 1, 2], weights)
-    trainer.step.backward.gradient_checkpointing = True
+    trainer.step.backwards["plain"].gradient_checkpointing = True
     assert_close(loss_and_gradient(trainer, [0, 1, 2], weights)[1], plain, 1e-5)
-    totals = trainer.step.backward(weights, trainer.loader.load([0, 1, 2]), 1.0, mx.random.key(1))
+    totals = trainer.step.backwards["plain"](weights, trainer.loader.load([0, 1, 2]), 1.0, mx.random.key(1))
     assert np.abs(np.array(totals["gradient"] / totals["count"]) - plain).max() > 1e-3
 
 
@@ -122,7 +122,7 @@ def test_a_compiled_step_equals_an_eager_one_and_keeps_few_traces(models, monkey
             *(loss_and_gradient(trainer, rows, weights) for trainer in (compiled, eager)), strict=True
         ):
             assert_close(found, expected, 2e-5)
-    assert len(compiled.step.backward.traces) == 2
+    assert len(compiled.step.backwards["plain"].traces) == 2
 
 
 @pytest.mark.parametrize(("longest", "steps", "pays"), [(12, 60, True), (12, 10, False), (400, 60, False)])
@@ -152,18 +152,17 @@ def test_clipping_and_adamw_equal_torch_with_a_rate_for_each_weight():
     theirs = torch.optim.AdamW(
         [{"params": halves[:1]}, {"params": halves[1:], "lr": 0.08}], 0.01, weight_decay=0.1
     )
-    ours, state = (
-        Optimizer(0.01, "constant", 0, 5, 0.1, 1.0, mx.array(multipliers)),
-        OptimizerState.start(mx.array(start)),
-    )
+    ours, weights = Optimizer(0.01, "constant", 0, 5, 0.1, 1.0), mx.array(start)
+    moments = Moments.start(weights)
     for step in range(5):
         gradient = random.normal(size=10).astype(np.float32) / (1 + 2 * step)
-        state, _, _ = ours.apply(state, mx.array(gradient), mx.array(1.0), step)
+        clipped = mx.array(gradient) * ours.clipping(mx.array(np.linalg.norm(gradient)))
+        weights, moments = ours.adamw(weights, moments, clipped, step, mx.array(multipliers))
         for half, part in zip(halves, np.split(gradient, 2), strict=True):
             half.grad = torch.tensor(part)
         torch.nn.utils.clip_grad_norm_(halves, 1.0)
         theirs.step()
-    assert_close(np.array(state.weights), torch.cat(halves).detach().numpy(), 1e-5)
+    assert_close(np.array(weights), torch.cat(halves).detach().numpy(), 1e-5)
 
 
 def test_lora_plus_speeds_up_b_alone(train):
@@ -190,11 +189,17 @@ def test_schedules(schedule, expected):
 
 
 @pytest.mark.parametrize(("loss", "gradient"), [(np.nan, 1.0), (1.0, np.inf), (1.0, np.nan)])
-def test_a_non_finite_update_changes_nothing(loss, gradient):
-    old = OptimizerState(mx.ones(3), mx.ones(3), mx.ones(3))
-    new, _, applied = Optimizer(1, "constant", 0, 1, 0, 1).apply(old, mx.full(3, gradient), mx.array(loss), 0)
-    assert not applied
-    assert all(mx.array_equal(*pair) for pair in zip(new, old, strict=True))
+def test_a_non_finite_update_changes_nothing(smol, loss, gradient):
+    trainer = make_trainer(model_path=smol.path, dataset=text_rows(1))
+    step, state = trainer.step, trainer.state
+    old = [np.array(vector) for vector in (state.weights, *step.moments)]
+    spoilt = {
+        "loss": mx.array(loss),
+        "gradient": mx.full(state.weights.shape, gradient),
+        "count": mx.array(1.0),
+    }
+    assert not step.optimizer_step(state, update_of(trainer, [0]), step.empty_totals() | spoilt).is_finite
+    assert all(map(np.array_equal, (trainer.adapter.installed, *step.moments), old))
 
 
 def test_the_loop_never_clears_the_cache_or_wires_memory(train, monkeypatch):

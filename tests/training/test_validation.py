@@ -103,6 +103,6 @@ def test_tensorboard_and_wandb_get_the_curves(train, monkeypatch):
 
 def test_a_missing_tracker_is_named_before_anything_is_written(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
-    with pytest.raises(InputError, match="pip install tensorboardX"):
+    with pytest.raises(InputError, match="pip install 'mlx-stable\\[tensorboard\\] @ git"):
         train(report_to="tensorboard")
     assert not Path("run").exists()

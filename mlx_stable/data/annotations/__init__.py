@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
+from mlx_stable.core.errors import UnusableData
 from mlx_stable.data import images
 from mlx_stable.data.annotations import coco, voc, yolo
 from mlx_stable.data.annotations.rows import Rows
-from mlx_stable.errors import UnusableData
 
-_READERS = {"COCO": coco.read, "Pascal VOC": voc.read, "YOLO": yolo.read}
+_READERS = {"COCO": coco.read_folder, "Pascal VOC": voc.read_folder, "YOLO": yolo.read_folder}
 _LAYOUT_NAME = re.compile(
     r"(jpeg|png)?(images?|imgs?)|photos|data|obj(_train_data)?|(train|val|valid|test)[a-z]*_?\d*"
     r"|masks?|annotations?|labels?|segmentation\w*"
@@ -17,7 +17,7 @@ _MASKS = re.compile(r"masks?|annotations?|labels?|segmentation\w*")
 _FILES_OPENED = 20
 
 
-def read(kind: str, folder: Path, files: list[Path], encoding: str | None) -> Rows:
+def read_boxes(kind: str, folder: Path, files: list[Path], encoding: str | None) -> Rows:
     if kind not in _READERS:
         raise UnusableData(
             f"{folder} is a {kind} data set, with masks, and not a folder of classes. "

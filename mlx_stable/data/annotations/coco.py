@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from mlx_stable import console
+from mlx_stable.core.errors import BadRow, InputError
+from mlx_stable.core.wording import excerpt, plural
 from mlx_stable.data import split_names
 from mlx_stable.data.annotations.rows import Rows
 from mlx_stable.data.boxes import Annotation, Box, declared_size
-from mlx_stable.errors import BadRow, InputError
 
 HEAD = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[\s*\{')
 _TRIED_NAMES = 20
@@ -26,7 +26,7 @@ def load(path: Path) -> dict[str, Any] | None:
     return document if isinstance(document, dict) and {"images", "annotations"} <= document.keys() else None
 
 
-def read(folder: Path, files: list[Path], pictures: list[Path], encoding: str | None) -> Rows:
+def read_folder(folder: Path, files: list[Path], pictures: list[Path], encoding: str | None) -> Rows:
     rows, found = Rows(folder), [file for file in files if file.suffix.lower() == ".json"]
     # COCO itself has captions and keypoints for the same images.
     for path in [file for file in found if file.name.startswith("instances")] or found:
@@ -61,13 +61,13 @@ def add(rows: Rows, path: Path, document: dict[str, Any], split: str) -> None:
     if len(set(numbers)) < len(numbers):
         raise InputError(f"{path} gives two images the same id, so their boxes are mixed. Export it again.")
     if strays:
-        count = console.plural(len(strays), "image")
+        count = plural(len(strays), "image")
         rows.remarks.append(f"{path.name} has boxes for {count} that it does not list. They are left out.")
     if any(entry.get("segmentation") or entry.get("keypoints") for entry in document["annotations"]):
         rows.remarks.append(f"only the boxes of {path.name} are learned, and not its masks or keypoints.")
     home = _home(rows, path, files[:_TRIED_NAMES])
     for image, name, number in zip(document["images"], files, numbers, strict=True):
-        source = f"{path.name}, image {console.excerpt(image['id'])}"
+        source = f"{path.name}, image {excerpt(image['id'])}"
         places = (home / own for own in (name.lstrip("/"), Path(name).name) if home)
         picture = next(filter(Path.is_file, places), name)
         rows.add(split, source, picture, partial(_annotation, image, by_image[number], names, source))
@@ -82,8 +82,10 @@ def _annotation(image: Any, entries: list[dict[str, Any]], names: dict[str, Any]
     boxes = []
     for entry in entries:
         if _key(number := entry.get("category_id")) not in names:
-            raise BadRow(f"the category {console.excerpt(number)} is not among 'categories'. Add it.")
-        boxes.append(Box.read(names[_key(number)], entry.get("bbox"), "xywh", entry.get("iscrowd") == 1))
+            raise BadRow(f"the category {excerpt(number)} is not among 'categories'. Add it.")
+        boxes.append(
+            Box.from_numbers(names[_key(number)], entry.get("bbox"), "xywh", entry.get("iscrowd") == 1)
+        )
     size = declared_size(image.get("height"), image.get("width"))
     return Annotation(tuple(boxes), size, fix=f"Correct it in {source}")
 

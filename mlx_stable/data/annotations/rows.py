@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import console
+from mlx_stable.core.errors import BadRow, Problem
+from mlx_stable.core.wording import plural
 from mlx_stable.data import objects, split_names
 from mlx_stable.data.boxes import Annotation
 from mlx_stable.data.tables import SpooledTable, Table
-from mlx_stable.errors import BadRow, Problem
 
 
 @dataclass
@@ -31,9 +31,7 @@ class Rows:
     def remark_on(self, files: Iterable[Path], what: str) -> None:
         if found := sorted(files):
             example = found[0].relative_to(self.folder)
-            self.remarks.append(
-                f"{what} This goes for {console.plural(len(found), 'image')}, such as {example}."
-            )
+            self.remarks.append(f"{what} This goes for {plural(len(found), 'image')}, such as {example}.")
 
     def split_of(self, file: Path) -> str | None:
         """By the innermost folder that is named as one."""

@@ -5,15 +5,15 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
+from mlx_stable.core.errors import BadRow
 from mlx_stable.data import split_names, text_files
 from mlx_stable.data.annotations.rows import Rows
 from mlx_stable.data.boxes import Annotation, Box, declared_size
-from mlx_stable.errors import BadRow
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def read(folder: Path, files: list[Path], pictures: list[Path], encoding: str | None) -> Rows:
+def read_folder(folder: Path, files: list[Path], pictures: list[Path], encoding: str | None) -> Rows:
     rows, by_stem, listed = Rows(folder), defaultdict(list), _listed_splits(files, encoding)
     pictures = [one for one in pictures if not one.parent.name.startswith("Segmentation")]
     for picture in pictures:
@@ -64,7 +64,7 @@ def _annotation(root: ElementTree.Element | BadRow, source: str) -> Annotation:
     if isinstance(root, BadRow):
         raise root
     boxes = tuple(
-        Box.read(one.findtext("name"), [one.findtext(f"bndbox/{name}") for name in _CORNERS], "xyxy")
+        Box.from_numbers(one.findtext("name"), [one.findtext(f"bndbox/{name}") for name in _CORNERS], "xyxy")
         for one in root.findall("object")
     )
     size = declared_size(root.findtext("size/height"), root.findtext("size/width"))

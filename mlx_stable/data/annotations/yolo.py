@@ -7,17 +7,17 @@ from typing import Any
 
 import yaml
 
-from mlx_stable.console import excerpt
+from mlx_stable.core.errors import BadRow, InputError
+from mlx_stable.core.wording import excerpt
 from mlx_stable.data import split_names, text_files
 from mlx_stable.data.annotations.rows import Rows
 from mlx_stable.data.boxes import Annotation, Box, four_numbers
-from mlx_stable.errors import BadRow, InputError
 
 LINES = re.compile(rb"(\xef\xbb\xbf)?(\d+(\.0)?([ \t]+-?[01](\.\d+)?(e-\d+)?){4,}\s*)+")
 SETTINGS_SUFFIXES = (".yaml", ".yml")
 
 
-def read(folder: Path, files: list[Path], pictures: list[Path], encoding: str | None) -> Rows:
+def read_folder(folder: Path, files: list[Path], pictures: list[Path], encoding: str | None) -> Rows:
     rows, settings, present = Rows(folder), _settings(files), set(files)
     names = _names(settings, files, encoding)
     rows.categories.update(map(str, names.values()))
@@ -104,9 +104,9 @@ def _annotation(
             raise BadRow(f"the line {excerpt(line)} starts with no known class's number. Correct it.")
         label = names.get(number, number)
         if len(values) < 6 or len(values) % 2 or has_keypoints:  # Keypoints or a confidence may follow.
-            boxes.append(Box.read(label, values[:4], "cxcywh"))
+            boxes.append(Box.from_numbers(label, values[:4], "cxcywh"))
             continue
         points = [four_numbers(values[start : start + 2] * 2) for start in range(0, len(values), 2)]
         across, down, *_ = zip(*points, strict=True)
-        boxes.append(Box.read(label, [min(across), min(down), max(across), max(down)], "xyxy"))
+        boxes.append(Box.from_numbers(label, [min(across), min(down), max(across), max(down)], "xyxy"))
     return Annotation(tuple(boxes), are_fractions=True, fix=f"Correct it in {source}")

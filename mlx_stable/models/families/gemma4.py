@@ -39,7 +39,7 @@ class Gemma4Recipe(ImageRecipe):
             rows, columns = 1, min(width // height, most)
         elif columns == 0:
             rows, columns = min(height // width, most), 1
-        return ImagePlan.whole(capped, (rows * step, columns * step))
+        return ImagePlan.single_tile(capped, (rows * step, columns * step))
 
     def as_settings(self, size: Size) -> tuple[dict[str, Any], int | None]:
         """The processor takes only these budgets, and scales every photo to fill its budget."""

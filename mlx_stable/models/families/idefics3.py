@@ -29,7 +29,7 @@ class Idefics3Recipe(ImageRecipe):
         tile = self.settings["max_image_size"]["longest_edge"]
         first = self._first_resize(size)
         if not (self.splitting and self.settings["do_image_splitting"]):
-            return ImagePlan.whole(first, (tile, tile))
+            return ImagePlan.single_tile(first, (tile, tile))
         ratio = first[1] / first[0]
         long = math.ceil(max(first) / tile)
         short = max(math.ceil(int(long * tile / ratio if ratio >= 1 else long * tile * ratio) / tile), 1)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import mlx.core as mx
 
-from mlx_stable.errors import InputError
+from mlx_stable.core.errors import InputError
 from mlx_stable.models import encoder
 from mlx_stable.models.base import Config, Implemented, Model
 from mlx_stable.models.families.pixtral import PROJECTOR_LAYERS, Pixtral

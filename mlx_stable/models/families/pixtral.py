@@ -24,7 +24,7 @@ class PixtralRecipe(ImageRecipe):
         capped, step = self.capped(size), self._step
         excess = max(max(capped) / self.settings["size"]["longest_edge"], 1)
         rows, columns = (max(math.ceil(math.floor(side / excess) / step), 1) for side in capped)
-        return ImagePlan.whole(capped, (rows * step, columns * step))
+        return ImagePlan.single_tile(capped, (rows * step, columns * step))
 
     def as_settings(self, size: Size) -> tuple[dict[str, Any], int | None]:
         side, own = super().as_settings(size)[1], self.settings["size"]["longest_edge"]

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_stable.errors import BadRow
+from mlx_stable.core.errors import BadRow
 from mlx_stable.models import encoder, rotary
 from mlx_stable.models.base import Config, EncodedSequence, Implemented, pad_rows
 from mlx_stable.models.decoder import Attention, Context, Inputs
@@ -39,7 +39,7 @@ class QwenRecipe(ImageRecipe):
             steps = [max(math.floor(side / math.sqrt(math.prod(capped) / most) / step), 1) for side in capped]
         elif math.prod(steps) * step**2 < least:
             steps = [math.ceil(side * math.sqrt(least / math.prod(capped)) / step) for side in capped]
-        return ImagePlan.whole(capped, (steps[0] * step, steps[1] * step))
+        return ImagePlan.single_tile(capped, (steps[0] * step, steps[1] * step))
 
     def run_length(self, plan: ImagePlan) -> int:
         return math.prod(plan.tile) // self.step**2

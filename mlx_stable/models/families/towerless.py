@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import mlx.nn as nn
 
-from mlx_stable.errors import InputError
+from mlx_stable.core.errors import InputError
 from mlx_stable.models import names
 from mlx_stable.models.base import Config, Model
 from mlx_stable.models.families.gemma3 import Gemma3

@@ -1,111 +1,102 @@
-"""Checkpoints: a folder each, whole or absent. Each is also an adapter that mlx-vlm can load."""
+"""Checkpoints: a folder each, whole or absent."""
 
+from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
-import numpy as np
-import safetensors.numpy
-
-from mlx_stable import console, ownership, storage
-from mlx_stable.adapters import files
-from mlx_stable.adapters.lora import Adapter
-from mlx_stable.errors import InputError
+from mlx_stable.adapters.record import TrainingRecord
+from mlx_stable.core import events, ownership, storage
+from mlx_stable.core.errors import InputError
 from mlx_stable.training.checkpointing.state import Progress, State
 
 FORMAT_VERSION = 1
+FOLDER = "checkpoints"
 _STATE_FILE = "state.json"
-_OPTIMIZER_FILE = "optimizer.safetensors"
+OPTIMIZER_FILE = "optimizer.safetensors"
 
 
 @dataclass
-class Checkpoints:
-    folder: Path
-    adapter: Adapter
-    provenance: dict[str, Any]
+class Checkpoints(ABC):
+    """A subclass says how the state of its kind of training is written and read."""
+
+    run_path: Path
+    record: TrainingRecord
     keep: int
+
+    @abstractmethod
+    def write_state(self, folder: Path, state: State) -> None: ...
+
+    @abstractmethod
+    def state_files(self, folder: Path) -> list[Path]:
+        """The files that the checksum covers."""
+
+    @abstractmethod
+    def restore(self, folder: Path | None, state: State) -> State:
+        """Every rank calls it, with the run's progress in `state`. Only rank 0 has the `folder`."""
+
+    @abstractmethod
+    def save_result(self, weights: Any) -> None:
+        """Write what the run leaves in its folder."""
+
+    def help_write(self) -> None:  # noqa: B027 - only state that is spread over the ranks needs it
+        """What the other ranks do while rank 0 writes a checkpoint."""
+
+    def take_up_result(self, state: State, is_resumed: bool) -> None:  # noqa: B027
+        """Called on rank 0 before training, to look at any result that is in the folder already."""
+
+    @property
+    def can_save_alone(self) -> bool:
+        """Whether a checkpoint can be written after a failure, when the other ranks may be gone."""
+        return True
 
     def save(self, state: State, log_bytes: int) -> None:
         """`log_bytes` is the length of metrics.jsonl at this point, to which a resume cuts it back."""
-        self.folder.mkdir(exist_ok=True)
-        final = self.folder / f"step-{state.progress.position:07d}"
-        partial = self.folder / ownership.CHECKPOINT_STAGING
-        _empty(partial)
+        (folder := self.run_path / FOLDER).mkdir(exist_ok=True)
+        _empty(partial := folder / ownership.CHECKPOINT_STAGING)
         try:
             partial.mkdir(exist_ok=True)
-            self.write_weights(partial, state)
-            vectors = {
-                name: np.array(vector) for name, vector in state.vectors().items() if name != "weights"
-            }
-            ownership.write(partial / _OPTIMIZER_FILE, safetensors.numpy.save(vectors))
-            checksum = self._checksum(partial)
+            self.write_state(partial, state)
+            checksum = storage.digest_files(self.state_files(partial))
             header = {"format_version": FORMAT_VERSION, "checksum": checksum, "log_bytes": log_bytes}
             ownership.write(
                 partial / _STATE_FILE, storage.json_bytes(header | {"progress": asdict(state.progress)})
             )
             storage.sync(partial)
-            _publish(partial, final)
-            storage.sync(self.folder)
+            _publish(partial, folder / f"step-{state.progress.position:07d}")
+            storage.sync(folder)
         finally:
             _empty(partial)
-        for old in saved(self.folder)[: -self.keep]:
+        for old in saved(folder)[: -self.keep]:
             _remove(old)
 
-    @property
-    def can_save_alone(self) -> bool:
-        """After a failure, when the other ranks may be gone."""
-        return True
-
-    def write_weights(self, folder: Path, state: State) -> None:
-        files.save_adapter(folder, self.adapter, state.weights, self.provenance)
-
-    def read_weights(self, folder: Path, step: int) -> mx.array:
-        return files.read_weights(folder, self.adapter)
-
-    def weight_files(self, folder: Path) -> list[Path]:
-        return [folder / files.WEIGHTS_FILE]
-
-    def help_save(self) -> None:
-        """What the other ranks do while rank 0 saves."""
-
-    def share(self, state: State) -> None:
-        """Give every rank its part of whatever else rank 0 has loaded."""
-
-    def _checksum(self, folder: Path) -> str:
-        return storage.digest_files([*self.weight_files(folder), folder / _OPTIMIZER_FILE])
-
-    def load_latest(self) -> tuple[State, int] | None:
-        """The newest sound checkpoint, with its `log_bytes`."""
+    def latest(self) -> tuple[Path, Progress, int] | None:
+        """The newest sound checkpoint, with its progress and its `log_bytes`."""
         damaged: list[Path] = []
-        for path in reversed(saved(self.folder)):
-            if (loaded := self._load(path)) is not None:
+        for path in reversed(saved(self.run_path / FOLDER)):
+            if found := self._verified(path):
                 for newer in damaged:
-                    console.warn(f"{newer} is damaged, so the run resumes from {path.name}.")
+                    events.warn(f"{newer} is damaged, so the run resumes from {path.name}.")
                     _remove(newer)
-                return loaded
+                return path, *found
             damaged.append(path)
         if damaged:
-            raise InputError(f"Every checkpoint in {self.folder} is damaged. Start again with --overwrite.")
+            raise InputError(
+                f"Every checkpoint in {damaged[0].parent} is damaged. Start again with --overwrite."
+            )
         return None
 
-    def _load(self, path: Path) -> tuple[State, int] | None:
+    def _verified(self, path: Path) -> tuple[Progress, int] | None:
         try:
             header = storage.read_json_object(path / _STATE_FILE)
         except InputError:
             return None
         storage.require_known_format(path / _STATE_FILE, header, FORMAT_VERSION)
-        try:
-            if header["checksum"] != self._checksum(path):
-                return None
-            progress, log_bytes = Progress(**header["progress"]), int(header["log_bytes"])
-        except (OSError, KeyError, TypeError):
-            return None
-        vectors = {
-            name: mx.array(vector)
-            for name, vector in safetensors.numpy.load_file(path / _OPTIMIZER_FILE).items()
-        }
-        return State.of(vectors | {"weights": self.read_weights(path, progress.step)}, progress), log_bytes
+        with suppress(OSError, KeyError, TypeError):
+            if header["checksum"] == storage.digest_files(self.state_files(path)):
+                return Progress(**header["progress"]), int(header["log_bytes"])
+        return None
 
 
 def saved(folder: Path) -> list[Path]:
@@ -132,7 +123,7 @@ def _numbered(folder: Path) -> list[Path]:
 
 
 def _files(checkpoint: Path) -> list[Path]:
-    """From the one that completes it to the one that vouches for the rest."""
+    """First state.json, which marks it as complete, and last the config, by which the rest are ours."""
     *usual, config = (checkpoint / name for name in ownership.CHECKPOINT_FILES)
     return [*usual, *sorted(checkpoint.glob(ownership.CHECKPOINT_TENSORS)), config]
 

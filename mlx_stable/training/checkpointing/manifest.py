@@ -1,27 +1,26 @@
 """run.json: what a run was made from, and whether a resume is the same run."""
 
 import platform
-from dataclasses import asdict
-from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlx_stable import __version__, config, console, storage
-from mlx_stable.adapters.inherit import SAVED_SETTINGS
-from mlx_stable.config import Options
+from mlx_stable import __version__
+from mlx_stable.adapters.record import COLUMNS, INHERITED, TrainingRecord
+from mlx_stable.core import config, storage
+from mlx_stable.core.config import Options
+from mlx_stable.core.errors import InputError, UnusableData
+from mlx_stable.core.options import is_path_list
+from mlx_stable.core.ranks import ProcessGroup
+from mlx_stable.core.wording import excerpt, plural
 from mlx_stable.data.usual_prompt import UsualPrompt
-from mlx_stable.errors import InputError, UnusableData
-from mlx_stable.inference.model import InferenceModel
-from mlx_stable.models.base import Model
 from mlx_stable.models.precision import device_name
-from mlx_stable.options import is_path_list
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.validate import ValidatedData
+from mlx_stable.session.session import Session
 from mlx_stable.training.checkpointing.run_folder import RUN_FILE, RunFolder
-from mlx_stable.training.distributed import ProcessGroup
 
 FORMAT_VERSION = 2
 READING_VERSION = 2
@@ -33,38 +32,34 @@ _LENGTH = ("steps", "epochs")
 _FOR_THIS_CALL_ONLY = ("resume", "overwrite", "output_path", "detect_anomaly")
 
 
-def describe(
-    settings: Options,
-    today: date,
-    model: InferenceModel,
-    data: ValidatedData,
-    resolved: dict[str, Any],
-    ranks: int,
-) -> dict[str, Any]:
-    """`resolved` is what each "auto" chose."""
-    options = with_absolute_paths(settings.to_json())
+def describe(session: Session, data: ValidatedData, compiles: bool) -> dict[str, Any]:
     libraries = {name: version(name) for name in ("mlx", "mlx-lm", "mlx-vlm", "transformers", "datasets")}
     return {
         "format_version": FORMAT_VERSION,
         "reading_version": READING_VERSION,
-        "date": today.isoformat(),
-        "options": options,
-        "resolved": {"dtype": model.model.precision.dtype_name, "holdout_rule": settings.holdout_rule}
-        | resolved,
-        **describe_inputs(settings, model, data),
+        "date": session.today.isoformat(),
+        "options": with_absolute_paths(session.options.to_json()),
+        "resolved": {  # What each "auto" chose.
+            "dtype": session.model.precision.dtype_name,
+            "batch_size": session.memory.plan.batch_size,
+            "compile": "on" if compiles else "off",
+            "holdout_rule": session.options.holdout_rule,
+        },
+        **describe_inputs(session, data),
         "sample_rows": _sample_rows(data.splits["train"]),
         "versions": {"mlx_stable": __version__, "python": platform.python_version(), **libraries},
         "device": device_name(),
-        "ranks": ranks,
+        "ranks": session.group.size,
+        "plan": session.memory.plan.to_json(),
     }
 
 
-def describe_inputs(settings: Options, model: InferenceModel, data: ValidatedData) -> dict[str, Any]:
+def describe_inputs(session: Session, data: ValidatedData) -> dict[str, Any]:
     """The part of run.json by which a changed model, starting adapter or data set is found."""
-    start = settings.adapter_path and storage.digest(np.array(model.require_adapter().installed).tobytes())
+    start = session.saved and storage.digest(np.array(session.require_adapter().installed).tobytes())
     return {
-        "base_model": with_absolute_paths(settings.to_json())["model_path"],
-        "fingerprints": {"model": model.folder.fingerprint, "adapter": start} | data.fingerprints,
+        "base_model": with_absolute_paths(session.options.to_json())["model_path"],
+        "fingerprints": {"model": session.folder.fingerprint, "adapter": start} | data.fingerprints,
         "rows": {role: len(split.stats.rows) for role, split in data.splits.items()},
     }
 
@@ -91,28 +86,24 @@ def _sample_rows(split: Split) -> list[list[Any]]:
     ]
 
 
-def provenance(
-    manifest: dict[str, Any], model: Model, data: ValidatedData, answer_limit: int
-) -> dict[str, Any]:
-    """What an adapter's config says of its origin, so that inference can prepare images the same way."""
-    settings = {name: manifest["options"][name] for name in SAVED_SETTINGS}
-    train = data.splits["train"]
-    settings |= {name: value for name, value in train.examples.row_format.saved.items() if not settings[name]}
-    return {
-        "base_model": manifest["base_model"],
-        "base_fingerprint": manifest["fingerprints"]["model"],
-        "answer_limit": answer_limit,
-        "preprocessing": settings,
-        "usual_prompt": asdict(
-            UsualPrompt.of([train.examples[row].turns for row in train.stats.spread(_COMPARED_PROMPTS)])
-        ),
-        "task": data.task.to_record(),
-        "base_quantization": model.quantized_at_load,
-        "data_history": data.history.to_json(),
-    }
+def training_record(session: Session, data: ValidatedData, samples_answers: bool) -> TrainingRecord:
+    """What the run's result will say of its origin, so that it can be asked as it was trained."""
+    options, train = with_absolute_paths(session.options.to_json()), data.splits["train"]
+    settings = {name: options[name] or train.examples.row_format.saved.get(name) for name in COLUMNS}
+    limit = session.record.limit_for(train.stats.longest_answer)
+    return TrainingRecord(
+        options["model_path"],
+        session.folder.fingerprint,
+        session.model.quantized_at_load,
+        {name: options[name] for name in INHERITED} | settings,
+        UsualPrompt.of([train.examples[row].turns for row in train.stats.spread(_COMPARED_PROMPTS)]),
+        data.task,
+        data.history,
+        max(limit, session.answer_limit) if samples_answers else limit,
+    )
 
 
-def read(folder: RunFolder) -> dict[str, Any]:
+def load(folder: RunFolder) -> dict[str, Any]:
     path = folder.path / RUN_FILE
     manifest = storage.read_json_object(path)
     storage.require_known_format(path, manifest, FORMAT_VERSION)
@@ -204,7 +195,7 @@ def changed_input(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
             how = (
                 "its text, its images or their order"
                 if before == now
-                else f"from {before:,} to {console.plural(now, 'row')}"
+                else f"from {before:,} to {plural(now, 'row')}"
             )
             source = "--dataset" if role == "train" else "--validation-dataset"
             change = f"the {role} data ({source}) changed: {how}"
@@ -213,6 +204,4 @@ def changed_input(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
 
 
 def _show(value: Any) -> str:
-    return (
-        "not set" if value is None or value is False else "set" if value is True else console.excerpt(value)
-    )
+    return "not set" if value is None or value is False else "set" if value is True else excerpt(value)

@@ -7,16 +7,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from mlx_stable import ownership, storage
 from mlx_stable.adapters import files
-from mlx_stable.errors import InputError
+from mlx_stable.adapters.record import read_settings
+from mlx_stable.core import ownership, storage
+from mlx_stable.core.errors import InputError
 from mlx_stable.training.checkpointing import checkpoints
 
 RUN_FILE = "run.json"
 LOG_FILE = "metrics.jsonl"
 REPORT_FILE = "report.html"
 CLASSIFIER_FILE = "baseline.classifier"
-CHECKPOINTS = "checkpoints"
 _OWN_FILES = (files.WEIGHTS_FILE, files.CONFIG_FILE, LOG_FILE, REPORT_FILE, CLASSIFIER_FILE, RUN_FILE)
 _DERIVED = ("tensorboard/events.out.tfevents.*", "eval/predictions.jsonl", f"eval/{REPORT_FILE}")
 """These would be taken for the next run's."""
@@ -29,17 +29,17 @@ class RunFolder:
     @property
     def holds_a_run(self) -> bool:
         own = (self.path / name for name in _OWN_FILES)
-        return any(map(ownership.is_ours, own)) or bool(checkpoints.saved(self.path / CHECKPOINTS))
+        return any(map(ownership.is_ours, own)) or bool(checkpoints.saved(self.path / checkpoints.FOLDER))
 
     def clear(self) -> None:
         """Remove what a run wrote, and nothing else that the user keeps here."""
         if self.holds_a_run:
             ownership.remove(path for pattern in _DERIVED for path in self.path.glob(pattern))
-        if self.holds_a_run and files.read_whole_record(self.path):
+        if self.holds_a_run and "step" in read_settings(self.path):  # The run left a model here.
             manifest = self.path / ownership.EXPORT_MANIFEST
             ownership.remove([*filter(ownership.is_exported, self.path.iterdir()), manifest])
         # Checkpoints first: if removal is cut short, none may outlive the run.json that describes them.
-        checkpoints.remove_all(self.path / CHECKPOINTS)
+        checkpoints.remove_all(self.path / checkpoints.FOLDER)
         ownership.remove(self.path / name for name in _OWN_FILES)
         ownership.remove_scratch(self.path)
 
@@ -95,5 +95,5 @@ def claim(path: Path) -> Iterator[RunFolder]:
         if is_new:  # It is still empty if the run is refused.
             stack.callback(ownership.remove_if_empty, path)
         ownership.require_replaceable(path / name for name in _OWN_FILES)
-        checkpoints.require_replaceable(path / CHECKPOINTS)
+        checkpoints.require_replaceable(path / checkpoints.FOLDER)
         yield RunFolder(path)

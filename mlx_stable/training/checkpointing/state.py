@@ -1,10 +1,12 @@
-"""Everything that changes as a run goes on. A checkpoint is exactly this."""
+"""Everything that changes as a run goes on. A checkpoint is this and the optimizer's moments."""
 
 from dataclasses import dataclass, field
+from typing import Generic
 
-import mlx.core as mx
+from mlx_stable.adapters.base import Snapshot
 
-from mlx_stable.training.optimizer import OptimizerState
+INITIAL_LOSS_SCALE, LARGEST_LOSS_SCALE = 2.0**12, 2.0**20
+STEPS_BEFORE_GROWTH = 200
 
 
 @dataclass
@@ -35,6 +37,12 @@ class Progress:
     best_step: int | None = None
     validations_without_gain: int = 0
 
+    def grow_loss_scale(self, dtype_name: str) -> None:
+        """Call it after each good update. Without a loss scale, float16 rounds small gradients to zero."""
+        self.steps_at_this_scale += 1
+        if dtype_name == "float16" and self.steps_at_this_scale >= STEPS_BEFORE_GROWTH:
+            self.loss_scale, self.steps_at_this_scale = min(2 * self.loss_scale, LARGEST_LOSS_SCALE), 0
+
     @property
     def is_sound(self) -> bool:
         """Whether the current weights are fit to be saved in place of older ones."""
@@ -42,23 +50,21 @@ class Progress:
 
 
 @dataclass
-class State:
-    optimizer_state: OptimizerState
+class State(Generic[Snapshot]):
     progress: Progress
-    trusted_weights: mx.array
+    weights: Snapshot
+    trusted_weights: Snapshot
     """The latest weights that were seen to give a sound loss: those after `trusted_step` updates."""
-    best_weights: mx.array
-    """Those after `best_step` updates, once there is one."""
+    best_weights: Snapshot
+    """The weights after `best_step` updates, once there is such a step."""
 
     @classmethod
-    def start(cls, weights: mx.array, loss_scale: float) -> "State":
-        return cls(OptimizerState.start(weights), Progress(loss_scale=loss_scale), weights, weights)
+    def start(cls, weights: Snapshot, dtype_name: str) -> "State[Snapshot]":
+        return cls(
+            Progress(loss_scale=INITIAL_LOSS_SCALE if dtype_name == "float16" else 1.0), *[weights] * 3
+        )
 
-    @property
-    def weights(self) -> mx.array:
-        return self.optimizer_state.weights
-
-    def adapter_weights(self) -> tuple[mx.array, int]:
+    def adapter_weights(self) -> tuple[Snapshot, int]:
         """The best weights by validation, or else the latest sound ones, with their step."""
         if self.progress.best_step is not None:
             return self.best_weights, self.progress.best_step
@@ -66,7 +72,7 @@ class State:
             return self.weights, self.progress.step
         return self.trusted_weights, self.progress.trusted_step
 
-    def accept(self, updated: OptimizerState, loss: float, has_exploded: bool) -> None:
+    def accept(self, weights: Snapshot, loss: float, has_exploded: bool) -> None:
         """Take an update. `loss` is that of the weights before it."""
         progress = self.progress
         progress.first_loss = loss if progress.first_loss is None else progress.first_loss
@@ -74,20 +80,9 @@ class State:
         progress.explosions_in_a_row = progress.explosions_in_a_row + 1 if has_exploded else 0
         if not has_exploded:
             self.trusted_weights, progress.trusted_step = self.weights, progress.step
-        self.optimizer_state, progress.loss, progress.failures_in_a_row = updated, loss, 0
+        self.weights, progress.loss, progress.failures_in_a_row = weights, loss, 0
         progress.step, progress.position = progress.step + 1, progress.position + 1
 
     def skip(self) -> None:
         self.progress.failures_in_a_row += 1
         self.progress.position += 1
-
-    def vectors(self) -> dict[str, mx.array]:
-        return self.optimizer_state._asdict() | {
-            "trusted_weights": self.trusted_weights,
-            "best_weights": self.best_weights,
-        }
-
-    @classmethod
-    def of(cls, vectors: dict[str, mx.array], progress: Progress) -> "State":
-        optimizer_state = OptimizerState(*(vectors[name] for name in OptimizerState._fields))
-        return cls(optimizer_state, progress, vectors["trusted_weights"], vectors["best_weights"])

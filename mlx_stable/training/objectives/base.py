@@ -1,91 +1,82 @@
 """What every objective provides. Losses are sums, so that batches and ranks add up exactly into an update."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
-from functools import partial
-from itertools import islice, tee
-from typing import ClassVar
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
 
 import mlx.core as mx
 
-from mlx_stable.adapters.lora import Adapter
-from mlx_stable.config import Options
-from mlx_stable.models.base import Model
+from mlx_stable.core.config import Options
+from mlx_stable.data.supervision import Supervision
 from mlx_stable.models.decoder import Inputs
-from mlx_stable.options import ObjectiveOptions
+from mlx_stable.models.log_probs import supervised_log_probs
 from mlx_stable.processing.batch import Batch, collate
 from mlx_stable.processing.loader import FetchedBatch, Loader
-from mlx_stable.processing.score_cache import ScoreCache
 from mlx_stable.processing.split import Split
-from mlx_stable.processing.tokens import Supervision
 from mlx_stable.processing.validate import ValidatedData
+from mlx_stable.session.session import Session
 from mlx_stable.tasks.base import Answer
-from mlx_stable.training.objectives.log_probs import target_log_probs
 from mlx_stable.training.update import Update
 
 Totals = dict[str, mx.array]
 """Each metric summed over a batch, and the "count" that turns the sums into means."""
+SumOverUpdate = Callable[[Callable[[Batch], Totals]], Totals]
+"""Adds up a function's totals over all the batches of an update, on all ranks."""
 
 
 class Objective(ABC):
     metrics: tuple[str, ...] = ("loss",)
-    supervision: ClassVar[Supervision] = Supervision()
-    uses_beta: ClassVar[bool] = False
+    headline: ClassVar[str] = "loss"
+    """The metric that the progress bar shows."""
+    loss_measures_quality: ClassVar[bool] = True
+    """Whether a lower loss means a better model. Validation and the watch for divergence rely on that."""
+    marked_part: ClassVar[str] = "what is learned"
+    """What a row's supervised tokens are, for the sample row that a run shows."""
+    answers_per_row = 0
+    """How many answers it samples for each row and trains on."""
 
-    def __init__(
-        self, options: ObjectiveOptions, model: Model, adapter: Adapter | None, scores: ScoreCache
-    ) -> None:
-        self.options, self.model, self.adapter, self.scores = options, model, adapter, scores
-        self.reference_weights = adapter.installed if adapter else None
-        """What an objective compares with, if it does: the adapter's weights as they are now."""
+    def __init__(self, session: Session) -> None:
+        self.session, self.options, self.model = session, session.options, session.model
+        self.reference = session.adapter.installed if session.adapter else None
+        """The weights that answers are compared under: by default, those that the run starts from."""
 
-    def prepare(self, options: Options, data: ValidatedData) -> None:  # noqa: B027 - most need nothing
-        """Before training, and before any weight is read."""
+    @classmethod
+    def supervision(cls, options: Options) -> Supervision:
+        return Supervision()
 
-    def rewards(self, split: Split, answers: list[Answer], position: int) -> list[float]:
-        """Of generated answers, if it learns from rewards."""
-        return []
+    def prepare(self, data: ValidatedData) -> None:  # noqa: B027 - most objectives need nothing
+        """Called once before training."""
 
-    def updates(
-        self,
-        loader: Loader,
-        schedule: Iterable[list[int]],
-        own_batches: Callable[[list[int]], list[list[int]]],
-        start: int = 0,
-    ) -> Generator[Update, None, None]:
-        """An update for each list of rows in `schedule`, whose first is at position `start` in the run.
+    def update(
+        self, rows: list[int], fetched: Iterable[FetchedBatch], loader: Loader, position: int
+    ) -> Update:
+        """The update at this position in the run. By default its batches are the data set's own rows."""
+        return Update(rows, fetched, loader)
 
-        These are the data set's own rows. An objective that generates its batches overrides this.
-        """
-        with closing(self.fetched(loader, schedule, own_batches)) as updates:
-            for rows, fetched in updates:
-                yield Update(rows, fetched, loader)
-
-    @staticmethod
-    def fetched(
-        loader: Loader, schedule: Iterable[list[int]], own_batches: Callable[[list[int]], list[list[int]]]
-    ) -> Generator[tuple[list[int], Iterable[FetchedBatch]], None, None]:
-        """Each update's rows, with this rank's part of them, which `own_batches` gives."""
-        current, ahead = tee(schedule)
-        with closing(loader.prefetch(batch for rows in ahead for batch in own_batches(rows))) as fetched:
-            for rows in current:
-                yield rows, islice(fetched, len(own_batches(rows)))
+    def update_inputs(self, split: Split, rows: list[int], total: SumOverUpdate) -> dict[str, Any]:
+        """Inputs for the loss that depend on all of an update's rows. Each of its batches carries them."""
+        return {}
 
     def constants(self, batch: Batch) -> Inputs:
-        """What the loss needs besides the collated batch. No gradient flows through them."""
-        return {}
+        """What the loss needs besides the collated batch. No gradient flows through these."""
+        return {name: mx.array(value, mx.float32) for name, value in batch.loss_inputs.items()}
 
     @abstractmethod
     def loss(self, log_probs: mx.array, inputs: Inputs) -> Totals:
         """From the log-probability of each supervised token."""
 
     def evaluate(self, batch: Batch) -> Totals:
-        """Under the installed weights, with no gradient and no dropout."""
+        """The totals under the installed weights, with no gradient and no dropout."""
         inputs = self.constants(batch) | collate(self.model, batch)
-        return self.loss(self.log_probs(inputs), inputs)
+        return self.loss(supervised_log_probs(self.model, inputs), inputs)
 
-    def log_probs(self, inputs: Inputs) -> mx.array:
-        hidden = self.model.hidden_states(inputs, inputs["logit_positions"])
-        score = partial(target_log_probs, self.model, hidden, inputs["targets"], differentiable=False)
-        return self.model.weights.run(self.model.output_modules, score)
+    def answer_metrics(self, split: Split, answers: list[Answer], position: int) -> dict[str, list[float]]:
+        """What validation averages over generated answers, where the loss does not measure quality."""
+        return {}
+
+    def after_update(self, update: Update, metrics: dict[str, Any]) -> None:  # noqa: B027
+        """Called once an update has been made, to report on it."""
+
+    def as_reference(self) -> AbstractContextManager[None]:
+        return self.session.adapter.using(self.reference) if self.session.adapter else nullcontext()

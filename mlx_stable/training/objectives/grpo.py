@@ -1,73 +1,108 @@
 """Group relative policy optimisation, with TRL's defaults: the mean is over all of an update's tokens."""
 
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_stable.config import Options
-from mlx_stable.errors import InputError
+from mlx_stable.core import events
+from mlx_stable.core.config import Options
+from mlx_stable.core.errors import InputError
+from mlx_stable.core.options import split_columns
+from mlx_stable.data.supervision import Supervision
 from mlx_stable.models.decoder import Inputs
+from mlx_stable.models.log_probs import supervised_log_probs
 from mlx_stable.processing.batch import Batch, collate
-from mlx_stable.processing.loader import Loader
+from mlx_stable.processing.loader import FetchedBatch, Loader
 from mlx_stable.processing.split import Split
-from mlx_stable.processing.tokens import Supervision
 from mlx_stable.processing.validate import ValidatedData
+from mlx_stable.session.answering import Request
+from mlx_stable.session.sampling import Sampling
 from mlx_stable.tasks.base import Answer
 from mlx_stable.training.objectives.base import Totals
 from mlx_stable.training.objectives.rewards import Rewards
-from mlx_stable.training.objectives.rollouts import Rollouts, SampledUpdate
 from mlx_stable.training.objectives.sft import Sft
 from mlx_stable.training.update import Update
 
+_EPSILON = 1e-4
+_SHOWN_EVERY = 10
+_LEAST_UPDATES, _RECENT_UPDATES = 3, 20
+
+
+@dataclass(frozen=True)
+class Group:
+    """The answers that were sampled for one row."""
+
+    answers: list[Answer]
+    rewards: np.ndarray
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the model stayed finite as it sampled. If it did not, the guard has to see this group."""
+        return all(math.isfinite(answer.log_probability) for answer in self.answers)
+
+    @property
+    def is_even(self) -> bool:
+        return len(np.unique(self.rewards[~np.isnan(self.rewards)])) < 2
+
+    @property
+    def advantages(self) -> np.ndarray:
+        if self.is_even:
+            return np.zeros(len(self.rewards))
+        spread = np.nanstd(self.rewards, ddof=1) + _EPSILON
+        return np.nan_to_num((self.rewards - np.nanmean(self.rewards)) / spread)
+
 
 class Grpo(Sft):
-    """On a row's own answer, as in `eval` and the checks before a run, its loss is the ordinary one."""
+    """On a row's own answer, as in `eval`, its loss is the supervised one."""
 
-    supervision = Supervision(samples=True)
-    uses_beta = True
+    headline = "reward"
+    loss_measures_quality = False  # It stays near 0, however good the sampled answers are.
+    marked_part = "the place of the sampled answers"
 
-    def prepare(self, options: Options, data: ValidatedData) -> None:
-        self.model.require("--objective grpo")
-        for flag, is_set in (
-            ("--freeze-image-tokens", options.freeze_image_tokens),
-            ("--compile on", options.compile == "on"),
-        ):
-            if is_set:
-                raise InputError(f"{flag} cannot be used with --objective grpo. Leave it out.")
-        self.metrics = ("loss", "kl") if options.beta else ("loss",)
-        rewards = Rewards.from_options(options, data)
-        self.rollouts = Rollouts(
-            rewards, options.group_size, options.answer_limit, options.seed, bool(options.beta)
+    @classmethod
+    def supervision(cls, options: Options) -> Supervision:
+        has_own_reward = any(":" in name for name in split_columns(options.reward))
+        return Supervision(questions_only=True, other_columns=has_own_reward)
+
+    def prepare(self, data: ValidatedData) -> None:
+        self.metrics = ("loss", "kl") if self.options.beta else ("loss",)
+        self.rewards, self.answers_per_row = Rewards.from_options(self.options, data), self.options.group_size
+        self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_UPDATES)
+        self._has_warned = False
+
+    def update(
+        self, rows: list[int], fetched: Iterable[FetchedBatch], loader: Loader, position: int
+    ) -> Update:
+        return SampledUpdate(rows, fetched, loader, self, position, {})
+
+    def sample(self, loader: Loader, batch: Batch, position: int) -> dict[int, Group]:
+        """A draw depends on the seed, the position, the row and the answer's number, and on nothing else."""
+        tokenizer, size = loader.split.require_tokenizer(), self.answers_per_row
+        request = Request(
+            self.options.answer_limit,
+            sampling=Sampling(
+                1.0, seed=self.options.seed << 32 | position, banned=tokenizer.controls.media_ids
+            ),
+            copies=size,
+            shorten=lambda row: tokenizer.max_length - row.answer_starts[-1],
         )
-
-    def updates(
-        self,
-        loader: Loader,
-        schedule: Iterable[list[int]],
-        own_batches: Callable[[list[int]], list[list[int]]],
-        start: int = 0,
-    ) -> Generator[Update, None, None]:
-        with closing(self.fetched(loader, schedule, own_batches)) as updates:
-            for position, (rows, fetched) in enumerate(updates, start):
-                yield SampledUpdate(rows, fetched, loader, self.rollouts, position)
-
-    def rewards(self, split: Split, answers: list[Answer], position: int) -> list[float]:
-        found = (float(self.rollouts.rewards(split, [answer], position)[0]) for answer in answers)
-        return [reward for reward in found if not np.isnan(reward)]
+        answers = list(self.session.answer_loaded(loader, batch.indices, [batch], request))
+        for failed in (answer for answer in answers if answer.error):
+            raise InputError(str(loader.split.examples.problem(failed.index, failed.error)))
+        groups = (answers[start : start + size] for start in range(0, len(answers), size))
+        return {own[0].index: Group(own, self.rewards(loader.split, own, position)) for own in groups}
 
     def constants(self, batch: Batch) -> Inputs:
-        if batch.advantages is None or batch.copies is None:
-            return {}
-        lengths = [int(row.supervised.sum()) for row in batch.rows]
-        constants = {
-            "advantages": mx.array(batch.advantages.repeat(lengths)),
-            "copies": mx.array(batch.copies.repeat(lengths)),
-        }
-        if self.options.beta and self.adapter and self.reference_weights is not None:
-            with self.adapter.using(self.reference_weights):
-                constants["reference"] = self.log_probs(collate(self.model, batch))
+        constants = super().constants(batch)
+        if constants and self.options.beta:
+            with self.as_reference():
+                constants["reference"] = supervised_log_probs(self.model, collate(self.model, batch))
                 mx.eval(constants)
         return constants
 
@@ -82,3 +117,99 @@ class Grpo(Sft):
             totals["kl"] = (inputs["copies"] * ratio * (mx.exp(gap) - gap - 1)).sum()
             totals["loss"] += self.options.beta * totals["kl"]
         return totals
+
+    def answer_metrics(self, split: Split, answers: list[Answer], position: int) -> dict[str, list[float]]:
+        rewards = (float(self.rewards(split, [answer], position)[0]) for answer in answers)
+        return {"reward": [reward for reward in rewards if not math.isnan(reward)]}
+
+    def after_update(self, update: Update, metrics: dict[str, Any]) -> None:
+        if isinstance(update, SampledUpdate) and update.groups and update.position % _SHOWN_EVERY == 0:
+            group = min(update.groups.values(), key=lambda group: group.is_even)
+            events.log(
+                "group",
+                **{name: getattr(group.answers[0], name) for name in ("file", "row", "question", "expected")},
+                answers=[answer.answer for answer in group.answers],
+                rewards=[None if math.isnan(reward) else reward for reward in group.rewards.tolist()],
+            )
+        self._recent.append(metrics)
+        even, reward = (fmean(line[key] for line in self._recent) for key in ("even_groups", "reward"))
+        if len(self._recent) >= _LEAST_UPDATES and even > 0.5 and not self._has_warned:
+            self._has_warned = True
+            events.warn(
+                f"In {even:.0%} of recent groups all the answers got the same reward, so they teach "
+                f"nothing. The mean reward is {reward:.2f}. If that is low, raise --group-size, reward "
+                "partial success, or train on right answers first. If it is high, these rows are learned.",
+                "even_groups",
+            )
+
+
+class SampledUpdate(Update):
+    """Its batches are the model's own answers, which are sampled once and kept for any retry."""
+
+    def __init__(
+        self,
+        rows: list[int],
+        fetched: Iterable[FetchedBatch],
+        loader: Loader,
+        objective: Grpo,
+        position: int,
+        groups: dict[int, Group],
+    ) -> None:
+        super().__init__(rows, fetched, loader)
+        self._objective, self.position, self.groups = objective, position, groups
+
+    def batches(self, rows_at_once: int, frozen_rows_at_once: int | None = None) -> Iterator[Batch]:
+        """Each batch holds answers to one prompt, which `collate` runs only once."""
+        for fetched in (part for part in self._fetched() if part.rows):
+            prompts = self.loader.assemble(fetched)
+            if fetched.indices[0] not in self.groups:
+                self.groups |= self._objective.sample(self.loader, prompts, self.position)
+            for place, index in enumerate(prompts.indices):
+                group = self.groups[index]
+                # A group with equal rewards has no gradient, except through the KL term.
+                if not group.is_even or not group.is_finite or self._objective.options.beta:
+                    yield from _answer_batches(prompts.only(place), group, rows_at_once)
+            del prompts  # Its features make room for the next rows'.
+
+    def only(self, rows: list[int]) -> "SampledUpdate":
+        fetched = [part.only(rows) for part in self._fetched()]
+        groups = {index: group for index, group in self.groups.items() if index in rows}
+        return SampledUpdate(rows, fetched, self.loader, self._objective, self.position, groups)
+
+    def totals(self) -> dict[str, mx.array]:
+        """Groups that were not run count all the same."""
+        groups = self.groups.values()
+        rewards = np.concatenate([[], *(group.rewards for group in groups)])
+        tokens = sum(len(answer.token_ids) for group in groups for answer in group.answers)
+        totals = {"count": tokens, "tokens": tokens, "examples": len(groups), "answers": len(rewards)}
+        totals |= {
+            "rewarded": int(np.isfinite(rewards).sum()),
+            "even": sum(group.is_even for group in groups),
+        }
+        return {
+            name: mx.array(float(value)) for name, value in (totals | {"rewards": np.nansum(rewards)}).items()
+        }
+
+    def figures(self, totals: dict[str, mx.array]) -> dict[str, float]:
+        ratios = {
+            "reward": ("rewards", "rewarded"),
+            "answer_tokens": ("tokens", "answers"),
+            "even_groups": ("even", "examples"),
+        }
+        return {name: float(totals[a]) / max(float(totals[b]), 1) for name, (a, b) in ratios.items()}
+
+
+def _answer_batches(prompt: Batch, group: Group, rows_at_once: int) -> Iterator[Batch]:
+    """An answer that was sampled several times is run once, with its advantages summed."""
+    distinct: dict[tuple[int, ...], np.ndarray] = {}
+    for answer, advantage in zip(group.answers, group.advantages, strict=True):
+        distinct.setdefault(tuple(answer.token_ids), np.zeros(2))[:] += advantage, 1
+    answers = sorted(distinct, key=len)
+    for part in (answers[start : start + rows_at_once] for start in range(0, len(answers), rows_at_once)):
+        advantages, copies = np.repeat([distinct[answer] for answer in part], list(map(len, part)), axis=0).T
+        yield replace(
+            prompt,
+            indices=list(prompt.indices) * len(part),
+            rows=[prompt.rows[0].with_answer(answer) for answer in part],
+            loss_inputs={"advantages": advantages, "copies": copies},
+        )

@@ -1,25 +1,32 @@
 """Odds-ratio preference optimisation. As in TRL, its likelihood term covers the prompt's text too."""
 
+from typing import Any
+
 import mlx.core as mx
 
+from mlx_stable.core.config import Options
+from mlx_stable.data.supervision import Supervision
 from mlx_stable.models.decoder import Inputs
-from mlx_stable.processing.batch import Batch
-from mlx_stable.processing.tokens import Supervision
-from mlx_stable.training.objectives.base import Totals
-from mlx_stable.training.objectives.preference import Preference, answer_log_probs, pair_totals
+from mlx_stable.processing.split import Split
+from mlx_stable.training.objectives.base import Objective, SumOverUpdate, Totals
+from mlx_stable.training.objectives.preference import PAIR_METRICS, by_answer, pair_totals
 
 _NEARLY_CERTAIN = -1e-7
 """A mean log-probability closer to 0 is lost in float32's rounding, and would make the odds infinite."""
 
 
-class Orpo(Preference):
-    supervision = Supervision(pairs=True, prompts=True)
+class Orpo(Objective):
+    metrics = PAIR_METRICS
 
-    def constants(self, batch: Batch) -> Inputs:
-        return {"mean_supervised": mx.array(batch.mean_supervised, mx.float32)}
+    @classmethod
+    def supervision(cls, options: Options) -> Supervision:
+        return Supervision(pairs=True, prompts=True)
+
+    def update_inputs(self, split: Split, rows: list[int], total: SumOverUpdate) -> dict[str, Any]:
+        return {"mean_supervised": split.stats.mean_supervised(rows)}
 
     def loss(self, log_probs: mx.array, inputs: Inputs) -> Totals:
-        means = answer_log_probs(log_probs, inputs) / inputs["answers"].sum(axis=1).reshape(-1, 2)
+        means = (by_answer(log_probs, inputs) / inputs["answers"].sum(axis=1)).reshape(-1, 2)
         odds, beta = means - log_complement(means), self.options.preference_beta
         likelihood = mx.where(inputs["chosen"], log_probs, 0).sum() / inputs["mean_supervised"]
         loss = beta * mx.logaddexp(odds[:, 1] - odds[:, 0], 0).sum() - likelihood

@@ -1,21 +1,47 @@
-"""What the objectives that learn from a chosen and a rejected answer share."""
+"""What the objectives that weigh whole answers against each other share."""
+
+from functools import cached_property, partial
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_stable.models.decoder import Inputs
-from mlx_stable.processing.tokens import Supervision
+from mlx_stable.models.log_probs import supervised_log_probs
+from mlx_stable.processing.batch import Batch, collate
 from mlx_stable.training.objectives.base import Objective, Totals
 
-
-class Preference(Objective):
-    metrics = ("loss", "reward_margin", "reward_accuracy")
-    supervision = Supervision(pairs=True)
-    uses_beta = True
+PAIR_METRICS = ("loss", "reward_margin", "reward_accuracy")
 
 
-def answer_log_probs(log_probs: mx.array, inputs: Inputs) -> mx.array:
-    """(pairs, 2): the chosen answer's, then the rejected one's."""
-    return mx.where(inputs["answers"], log_probs, 0).sum(axis=1).reshape(-1, 2)
+class ComparingObjective(Objective):
+    """Compares each answer's probability with the one that the reference weights give it."""
+
+    def constants(self, batch: Batch) -> Inputs:
+        rows = map(batch.only, range(len(batch.rows)))
+        scores = [
+            self.session.scores.get(self._reference_key, row, partial(self._alone, row)) for row in rows
+        ]
+        return super().constants(batch) | {"reference": mx.array(np.concatenate(scores))}
+
+    def answer_log_probs(self, batch: Batch) -> mx.array:
+        """Of each sequence, under the installed weights."""
+        inputs = collate(self.model, batch)
+        mx.eval(sums := by_answer(supervised_log_probs(self.model, inputs), inputs))
+        return sums
+
+    @cached_property
+    def _reference_key(self) -> str:
+        return self.session.adapter.digest(self.reference) if self.session.adapter else ""
+
+    def _alone(self, row: Batch) -> np.ndarray:
+        """A row's reference is computed alone, so that it is the same in any batch and after a resume."""
+        with self.as_reference():
+            return np.array(self.answer_log_probs(row))
+
+
+def by_answer(log_probs: mx.array, inputs: Inputs) -> mx.array:
+    """Each sequence's sum over its answer. In a pair, the chosen sequence comes first."""
+    return mx.where(inputs["answers"], log_probs, 0).sum(axis=1)
 
 
 def pair_totals(loss: mx.array, margins: mx.array) -> Totals:

@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from mlx_stable import console, tasks
+from mlx_stable import tasks
+from mlx_stable.core.errors import InputError
+from mlx_stable.core.options import RewardOptions, split_columns, split_names
+from mlx_stable.core.wording import did_you_mean, excerpt, plural
 from mlx_stable.data import columns
 from mlx_stable.data.values import with_real_numbers
-from mlx_stable.errors import InputError
-from mlx_stable.options import RewardOptions, split_columns, split_names
 from mlx_stable.processing.answer_key import fit_task, rows_without_answers
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.validate import ValidatedData
@@ -60,19 +61,16 @@ def _weights(options: RewardOptions, count: int) -> list[float]:
         weights = []
     if len(weights) != count or not all(map(math.isfinite, weights)):
         raise InputError(
-            f"--reward-weights is {console.excerpt(options.reward_weights)}. "
-            f"Give {console.plural(count, 'number')}, one for each --reward, with commas."
+            f"--reward-weights is {excerpt(options.reward_weights)}. "
+            f"Give {plural(count, 'number')}, one for each --reward, with commas."
         )
     return weights
 
 
 def _built_in(name: str, data: ValidatedData) -> Reward:
     if name not in _BUILT_IN:
-        hint = (
-            console.did_you_mean(name, _BUILT_IN)
-            or f" Give FILE.py:FUNCTION, or one of {', '.join(_BUILT_IN)}."
-        )
-        raise InputError(f"There is no reward {console.excerpt(name)}.{hint}")
+        hint = did_you_mean(name, _BUILT_IN) or f" Give FILE.py:FUNCTION, or one of {', '.join(_BUILT_IN)}."
+        raise InputError(f"There is no reward {excerpt(name)}.{hint}")
     task = fit_task(data.splits["train"], name, is_training=False) if name in tasks.TASKS else data.task
     if name == "format":
         return lambda split, answers, _: [
@@ -106,9 +104,9 @@ def _of_user(name: str) -> Reward:
         try:
             values = [None if value is None else float(value) for value in result]
         except (TypeError, ValueError):
-            raise failure(f"returned {console.excerpt(result)}. Return a list of numbers.") from None
+            raise failure(f"returned {excerpt(result)}. Return a list of numbers.") from None
         if len(values) != len(answers):
-            counts = f"{console.plural(len(values), 'value')} for {console.plural(len(answers), 'answer')}"
+            counts = f"{plural(len(values), 'value')} for {plural(len(answers), 'answer')}"
             raise failure(f"returned {counts}. Return one for each of `completions`.")
         if bad := [value for value in values if value is not None and not math.isfinite(value)]:
             raise failure(f"returned {bad[0]}. Return a finite number, or None where it does not apply.")
@@ -129,8 +127,8 @@ def _load(name: str) -> Callable[..., Any]:
     finally:
         sys.path.remove(str(path.parent))
     if not callable(function := names.get(attribute)):
-        hint = console.did_you_mean(attribute, names) or " Check its name."
-        raise InputError(f"{file} has no function {console.excerpt(attribute)}.{hint}")
+        hint = did_you_mean(attribute, names) or " Check its name."
+        raise InputError(f"{file} has no function {excerpt(attribute)}.{hint}")
     return function
 
 

@@ -8,17 +8,18 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
+from typing import Any
 
-import mlx.core as mx
-
-from mlx_stable import console
-from mlx_stable.adapters.lora import Adapter
-from mlx_stable.errors import UnstableTrainingError
+from mlx_stable.adapters.base import Trainable
+from mlx_stable.core.errors import UnstableTrainingError
+from mlx_stable.core.wording import plural
 from mlx_stable.models import fast_paths
 from mlx_stable.processing.batch import Batch
+from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.sampler import Sampler
 from mlx_stable.training.checkpointing.state import Progress, State
-from mlx_stable.training.scorer import Scorer
+from mlx_stable.training.objectives.base import Objective
+from mlx_stable.training.scorer import mean_metrics
 
 FAILURES_ALLOWED = 3
 EXPLOSIONS_ALLOWED = 5
@@ -38,15 +39,16 @@ def _is_far_worse(loss: float, before: float, ratio: float) -> bool:
 
 @dataclass
 class DivergenceWatch:
-    scorer: Scorer
-    adapter: Adapter
-    start_weights: mx.array
+    objective: Objective
+    adapter: Trainable
+    start_weights: Any
+    loader: Loader
     sampler: Sampler
     learning_rate: float
 
     def has_exploded(self, progress: Progress, rows: list[int], loss: float) -> bool:
         usual = progress.usual_loss or progress.first_loss
-        if usual is None or self._samples or not _is_far_worse(loss, usual, _UPDATE_RATIO):
+        if usual is None or self._cannot_judge or not _is_far_worse(loss, usual, _UPDATE_RATIO):
             return False
         before = self._loss(
             self.start_weights, [row for row in rows if row not in progress.faulty_rows] or rows
@@ -56,9 +58,9 @@ class DivergenceWatch:
         return has_exploded
 
     def require_stable(self, progress: Progress, last_fault: str, finished: bool) -> None:
-        is_guessing = (progress.loss or 0) > math.log(self.scorer.objective.model.vocabulary_size)
+        is_guessing = (progress.loss or 0) > math.log(self.objective.model.vocabulary_size)
         if progress.failures_in_a_row >= FAILURES_ALLOWED or (finished and progress.step == 0):
-            count = console.plural(progress.failures_in_a_row, "update")
+            count = plural(progress.failures_in_a_row, "update")
             cause = f"{count} in a row could not be made: {last_fault}"
             if progress.step:
                 raise self._diverged(cause, "check that module's weights and the rows")
@@ -69,16 +71,16 @@ class DivergenceWatch:
         if progress.explosions_in_a_row >= (EXPLOSIONS_ALLOWED if is_guessing else SETBACKS_ALLOWED):
             raise self._diverged(f"the loss exploded from {progress.first_loss:.3g} to {progress.loss:.3g}")
         if len(progress.faulty_rows) > max(FAILURES_ALLOWED, _SKIPPABLE_FRACTION * len(self.sampler.rows)):
-            count = console.plural(len(progress.faulty_rows), "row")
+            count = plural(len(progress.faulty_rows), "row")
             cause = f"{count} have gone non-finite, too many to skip. Most recently, {last_fault}"
             raise self._diverged(cause, "check that module's weights")
 
     def require_sound_ending(self, state: State, last_batch: Batch | None) -> None:
         """No update has scored the final weights. A look at one batch spares a healthy run the sample."""
-        if self._samples:
+        if self._cannot_judge:
             return
         progress = state.progress
-        looks = self.scorer.group.gather(last_batch and self._looks_sound(state, last_batch))
+        looks = self.objective.session.group.gather(last_batch and self._looks_sound(state, last_batch))
         if False in looks or True not in looks or progress.explosions_in_a_row:
             before, after = self._starting_loss, self._loss(state.weights, self._sample)
             if _is_far_worse(after, before, _SAMPLE_RATIO):
@@ -88,20 +90,19 @@ class DivergenceWatch:
                 )
         progress.explosions_in_a_row = 0
 
-    def last_good(self, state: State) -> tuple[mx.array, int]:
+    def last_good(self, state: State) -> tuple[Any, int]:
         """The weights to keep from a run that has diverged, with their step."""
         for weights, step in (state.adapter_weights(), (state.trusted_weights, state.progress.trusted_step)):
             if step and (
-                self._samples
+                self._cannot_judge
                 or not _is_far_worse(self._loss(weights, self._sample), self._starting_loss, _SAMPLE_RATIO)
             ):
                 return weights, step
         return self.start_weights, 0
 
     @property
-    def _samples(self) -> bool:
-        """The loss of sampled answers stays near 0 however good they are, so it says nothing here."""
-        return self.scorer.objective.supervision.samples
+    def _cannot_judge(self) -> bool:
+        return not self.objective.loss_measures_quality
 
     def _diverged(self, cause: str, other_fix: str = "raise --warmup") -> UnstableTrainingError:
         lower = f"Lower --learning-rate (try {self.learning_rate / 10:g})"
@@ -109,10 +110,10 @@ class DivergenceWatch:
 
     def _looks_sound(self, state: State, batch: Batch) -> bool:
         def mean_loss() -> float:
-            totals = self.scorer.objective.evaluate(batch)
+            totals = self.objective.evaluate(batch)
             return float(totals["loss"] / totals["count"])
 
-        def batch_loss(weights: mx.array) -> float:
+        def batch_loss(weights: Any) -> float:
             with self.adapter.using(weights):
                 return fast_paths.with_fallback(mean_loss)
 
@@ -120,9 +121,9 @@ class DivergenceWatch:
             return False
         return loss <= _MARGIN or not _is_far_worse(loss, batch_loss(self.start_weights), _SAMPLE_RATIO)
 
-    def _loss(self, weights: mx.array, rows: list[int]) -> float:
+    def _loss(self, weights: Any, rows: list[int]) -> float:
         with self.adapter.using(weights):
-            loss = self.scorer(rows, "Comparing with the start")["loss"]
+            loss = mean_metrics(self.objective, self.loader, rows, "Comparing with the start")["loss"]
         return math.inf if loss is None else loss
 
     @cached_property

@@ -7,12 +7,11 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
+from mlx_stable.core import events
 from mlx_stable.data.dataset import Examples
 from mlx_stable.models import fast_paths
 from mlx_stable.models.base import Model
-from mlx_stable.training.callbacks import Log
 from mlx_stable.training.checkpointing.state import State
 from mlx_stable.training.stability.trace import Fault, Trace, tracing
 from mlx_stable.training.step import Outcome, Step
@@ -24,26 +23,23 @@ class Guard:
     model: Model
     step: Step
     examples: Examples
-    log: Log
     last_fault: str = ""
 
     def recover(self, state: State, update: Update, failed: Outcome) -> Outcome | None:
         """The update, made finite. None if it has to be skipped."""
         if failed.metrics["tokens"] == 0:
             self.last_fault = "the batch has no supervised token"
-            self.log.warn(
-                "step_skipped", f"Skipped an update: {self.last_fault}.", rows=self._numbers(update)
-            )
+            events.warn(f"Skipped an update: {self.last_fault}.", "step_skipped", rows=self._numbers(update))
             return None
-        if (repaired := self._repair(state, update, failed)).applied:
+        if (repaired := self._repair(state, update, failed)).is_finite:
             return repaired
-        if (retried := self.step(state, update)).applied:
+        if (retried := self.step(state, update)).is_finite:
             message = "The fault did not come back, which points to the hardware. The update was made."
-            self.log.warn("retried", message)
+            events.warn(message, "retried")
             return retried
         if (without_faulty_rows := self._leave_out_faulty_rows(state, update)) is None:
-            self.log.warn(
-                "step_skipped", "Skipped an update that could not be made finite.", rows=self._numbers(update)
+            events.warn(
+                "Skipped an update that could not be made finite.", "step_skipped", rows=self._numbers(update)
             )
         return without_faulty_rows
 
@@ -62,25 +58,25 @@ class Guard:
 
     def report_anomalies(self, findings: dict[str, Any], outcome: Outcome) -> None:
         # An infinity can vanish, as in a softmax, and leave a finite and wrong loss.
-        if (fault := findings.pop("fault", None)) and outcome.applied:
+        if (fault := findings.pop("fault", None)) and outcome.is_finite:
             message = f"{fault}, though the loss and gradient are finite."
-            self.log.warn("anomaly", message, module=fault.module, phase=fault.phase)
+            events.warn(message, "anomaly", module=fault.module, phase=fault.phase)
         outcome.metrics.update(findings)
 
     def _leave_out_faulty_rows(self, state: State, update: Update) -> Outcome | None:
         rows = faulty = update.rows
         if len(rows) > 1:
-            faulty = [row for row in rows if not self.step(state, update.only([row])).applied]
+            faulty = [row for row in rows if not self.step(state, update.only([row])).is_finite]
             if len(faulty) in (0, len(rows)):  # When every row fails, the weights are the likelier cause.
                 return None
             # A row may only have needed a repair that the truly faulty ones made look useless.
-            faulty = [row for row in faulty if not self._repair(state, update.only([row])).applied]
+            faulty = [row for row in faulty if not self._repair(state, update.only([row])).is_finite]
         state.progress.faulty_rows = sorted({*state.progress.faulty_rows, *faulty})
         for row in faulty:
             problem = self.examples.problem(row, "skipped, as it goes non-finite on its own.")
-            self.log.warn("row_skipped", str(problem), file=problem.file, row=problem.row)
+            events.warn(str(problem), "row_skipped", file=problem.file, row=problem.row)
         rest = [row for row in rows if row not in faulty]
-        return repaired if rest and (repaired := self._repair(state, update.only(rest))).applied else None
+        return repaired if rest and (repaired := self._repair(state, update.only(rest))).is_finite else None
 
     def _repair(self, state: State, update: Update, outcome: Outcome | None = None) -> Outcome:
         """Lower the loss scale, then move blocks to float32, until the update is finite, or undo both."""
@@ -88,7 +84,7 @@ class Guard:
         scale, promoted = progress.loss_scale, precision.promoted
         outcome = outcome or self.step(state, update)
         try:
-            while not outcome.applied:
+            while not outcome.is_finite:
                 if math.isfinite(outcome.metrics["loss"]) and progress.loss_scale > 1:
                     progress.loss_scale /= 2
                 elif (block := self._locate(state, update).block) and precision.dtype_of(block) != mx.float32:
@@ -97,14 +93,14 @@ class Guard:
                     return outcome
                 outcome = self.step(state, update)
         finally:
-            if not outcome.applied:
+            if not outcome.is_finite:
                 progress.loss_scale, precision.promoted = scale, promoted
         for block in sorted(precision.promoted - promoted):
-            self.log.warn("promoted", f"{block} overflowed, so it runs in float32 from now on.", module=block)
+            events.warn(f"{block} overflowed, so it runs in float32 from now on.", "promoted", module=block)
         if (lowered := progress.loss_scale) != scale:
             progress.steps_at_this_scale = 0
             message = f"The gradient overflowed, so the loss scale drops from {scale:g} to {lowered:g}."
-            self.log.note("loss_scale", message, loss_scale=lowered)
+            events.note(message, "loss_scale", loss_scale=lowered)
         return outcome
 
     def _locate(self, state: State, update: Update) -> Fault:
@@ -116,25 +112,24 @@ class Guard:
         rows = f"{'rows' if len(numbers) > 1 else 'row'} {', '.join(map(str, numbers))}"
         self.last_fault = f"{fault}, on {rows} of {file}"
         details = {"module": fault.module, "phase": fault.phase, "input_peak": fault.input_peak}
-        self.log.warn("non_finite", f"{self.last_fault}.", **details, rows=numbers)
+        events.warn(f"{self.last_fault}.", "non_finite", **details, rows=numbers)
         return fault
 
     def _replay(self, state: State, update: Update) -> Fault | None:
-        batches = self.step.batches(update, state.progress.position)
+        batches = self.step.batches(update, state)
         while True:
             with tracing(self.model) as trace:  # The vision tower runs as the next batch is made.
                 if (pair := next(batches, None)) is None:
                     return None
-                backward = self.step.backward_for(pair[0])
-                totals = backward(state.weights, pair[0], state.progress.loss_scale, pair[1])
-                mx.eval(totals, trace.peaks)
+                loss, gradient_peaks = self.step.replay(state, *pair)
+                mx.eval(loss, gradient_peaks, trace.peaks)
             if fault := trace.first_fault():
                 return fault
-            if not mx.isfinite(totals["loss"]):
+            if not mx.isfinite(loss):
                 return Fault("the loss", "forward", None, None)
             # Nothing asks for the gradient of the first layer's input, so only its weights show a fault.
-            for name, matrix in backward.adapter.matrices(totals["gradient"]).items():
-                if not np.isfinite(matrix).all():
+            for name, peak in gradient_peaks.items():
+                if not mx.isfinite(peak):
                     return trace.fault_in(name.rpartition(".")[0])
 
     def _numbers(self, update: Update) -> list[int | None]:

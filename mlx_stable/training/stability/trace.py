@@ -111,10 +111,10 @@ class Trace:
 
         @identity.vjp
         def watch_gradient(_: Any, cotangent: mx.array, __: Any) -> mx.array:
-            self.backward.append((call, not is_output, _peak(cotangent)))
+            self.backward.append((call, not is_output, largest_magnitude(cotangent)))
             return cotangent
 
-        self.forward.append((call, is_output, _peak(x)))
+        self.forward.append((call, is_output, largest_magnitude(x)))
         return identity(x)
 
 
@@ -122,7 +122,7 @@ def _is_float(x: Any) -> bool:
     return isinstance(x, mx.array) and mx.issubdtype(x.dtype, mx.floating) and x.size > 0
 
 
-def _peak(x: mx.array) -> mx.array:
+def largest_magnitude(x: mx.array) -> mx.array:
     # Not every backend's max carries a NaN through.
     return mx.stop_gradient(mx.where(mx.isnan(x), mx.inf, mx.abs(x)).max())
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mlx_stable import InputError, storage
-from mlx_stable.training import host
+from mlx_stable import InputError
+from mlx_stable.core import device_errors, host, storage
 from mlx_stable.training.checkpointing import run_folder
 from tests import processes
 from tests.helpers import (
@@ -188,5 +188,5 @@ def test_a_mac_is_kept_awake_for_as_long_as_this_process_lives(tmp_path, monkeyp
 
 
 def test_the_gpu_watchdogs_error_becomes_advice():
-    with pytest.raises(InputError, match="Turn the display off"), host.limiting_buffers():
+    with pytest.raises(InputError, match="Turn the display off"), device_errors.explained():
         raise RuntimeError("[METAL] Command buffer execution failed: Impacting Interactivity")

@@ -13,8 +13,8 @@ from trl import GRPOConfig, GRPOTrainer
 import mlx_stable
 from mlx_stable.models.base import Model
 from mlx_stable.tasks.base import Answer
-from mlx_stable.training.memory.backward import Backward
-from mlx_stable.training.objectives.rollouts import Rollouts
+from mlx_stable.training.backward import Backward
+from mlx_stable.training.objectives.grpo import Grpo
 from tests import reference
 from tests.helpers import (
     FROM_DISK,
@@ -117,10 +117,10 @@ def test_the_loss_and_gradient_equal_trls_on_the_same_samples(models, grpo, beta
     }
     trainer = make_trainer(**grpo | options, beta=beta)
     weights = random_weights(trainer.adapter, size=0.05)
-    trainer.state = trainer.state.start(weights, 1.0)
+    trainer.state = trainer.state.start(weights, "float32")
     trainer.adapter.install(weights)
     with closing(trainer.updates()) as stream:
-        list((update := next(stream)).batches(8, None, 8))
+        list((update := next(stream)).batches(8))
     # One answer is repeated, and one is short.
     answers = update.groups[0].answers
     answers[1], answers[2] = answers[0], replace(answers[2], token_ids=answers[2].token_ids[:1])
@@ -139,9 +139,9 @@ def test_the_loss_and_gradient_equal_trls_on_the_same_samples(models, grpo, beta
 
 
 def test_a_groups_image_and_prompt_are_computed_once(grpo, monkeypatch):
-    reads, lengths, read, enter = [], [], Model.read, Model.enter_layers
+    reads, lengths, read, enter = [], [], Model.prefill, Model.enter_layers
     trainer = make_trainer(**grpo, batch_size=2, no_feature_cache=True)
-    monkeypatch.setattr(Model, "read", lambda *given: reads.append(1) or read(*given))
+    monkeypatch.setattr(Model, "prefill", lambda *given: reads.append(1) or read(*given))
     monkeypatch.setattr(
         Model, "enter_layers", lambda *given: lengths.append(len((found := enter(*given))[0])) or found
     )
@@ -157,7 +157,10 @@ def test_every_plan_samples_the_same_answers_and_gives_the_same_gradient(models,
     whole, expected = first_update(make_trainer(**options))
     force_plan(monkeypatch, 1, **FROM_DISK)
     least, found = first_update(make_trainer(**options))
-    assert [one.answers for one in least.groups.values()] == [one.answers for one in whole.groups.values()]
+    sampled = [
+        [one.token_ids for group in own.groups.values() for one in group.answers] for own in (least, whole)
+    ]
+    assert sampled[0] == sampled[1]
     assert_close(np.array(found["gradient"]), np.array(expected["gradient"]), 1e-3)
 
 
@@ -193,14 +196,14 @@ def test_a_resume_is_exact_and_keeps_the_length_of_answers(grpo):
 
 def test_the_guard_retries_the_same_samples(grpo, monkeypatch):
     succeed("lora", **grpo | {"output_path": "calm"})
-    calls, samples, backward, sample = [], [], Backward.__call__, Rollouts.sample
+    calls, samples, backward, sample = [], [], Backward.__call__, Grpo.sample
 
     def failing_once(*given):
         calls.append(totals := backward(*given))
         return totals | {"gradient": totals["gradient"] * mx.nan} if len(calls) == 2 else totals
 
     monkeypatch.setattr(Backward, "__call__", failing_once)
-    monkeypatch.setattr(Rollouts, "sample", lambda *given: samples.append(1) or sample(*given))
+    monkeypatch.setattr(Grpo, "sample", lambda *given: samples.append(1) or sample(*given))
     succeed("lora", **grpo)
     assert (len(samples), len(events("run", "retried"))) == (3, 1)
     assert_close(adapter_vector("run"), adapter_vector("calm"), 1e-6)
@@ -223,7 +226,7 @@ def test_even_groups_cost_no_backward_pass_and_are_counted_and_warned_of(grpo, m
 def test_the_default_reward_is_the_tasks_score(grpo):
     trainer = make_trainer(**grpo | {"reward": None})
     answers = [Answer(expected="red", answer=text) for text in ("Red.", "blue", "It is red")]
-    assert trainer.objective.rewards(trainer.loader.split, answers, 0) == [1, 0, 0]
+    assert trainer.objective.rewards(trainer.loader.split, answers, 0).tolist() == [1, 0, 0]
 
 
 @pytest.mark.parametrize("prompt", ["Why?", [{"role": "user", "content": "Why?"}]])

@@ -9,7 +9,7 @@ from trl import DPOConfig, DPOTrainer
 from trl.experimental.orpo import ORPOTrainer
 
 from mlx_stable.processing.batch import collate
-from mlx_stable.training.objectives import dpo
+from mlx_stable.training.objectives import preference
 from mlx_stable.training.objectives.orpo import log_complement
 from tests import reference
 from tests.helpers import (
@@ -84,7 +84,7 @@ def trl_orpo(tiny, adapted, examples):
 def test_loss_and_gradients_equal_trl(models, objective, trl_loss, shared):
     tiny = models("qwen2")
     trainer = make_trainer(model_path=tiny.path, dataset=PAIRS, objective=objective, beta=0.3)
-    trainer.step.backward.pack, weights = shared, random_weights(trainer.adapter, size=0.05)
+    trainer.step.backwards["plain"].pack, weights = shared, random_weights(trainer.adapter, size=0.05)
     loss, gradient = loss_and_gradient(trainer, [0, 1, 2], weights)
     adapted = reference.with_adapter(tiny.reference(), trainer, weights)
     expected = trl_loss(tiny, adapted, list(token_lists(trainer)))
@@ -168,7 +168,7 @@ def test_the_image_and_prompt_run_once_and_the_reference_is_computed_once(smol, 
         make_trainer(model_path=smol.path, dataset=colour_pairs(1), objective="dpo", no_feature_cache=True),
         [],
     )
-    monkeypatch.setattr(dpo, "collate", lambda *arguments: passes.append(1) or collate(*arguments))
+    monkeypatch.setattr(preference, "collate", lambda *arguments: passes.append(1) or collate(*arguments))
     batch = trainer.loader.load([0])
     assert collate(trainer.model, batch)["cells"].size < len(batch.rows[0].token_ids) + 3
     for _ in range(2):

@@ -9,10 +9,12 @@ from safetensors.numpy import load_file
 
 from mlx_stable import UnstableTrainingError
 from mlx_stable.adapters.lora import LoraLinear, LoraSpec
-from mlx_stable.inference import answers
-from mlx_stable.inference.generation import generate
+from mlx_stable.core.events import LogLine, listening
+from mlx_stable.models.log_probs import supervised_log_probs
 from mlx_stable.processing.batch import collate
-from mlx_stable.training.stability import loss_scale, preflight
+from mlx_stable.session import answering, session
+from mlx_stable.session.generation import generate
+from mlx_stable.training.checkpointing import state
 from mlx_stable.training.update import Update
 from tests import surgery
 from tests.helpers import (
@@ -71,7 +73,7 @@ def test_4_bit_activations_that_overflow_are_promoted_before_step_1(overflowing,
 
 
 def test_an_overflow_during_the_run_is_located_repaired_and_remembered(overflowing, train, monkeypatch):
-    monkeypatch.setattr(preflight, "promote_inexact_blocks", lambda *_: None)
+    monkeypatch.setattr(session, "promote_inexact_blocks", lambda *_: None)
 
     def stop_after_two(record):
         if record.get("step") == 3:
@@ -105,7 +107,7 @@ def test_padding_never_leaves_an_attention_row_wholly_masked(models, name):
     trainer = make_trainer(
         model_path=models(name).path, dataset=mixed_rows(name == "mllama"), dtype="float16"
     )
-    trainer.step.backward.pack, weights = False, random_weights(trainer.adapter)
+    trainer.step.backwards["plain"].pack, weights = False, random_weights(trainer.adapter)
     counts = trainer.loader.split.stats.rows["supervised"][2:]
     alone = [loss_and_gradient(trainer, [row], weights, 256) for row in (2, 3)]
     loss, gradient = loss_and_gradient(trainer, [2, 3], weights, 256)
@@ -126,32 +128,32 @@ def test_float16_gradients_underflow_without_scaling(llama, tmp_path):
 
 
 def test_the_scale_drops_when_gradients_overflow_and_grows_when_they_do_not(llama, train, monkeypatch):
-    monkeypatch.setattr(loss_scale, "INITIAL", 2.0**20)
+    monkeypatch.setattr(state, "INITIAL_LOSS_SCALE", 2.0**20)
     naive = make_trainer(**llama, dtype="float16")
     assert not np.isfinite(loss_and_gradient(naive, [0, 1, 2, 3], naive.adapter.installed, 2.0**20)[1]).all()
     train(**llama, dtype="float16", steps=3, learning_rate=1e-3)
     train(**llama, dtype="float32", steps=3, learning_rate=1e-3, output_path="wide")
     assert events("run", "loss_scale")[0]["loss_scale"] < 2**20
     assert_close(losses("run"), losses("wide"), 0.02)
-    monkeypatch.setattr(loss_scale, "INITIAL", 4.0)
-    monkeypatch.setattr(loss_scale, "STEPS_BEFORE_GROWTH", 2)
+    monkeypatch.setattr(state, "INITIAL_LOSS_SCALE", 4.0)
+    monkeypatch.setattr(state, "STEPS_BEFORE_GROWTH", 2)
     train(**llama, dtype="float16", steps=3, overwrite=True)
     assert [line["loss_scale"] for line in updates("run")] == [4, 4, 8]
 
 
 def test_a_batch_with_no_supervised_token_is_skipped(llama):
     trainer, told = make_trainer(**llama), []
-    fetched, state = trainer.loader.fetch([0]), trainer.state
-    trainer.log.callbacks = [lambda record: told.append(record["message"])]
-    batch = trainer.loader.assemble(fetched)
+    batch = trainer.loader.assemble(fetched := trainer.loader.fetch([0]))
     batch.rows[0].supervised[:] = False
     inputs = collate(trainer.model, batch)
     weights = inputs["target_weights"]
-    assert mx.isnan((trainer.objective.log_probs(inputs) * weights).sum() / weights.sum())
-    before = state.optimizer_state
-    assert trainer.train_step(Update([0], [fetched], trainer.loader)) is None
-    assert state.optimizer_state is before
-    assert told == ["Skipped an update: the batch has no supervised token."]
+    assert mx.isnan((supervised_log_probs(trainer.model, inputs) * weights).sum() / weights.sum())
+    before = trainer.state.weights, trainer.step.moments
+    with listening(told.append):
+        assert trainer.train_step(Update([0], [fetched], trainer.loader)) is None
+    assert (trainer.state.weights is before[0], trainer.step.moments is before[1]) == (True, True)
+    logged = [event.details["message"] for event in told if isinstance(event, LogLine)]
+    assert logged == ["Skipped an update: the batch has no supervised token."]
 
 
 def test_a_learning_rate_of_1_never_writes_a_non_finite_weight(llama, colours, smol, tmp_path):
@@ -218,7 +220,7 @@ def test_generating_between_steps_changes_no_later_loss(models, train, monkeypat
     assert np.abs(np.array(theirs.language_model(text).logits) - before).max() > 0.01
 
     calls = []
-    monkeypatch.setattr(answers, "generate", lambda *arguments: calls.append(1) or generate(*arguments))
+    monkeypatch.setattr(answering, "generate", lambda *arguments: calls.append(1) or generate(*arguments))
     usual = {"model_path": tiny.path, "lora_dropout": 0.1, "steps": 3, "split": "train[:8]"}
     train(**usual, validation_split="train[8:]", validate_every=1, samples=2)
     train(**usual, output_path="quiet")

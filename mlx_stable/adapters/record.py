@@ -1,0 +1,97 @@
+"""What an adapter, an export or a fine-tuned model records of its training."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlx_stable import tasks
+from mlx_stable.core import storage
+from mlx_stable.core.options import DEFAULT_ANSWER_LIMIT
+from mlx_stable.data.columns import PROMPT_FIELD
+from mlx_stable.data.history import DataHistory
+from mlx_stable.data.usual_prompt import UsualPrompt
+from mlx_stable.tasks.base import Task
+
+FORMAT_VERSION = 1
+SETTINGS_FILE = "training_settings.json"
+"""Holds the record in an export, whose other files have no place for it."""
+IMAGE_SETTINGS = ("no_image_splitting", "max_image_size", "max_image_tokens")
+INHERITED = (*IMAGE_SETTINGS, "max_seq_length", "ignore_columns", "classes", "box_style")
+"""Options that are the defaults for whoever uses the weights."""
+COLUMNS = ("prompt", "answer_column", "image_column")
+"""Options that apply only to the rows that they suit."""
+
+
+@dataclass(frozen=True)
+class TrainingRecord:
+    """Other tools and earlier releases recorded less, so every part may be missing."""
+
+    base_model: str | None = None
+    base_fingerprint: str | None = None
+    base_quantization: dict[str, Any] = field(default_factory=dict)
+    """How each module of the base model was quantized as it was loaded."""
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    usual_prompt: UsualPrompt = field(default_factory=UsualPrompt)
+    task: Task | None = None
+    data_history: DataHistory | None = None
+    answer_limit: int | None = None
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "TrainingRecord":
+        def part(key: str, kind: type) -> Any:
+            return value if isinstance(value := saved.get(key), kind) else None
+
+        settings = {name: value for name, value in (part("preprocessing", dict) or {}).items() if value}
+        usual, prompt = UsualPrompt.from_json(saved.get("usual_prompt")), settings.get("prompt")
+        if "usual_prompt" not in saved and isinstance(prompt, str):  # Release 0.1.0 recorded only --prompt.
+            has_fields = any(match[1] for match in PROMPT_FIELD.finditer(prompt))
+            usual = UsualPrompt("" if has_fields else PROMPT_FIELD.sub(lambda brace: brace[0][0], prompt))
+        return cls(
+            part("base_model", str) or part("base_model_name_or_path", str),
+            part("base_fingerprint", str),
+            part("base_quantization", dict) or {},
+            settings,
+            usual,
+            tasks.from_record(saved.get("task")),
+            DataHistory.from_json(saved.get("data_history")),
+            part("answer_limit", int),
+        )
+
+    @classmethod
+    def of_model(cls, folder: Path) -> "TrainingRecord | None":
+        """None for a model that we did not write."""
+        return cls.from_json(saved) if (saved := read_settings(folder)) else None
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {
+            "usual_prompt": asdict(self.usual_prompt),
+            "task": self.task and self.task.to_record(),
+            "data_history": self.data_history and self.data_history.to_json(),
+        }
+
+    def for_export(self) -> dict[str, Any]:
+        """Without the base model's path, and without a quantization that the export does not have."""
+        kept = {key: v for key, v in self.to_json().items() if key not in ("base_model", "base_quantization")}
+        return {"format_version": FORMAT_VERSION} | kept
+
+    @property
+    def inherited(self) -> dict[str, Any]:
+        return {name: value for name, value in self.preprocessing.items() if name in INHERITED}
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return {
+            n: value for n, value in self.preprocessing.items() if n in COLUMNS and isinstance(value, str)
+        }
+
+    def limit_for(self, longest_answer: int = 0) -> int:
+        """The default of --max-new-tokens: room for training's answers, and for one of this length."""
+        return max(self.answer_limit or DEFAULT_ANSWER_LIMIT, math.ceil(1.5 * longest_answer))
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    if saved := storage.read_json_object(path) if (path := folder / SETTINGS_FILE).is_file() else {}:
+        storage.require_known_format(path, saved, FORMAT_VERSION)
+    return saved

@@ -1,0 +1,3 @@
+from mlx_stable.check import main
+
+raise SystemExit(main())

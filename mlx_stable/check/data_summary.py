@@ -1,0 +1,147 @@
+"""What `check` says about a data set."""
+
+import io
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, PngImagePlugin
+
+from mlx_stable.core import events, ownership, storage
+from mlx_stable.core.errors import BadRow, InputError
+from mlx_stable.core.wording import plural
+from mlx_stable.data import images
+from mlx_stable.processing import box_answers, row_text
+from mlx_stable.processing.split import Split
+from mlx_stable.processing.validate import ValidatedData, list_problems
+from mlx_stable.reporting.pictures import EXPECTED_COLOUR, draw_boxes
+from mlx_stable.tasks import describe_task
+
+_SHOWN_ROWS = 3
+
+
+def summarise(data: ValidatedData) -> dict[str, Any]:
+    splits = {}
+    for role, split in data.splits.items():
+        stats = split.stats
+        figures = {"image_width": stats.images["width"], "image_height": stats.images["height"]}
+        if split.tokenizer:
+            figures |= {"tokens": stats.rows["tokens"], "supervised_tokens": stats.rows["supervised"]}
+        splits[role] = {
+            "usable_rows": len(stats.rows),
+            "distinct_images": len(np.unique(stats.images["content"])),
+            "statistics": {name: _spread(values) for name, values in figures.items() if len(values)},
+        }
+    everything = [split.stats for split in data.splits.values()]
+    return {
+        "rows": sum(len(one.rows) + len(one.problems) + one.left_out for one in everything),
+        "images": sum(len(one.images) for one in everything),
+        "problems": [asdict(problem) for problem in data.problems],
+        "warnings": [asdict(warning) for warning in data.warnings],
+        "splits": splits,
+        "task": data.task.name,
+        "classes": list(data.task.classes),
+    }
+
+
+def _spread(values: np.ndarray) -> dict[str, int]:
+    quantiles = np.percentile(values, [0, 50, 95, 100], method="nearest").tolist()
+    return dict(zip(("least", "median", "95th", "most"), quantiles, strict=True))
+
+
+def show(data: ValidatedData, summary: dict[str, Any], asked_task: str) -> None:
+    for role, split in summary["splits"].items():
+        counts = (
+            plural(split["usable_rows"], "usable row"),
+            plural(split["distinct_images"], "distinct image"),
+        )
+        events.say(f"\n{role}: {', '.join(counts)}")
+        if figures := split["statistics"]:
+            header = ["", *next(iter(figures.values()))]
+            events.table(
+                header, ([name.replace("_", " "), *spread.values()] for name, spread in figures.items())
+            )
+    train = data.splits["train"]
+    if len(train.stats.rows):
+        events.say(f"\n{describe_task(data.task, asked_task)}")
+        events.say("\nSample rows, with what is learned in [[double brackets]]:")
+    for index in train.stats.spread(_SHOWN_ROWS):
+        events.emit(row_text.marked(train, index, "result"))
+    if train.tokenizer is None:
+        events.say("\nWith --model-path, tokens, truncation and the chat template are checked too.")
+    for title, found in (("warning", data.warnings), ("problem", data.problems)):
+        if found:
+            events.say(f"\n{plural(len(found), title)}:\n{list_problems(found)}")
+    if not data.problems:
+        events.say("\nNo problems.")
+
+
+def write_dump(data: ValidatedData, path: Path) -> None:
+    def lines() -> Iterator[bytes]:
+        for role, split in data.splits.items():
+            for index in events.track(split.stats.rows["index"], "Writing the rows"):
+                with split.examples.blaming(index):
+                    pieces, *rejected = row_text.pieces(split, index)
+                line = {
+                    "split": role,
+                    "row": split.examples.problem(index, "").row,
+                    "learned": [text for text, is_learned in pieces if is_learned],
+                    "prompt": "".join(text for text, is_learned in pieces if not is_learned),
+                    "images": [image.name for image in split.examples[index].images],
+                }
+                for other in rejected:
+                    line["rejected"] = [text for text, is_learned in other if is_learned]
+                if accepted := split.examples[index].accepted:
+                    line["also_accepted"] = list(accepted)
+                yield json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.is_file() or path.stat().st_size:  # An empty file has nothing to lose.
+            ownership.require_replaceable([path], "--dump")
+        storage.write_atomically(path, lines(), durable=False)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --dump.") from error
+
+
+def write_previews(data: ValidatedData, folder: Path) -> None:
+    """`<row>-<n>.png`: upright RGB with any boxes, before resizing. Later splits get a subfolder."""
+    for role, split in data.splits.items():
+        examples, target = split.examples, folder if role == "train" else folder / Path(role).name
+        used: set[int | None] = set()
+        for index in events.track(split.stats.rows["index"], "Writing previews"):
+            row = examples.problem(index, "").row
+            name = index + 1 if row in used else row  # Each shard of a split counts its rows from 1.
+            used.add(row)
+            with examples.blaming(index):
+                for number, source in enumerate(examples[index].images, 1):
+                    pixels = images.decode(images.read_bytes(source), source.label)
+                    pixels = _with_boxes(pixels, split, index) if examples[index].annotation else pixels
+                    try:
+                        target.mkdir(parents=True, exist_ok=True)
+                        _write_preview(target / f"{name}-{number}.png", pixels)
+                    except OSError as error:
+                        raise InputError(
+                            f"Cannot write to {target}: {error}. Choose another --preview."
+                        ) from error
+
+
+def _with_boxes(pixels: np.ndarray, split: Split, index: int) -> np.ndarray:
+    example, picture = split.examples[index], Image.fromarray(pixels)
+    scene = box_answers.scene_of(example, split.checked_images(example), None)
+    draw_boxes(picture, (scene and scene.boxes) or (), EXPECTED_COLOUR)
+    return np.asarray(picture)
+
+
+def _write_preview(path: Path, pixels: np.ndarray) -> None:
+    with suppress(OSError, BadRow):  # Whoever wrote it, a file that shows the same picture serves as it is.
+        if np.array_equal(images.decode(path.read_bytes(), ""), pixels):
+            return
+    signature, buffer = PngImagePlugin.PngInfo(), io.BytesIO()
+    signature.add_text(*ownership.PREVIEW_SIGNATURE)
+    Image.fromarray(pixels).save(buffer, "PNG", compress_level=1, pnginfo=signature)
+    ownership.write(path, buffer.getvalue(), durable=False, option="--preview")

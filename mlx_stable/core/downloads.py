@@ -1,0 +1,63 @@
+"""Downloads from the Hugging Face Hub, with a message for each way in which one fails."""
+
+import errno
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from mlx_stable.core.errors import InputError
+
+
+def download(
+    repository: str, patterns: Sequence[str], if_absent: str, revision: str | None = None, quiet: bool = True
+) -> Path:
+    """`if_absent` is the message for a name that the Hub does not know. Its `{cause}` is filled in."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    try:
+        with explaining_failures(repository), disable_progress_bars() if quiet else nullcontext():
+            return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(if_absent.replace("{cause}", _first_line(error))) from error
+
+
+@contextmanager
+def explaining_failures(repository: str) -> Iterator[None]:
+    """For the failures that do not mean a wrong name. The libraries often wrap them in another error."""
+    import httpx2
+    from huggingface_hub.errors import GatedRepoError
+
+    try:
+        yield
+    except Exception as error:
+        for cause in _chain(error):
+            if isinstance(cause, GatedRepoError):
+                raise InputError(
+                    f"{repository} is gated. Accept its licence on its page of the Hugging Face Hub, run "
+                    "`hf auth login`, and try again."
+                ) from error
+            if isinstance(cause, OSError) and cause.errno == errno.ENOSPC:
+                raise InputError(
+                    f"The disk is too full to download {repository}. Make room, or move HF_HOME."
+                ) from error
+            # With no connection at all, the name may be a mistyped path, which the caller's message covers.
+            is_offline = cause is not error and isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout)
+            if isinstance(cause, httpx2.RequestError) and not is_offline:
+                raise InputError(
+                    f"The download of {repository} broke off ({_first_line(cause)}). Check the connection, "
+                    "and run the command again. The files that arrived are kept."
+                ) from error
+        raise
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -1,1 +1,0 @@
-"""The probe, doctor, and check's summary."""

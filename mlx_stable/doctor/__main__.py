@@ -1,0 +1,3 @@
+from mlx_stable.doctor import main
+
+raise SystemExit(main())

@@ -1,0 +1,3 @@
+from mlx_stable.export import main
+
+raise SystemExit(main())

@@ -1,0 +1,141 @@
+"""Writes an export beside its destination, reads it back, compares logits, and only then renames it."""
+
+import math
+import shutil
+from dataclasses import replace
+from datetime import date
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import safetensors.numpy
+
+from mlx_stable.adapters import files, peft
+from mlx_stable.adapters.base import SavedWeights
+from mlx_stable.adapters.files import SavedAdapter
+from mlx_stable.adapters.lora import LoraExperts
+from mlx_stable.adapters.lora_adapter import LoraAdapter
+from mlx_stable.core import events, ownership, storage
+from mlx_stable.core.config import Options
+from mlx_stable.core.errors import InputError
+from mlx_stable.export.card import model_card
+from mlx_stable.export.read_back import ROUNDING_ALLOWED, ReadBack
+from mlx_stable.export.snippet import Snippet
+from mlx_stable.models import names
+from mlx_stable.models.base import Model
+from mlx_stable.models.folder import ModelFolder
+from mlx_stable.processing.tokens import RowTokenizer
+from mlx_stable.processing.validate import make_tokenizer
+from mlx_stable.saving import merge, processor_files
+from mlx_stable.saving.destination import CARD_FILE, require_free, staging
+from mlx_stable.saving.processor_files import ImageSettings
+from mlx_stable.session.session import Session
+
+
+def export(options: Options, destination: Path) -> dict[str, Any]:
+    options.require("adapter_path", "model_path", "format")
+    session = Session(options := replace(options, dtype="float32"), cast=False)
+    saved, folder = cast(SavedWeights, session.saved), session.folder
+    options.require_allowed(*saved.facts)
+    require_free(destination, options.overwrite, [folder.path, saved.path])
+    model, adapter = session.model, session.require_adapter()
+    if options.format == "peft" and any(isinstance(layer, LoraExperts) for layer in model.module.modules()):
+        raise InputError("PEFT lays out LoRA on experts in another way. Use --format transformers or merged.")
+    read_back, kind = ReadBack(session), str(options.format)
+    judged_on, tokenizer = read_back.judged_on, session.tokenizer if folder.has_tokenizer else None
+    images = (
+        ImageSettings.of(folder, options, tokenizer, read_back.image_size)
+        if tokenizer
+        else ImageSettings({}, None)
+    )
+
+    def exported_tokenizer(exported: ModelFolder) -> tuple[RowTokenizer | None, list[str]]:
+        """The export's own, unless it is known to differ. It comes with what the user must know of it."""
+        if tokenizer is None:
+            return None, []
+        own = make_tokenizer(images.for_export(options), exported, date.today())
+        mismatch = processor_files.mismatch(tokenizer, own, options, read_back.image_size)
+        if not mismatch:
+            read_back.require_same_tokens(own)
+        return None if mismatch else own, [*images.advice(options), *mismatch]
+
+    attempts: dict[str, float] = {}
+    with staging(destination) as staged:
+        for precision in _precisions(options, model):
+            ownership.remove([staged])
+            staged.mkdir()
+            if options.format == "peft":
+                _write_peft(staged, cast(SavedAdapter, saved), cast(LoraAdapter, adapter), folder.name)
+                exported = replace(options, adapter_path=staged)
+            else:
+                write = merge.write_for_mlx if options.format == "merged" else merge.write_for_transformers
+                write(staged, folder, model, precision)
+                exported = replace(options, model_path=staged, adapter_path=None, quantize=None)
+            stop_ids = tokenizer.stop_ids if tokenizer else set()
+            processor_files.write(staged, folder, saved.record.for_export(), images, stop_ids)
+            loaded = Session(exported, cast=False)
+            own, caveats = exported_tokenizer(replace(loaded.folder, path=staged))
+            comparison = read_back.compare(loaded.adapter.model if loaded.adapter else loaded.model, own)
+            del loaded
+            if not math.isfinite(difference := comparison.max_difference):
+                raise InputError(
+                    f"In {precision} the export gives non-finite logits. Pass --merged-precision float32."
+                )
+            attempts[precision] = comparison.rounding_over_effect
+            if attempts[precision] <= ROUNDING_ALLOWED:
+                break
+            read_back.warn_of_rounding(comparison, f"merging into {precision} weights")
+        place, prompt = options.push_to_hub or ".", saved.record.usual_prompt
+        snippet = (
+            Snippet(kind, place, folder, tokenizer, prompt, images, session.answer_limit)
+            if tokenizer
+            else None
+        )
+        card = model_card(kind, folder.name, saved, snippet, caveats, difference, judged_on)
+        (staged / CARD_FILE).write_text(card, encoding="utf-8")
+    for caveat in caveats:
+        events.warn(caveat)
+    if saved.record.base_quantization and options.format == "peft":
+        events.warn(
+            "The adapter was trained on a quantized model. On 16-bit weights its logits will differ a little."
+        )
+    events.say(
+        f"Wrote {destination} in {precision}. Read back, its logits on {judged_on} differ by "
+        f"at most {difference:.2g}."
+    )
+    return {
+        "output_path": str(destination),
+        "max_logit_difference": difference,
+        "judged_on": judged_on,
+        "precision": precision,
+        "rounding_over_effect": attempts,
+    }
+
+
+def _precisions(options: Options, model: Model) -> list[str]:
+    """From the smallest."""
+    can_quantize = options.format == "merged" and merge.is_quantized(model)
+    if options.merged_precision == "quantized" and not can_quantize:
+        raise InputError(
+            "--merged-precision quantized needs --format merged, and a quantized model or --quantize."
+        )
+    if options.merged_precision != "auto":
+        return [options.merged_precision]
+    sizes = ["quantized", merge.stored_dtype(model), "float32"]
+    return (
+        ["float32"] if options.format == "peft" else list(dict.fromkeys(sizes if can_quantize else sizes[1:]))
+    )
+
+
+def _write_peft(target: Path, saved: SavedAdapter, adapter: LoraAdapter, base_model: str) -> None:
+    model = adapter.model
+    if saved.is_peft:  # Its names and settings may be those of another version of transformers, so they stay.
+        shutil.copyfile(saved.path, target / peft.WEIGHTS_FILE)
+        shutil.copyfile(saved.path.with_name(files.CONFIG_FILE), target / files.CONFIG_FILE)
+        return
+    rename = partial(names.to_transformers, type(model))
+    matrices = {
+        name: m - model.weight_offset(name) for name, m in adapter.matrices(adapter.installed).items()
+    }
+    safetensors.numpy.save_file(peft.to_peft(matrices, rename), target / peft.WEIGHTS_FILE, {"format": "pt"})
+    storage.write_json(target / files.CONFIG_FILE, peft.make_config(adapter.spec, rename, base_model))

@@ -1,0 +1,118 @@
+"""The Python in a model card, which asks an export about a photo as training did."""
+
+from dataclasses import dataclass
+
+from mlx_stable.data.usual_prompt import UsualPrompt
+from mlx_stable.models.folder import ModelFolder
+from mlx_stable.processing.tokens import RowTokenizer
+from mlx_stable.saving.processor_files import ImageSettings
+
+_STAND_IN = "What is this?"
+
+
+@dataclass(frozen=True)
+class Snippet:
+    kind: str
+    location: str
+    """The export's Hub id, or "." for its folder."""
+    folder: ModelFolder
+    tokenizer: RowTokenizer
+    prompt: UsualPrompt
+    images: ImageSettings
+    answer_limit: int
+
+    def __str__(self) -> str:
+        sees = self.tokenizer.takes_images
+        imports, loading, answering = self._on_mlx() if self.kind == "merged" else self._on_transformers()
+        imports += ["from PIL import Image, ImageOps"] if sees else []
+        loading = [f"path = {self.location!r}", *loading]
+        sections = [imports, loading, self._photo() if sees else [], self._text(), answering]
+        return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+    @property
+    def _pieces(self) -> list[str]:
+        """The question's text, parted where its images go."""
+        question = self.prompt.question or _STAND_IN
+        is_placed = "<image>" in question or not self.tokenizer.takes_images
+        return (question if is_placed else f"<image>{question}").split("<image>")
+
+    @property
+    def _adds_special_tokens(self) -> bool:
+        return not self.tokenizer.format.writes_bos or self._is_bare
+
+    @property
+    def _is_bare(self) -> bool:
+        return self.tokenizer.format.is_plain or bool(self.folder.family.chat_template)
+
+    def _photo(self) -> list[str]:
+        lines = ['image = ImageOps.exif_transpose(Image.open("photo.jpg")).convert("RGB")']
+        if side := self.images.longest_side:
+            resample = self.tokenizer.recipe.resample.name if self.tokenizer.recipe else "BICUBIC"
+            lines += [
+                f"if max(image.size) > {side}:",
+                f"    size = [max(side * {side} // max(image.size), 1) for side in image.size]",
+                f"    image = image.resize(size, Image.Resampling.{resample})",
+            ]
+        return [*lines, f"images = [{', '.join(['image'] * (len(self._pieces) - 1))}]"]
+
+    def _text(self) -> list[str]:
+        if self._is_bare:
+            system = f"{self.prompt.system}\n\n" if self.prompt.system else ""
+            return [f"text = {system + self.tokenizer.format.bare_image.join(self._pieces)!r}"]
+
+        def content(role: str, pieces: list[str]) -> object:
+            parts = [part for text in pieces for part in ({"type": "image"}, {"type": "text", "text": text})]
+            parts = [part for part in parts[1:] if part.get("text") != ""]
+            return parts if len(pieces) > 1 or self.tokenizer.format.wants_parts[role] else pieces[0]
+
+        turns = [("system", [self.prompt.system])] * bool(self.prompt.system) + [("user", self._pieces)]
+        # Some of mlx-vlm's processors have no template of their own.
+        tokenizer = "processor.tokenizer" if self.tokenizer.takes_images else "processor"
+        thinks = "enable_thinking" in self.tokenizer.format.template
+        thinking = f", enable_thinking={self.prompt.reasons}" if thinks else ""
+        return [
+            "messages = [",
+            *(f"    { {'role': role, 'content': content(role, pieces)}!r}," for role, pieces in turns),
+            "]",
+            f"text = {tokenizer}.apply_chat_template(",
+            f"    messages, tokenize=False, add_generation_prompt=True{thinking}",
+            ")",
+        ]
+
+    def _on_mlx(self) -> tuple[list[str], list[str], list[str]]:
+        if not self.tokenizer.takes_images:
+            answering = [f"print(generate(model, processor, text, max_tokens={self.answer_limit}).strip())"]
+            return ["from mlx_lm import generate, load"], ["model, processor = load(path)"], answering
+        answering = [
+            f"result = generate(model, processor, text, images, max_tokens={self.answer_limit}, "
+            "temperature=0)",
+            "print(result.text.strip())",
+        ]
+        return ["from mlx_vlm import generate, load"], ["model, processor = load(path)"], answering
+
+    def _on_transformers(self) -> tuple[list[str], list[str], list[str]]:
+        sees, stops = self.tokenizer.takes_images, sorted(self.tokenizer.stop_ids)
+        model, processor = (
+            ("AutoModelForImageTextToText", "AutoProcessor")
+            if sees
+            else ("AutoModelForCausalLM", "AutoTokenizer")
+        )
+        imports = [f"from transformers import {model}, {processor}"]
+        loading = [f"model = {model}.from_pretrained(path)"]
+        if self.kind == "peft":
+            imports.insert(0, "from peft import PeftConfig, PeftModel")
+            loading = [
+                f"base = {model}.from_pretrained(PeftConfig.from_pretrained(path).base_model_name_or_path)",
+                "model = PeftModel.from_pretrained(base, path)",
+            ]
+        given = (
+            f"text=text, {'images=images, ' if sees else ''}add_special_tokens={self._adds_special_tokens}"
+        )
+        answering = [
+            f'inputs = processor({given}, return_tensors="pt")',
+            f"output = model.generate(**inputs, max_new_tokens={self.answer_limit}, do_sample=False, "
+            f"eos_token_id={stops})",
+            'answer = output[0, inputs["input_ids"].shape[1] :].tolist()',
+            f"print(processor.decode([token for token in answer if token not in {stops}]).strip())",
+        ]
+        return imports, [*loading, f"processor = {processor}.from_pretrained(path)"], answering

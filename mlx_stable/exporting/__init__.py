@@ -1,1 +1,0 @@
-"""Exports: an adapter for PEFT, or a merged model for MLX, transformers or llama.cpp."""

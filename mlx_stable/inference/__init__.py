@@ -1,1 +1,0 @@
-"""A loaded model with its tokenizer and image settings, and generation. Needs no data set."""

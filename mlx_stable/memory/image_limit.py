@@ -1,0 +1,41 @@
+"""When to shrink a user's images. A phone's photo is thousands of tokens to some models."""
+
+import numpy as np
+
+from mlx_stable.core import events
+from mlx_stable.memory.planner import Planner
+from mlx_stable.models.images import ImageRecipe
+from mlx_stable.processing.split import Split
+
+AUTOMATIC_TOKENS = 1024
+_WORTH_MENTIONING = 0.15
+
+
+def is_needed(planner: Planner) -> bool:
+    """Whether to impose the limit. Says so, or else says what it would save."""
+    options, recipe = planner.options, planner.work.loader.features.recipe
+    if recipe is None or options.max_image_tokens or options.max_image_size:
+        return False
+    if not (saved := _share_saved(recipe, [planner.work.loader.split, *planner.work.others])):
+        return False
+    if not all(planner.group.gather(planner.fits_with_checkpointing())):
+        events.warn(
+            f"A row of {planner.footprint.tokens:,} tokens does not fit in memory, so images are shrunk to "
+            f"--max-image-tokens {AUTOMATIC_TOKENS}. The adapter records this. That flag sets another."
+        )
+        return True
+    if saved >= _WORTH_MENTIONING:
+        events.note(
+            f"--max-image-tokens {AUTOMATIC_TOKENS} would remove {saved:.0%} of the tokens, and at least "
+            "as much of the time. The model would see less detail."
+        )
+    return False
+
+
+def _share_saved(recipe: ImageRecipe, splits: list[Split]) -> float:
+    if not recipe.can_keep_to(AUTOMATIC_TOKENS):
+        return 0.0
+    images = np.concatenate([split.stats.images for split in splits])
+    sizes, counts = np.unique(images[["height", "width"]], return_counts=True)
+    excess = [max(recipe.tokens(recipe.plan(size)) - AUTOMATIC_TOKENS, 0) for size in sizes.tolist()]
+    return float(counts @ excess / sum(split.stats.rows["tokens"].sum(dtype=np.int64) for split in splits))

@@ -1,0 +1,339 @@
+"""Measures what a row costs in memory, by running one real layer of each kind on this device.
+
+Formulas would have to follow every family and every kernel. Memory grows linearly with rows and tokens, so
+a bounded number of tokens is enough, and measuring never needs more than a layer's worth itself.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import astuple, dataclass, replace
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+
+from mlx_stable.adapters.base import Trainable
+from mlx_stable.adapters.stages import HIDDEN, Stages, differentiate_layer, run_layer
+from mlx_stable.core import device_errors
+from mlx_stable.core.errors import InputError
+from mlx_stable.models import fast_paths
+from mlx_stable.models.base import Model
+from mlx_stable.models.decoder import Inputs
+from mlx_stable.models.images import ImagePlan, ImageRecipe, Size
+from mlx_stable.models.log_probs import target_log_probs
+from mlx_stable.models.past import Past, layout_of
+from mlx_stable.models.precision import Block
+from mlx_stable.processing.batch import Batch, collate
+from mlx_stable.processing.tokens import TokenizedRow
+
+MOST_MEASURED_TOKENS = 2048
+MOST_MEASURED_PATCHES = 8192
+_MOST_REPEATS, _SECONDS_FOR_REPEATS = 3, 0.25
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Usage:
+    kept: float = 0
+    """What stays between the forward and the backward pass."""
+    forward: float = 0
+    peak: float = 0
+
+    def then(self, kept: float, peak: float) -> "Usage":
+        """With one more layer on top."""
+        return Usage(self.kept + kept, peak=max(self.peak, self.kept + peak))
+
+
+@dataclass(frozen=True)
+class RowFootprint:
+    """In bytes, for one row."""
+
+    inputs: float
+    plain: Usage
+    """Of all the layers, in a plain backward pass."""
+    checkpointed: Usage
+    """The same when only each layer's input is kept."""
+    layer: float
+    """The peak of the largest layer, forward and back."""
+    forward: float
+    """The same, forward only."""
+    key_value_cache: float
+
+
+@dataclass(frozen=True)
+class ImageFootprint:
+    """In bytes, for one image."""
+
+    features: float = 0
+    encoding: float = 0
+    block_weights: float = 0
+    """Those that must be loaded together when the tower is read from disk."""
+    activations: float = 0
+    """What the backward pass keeps, if the tower or the projector is trained."""
+    tiles: float = 0
+
+
+def in_use() -> int:
+    mx.synchronize()
+    return mx.get_active_memory()
+
+
+def _measuring(measure: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Run with a memory limit of 0, since MLX allocates for queued work until it reaches its limit."""
+
+    @wraps(measure)
+    def run(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        previous = mx.set_memory_limit(0)
+        try:
+            with device_errors.explained("lower --max-image-tokens or --max-seq-length"):
+                return fast_paths.with_fallback(partial(measure, *arguments, **keywords))
+        finally:
+            mx.set_memory_limit(previous)
+
+    return run
+
+
+def usage(build: Callable[[], tuple[Any, Any]]) -> Usage:
+    """`build` gives lazy outputs, and their lazy gradients.
+
+    When a buffer is freed depends on timing, so a measurement that is quick is repeated.
+    """
+    deadline, found = time.monotonic() + _SECONDS_FOR_REPEATS, [_usage_once(build)]
+    while len(found) < _MOST_REPEATS and time.monotonic() < deadline:
+        found.append(_usage_once(build))
+    return Usage(*map(max, zip(*map(astuple, found), strict=True)))
+
+
+def _usage_once(build: Callable[[], tuple[Any, Any]]) -> Usage:
+    start = in_use()
+    mx.reset_peak_memory()
+    outputs, gradients = build()
+    mx.eval(outputs)
+    kept, forward = in_use() - start, mx.get_peak_memory() - start
+    del outputs
+    mx.eval(gradients)
+    return Usage(kept, max(forward, kept), max(mx.get_peak_memory() - start, kept))
+
+
+def measure_rows(
+    model: Model,
+    trained: Trainable | None,
+    row: TokenizedRow,
+    tokens: int,
+    supervised: int,
+    count: int,
+    prefix: int = 0,
+) -> RowFootprint:
+    """For each of `count` rows with `row`'s images and these many tokens. Unless `trained`, forward only.
+
+    With a `prefix`, that many of the tokens are frozen. If the device has no room for `count` rows, fewer
+    are measured, which can only overstate a row.
+    """
+    while True:
+        try:
+            return _measure_rows(model, trained, row, tokens, supervised, count, prefix)
+        except InputError as error:
+            if count == 1 or not device_errors.is_out_of_memory(error):
+                raise
+            count //= 2
+
+
+@_measuring
+def _measure_rows(
+    model: Model,
+    trained: Trainable | None,
+    row: TokenizedRow,
+    tokens: int,
+    supervised: int,
+    count: int,
+    prefix: int,
+) -> RowFootprint:
+    length = min(tokens, MOST_MEASURED_TOKENS)
+    stand_in = _stand_in(row, length, supervised)
+    start = in_use()
+    features = {placed.image.digest: _blank_features(model, placed.plan) for placed in stand_in.images}
+    batch, past = Batch(range(count), [stand_in] * count, features), _blank_past(model, stand_in, features)
+    cache, shared = past.nbytes * tokens / length, list(features.values())
+    if prefix:
+        past = past.cut(min(prefix * length // tokens, length - 1))
+        past = replace(past, arrays={name: mx.zeros(a.shape, a.dtype) for name, a in past.arrays.items()})
+        batch, shared = replace(batch, prefixes=[past] * count), list(past.arrays.values())
+    inputs = collate(model, batch, pack=False)
+    mx.eval(inputs)
+    hidden, context = model.enter_layers(inputs)
+    arrays = {HIDDEN: hidden} | context.states
+    mx.eval(arrays)
+    held = in_use() - start + (count - 1) * sum(one.nbytes for one in shared)
+    stages = Stages.of(model, trained.tensors(trained.installed) if trained else {})
+    constant = () if stages.before else tuple(context.states)
+    kinds: dict[Any, Usage] = {}
+    plain = checkpointed = Usage()
+    for index, layer in enumerate(model.layers):
+        blank = {
+            name: mx.zeros_like(value) for name, value in run_layer(model, context, index, arrays).items()
+        }
+        mx.eval(blank)
+        build: Callable[[], tuple[Any, Any]] = partial(
+            _forward_only, partial(run_layer, model, context, index, arrays)
+        )
+        if is_trained := trained and index >= stages.first_trained_layer:
+            wanted = stages.layers[index] | {
+                name: value for name, value in arrays.items() if name not in constant
+            }
+            build = partial(differentiate_layer, model, trained, context, index, arrays, wanted, blank)
+        kind = (
+            _shapes(layer),
+            model.window(index),
+            bool(is_trained),
+            tuple(value.shape for value in blank.values()),
+        )
+        if kind not in kinds:
+            kinds[kind] = model.weights.run([layer], partial(usage, build))
+        # The stream and its cotangent come on top of what a layer allocates.
+        own, outputs = kinds[kind].peak + 2 * hidden.nbytes, sum(value.nbytes for value in blank.values())
+        plain = plain.then(kinds[kind].kept if is_trained else 0, own)
+        checkpointed = checkpointed.then(outputs if is_trained else 0, own)
+        arrays = arrays | blank
+    scale = tokens / length / count
+    largest = [
+        max(getattr(one, name) for one in kinds.values()) + 2 * hidden.nbytes for name in ("peak", "forward")
+    ]
+    sums = [Usage(one.kept * scale, peak=one.peak * scale) for one in (plain, checkpointed)]
+    return RowFootprint(held * scale, sums[0], sums[1], largest[0] * scale, largest[1] * scale, cache)
+
+
+@_measuring
+def measure_forward_as_one(model: Model, trained: Trainable | None, batch: Batch) -> RowFootprint:
+    """For a fallback model, whose layers cannot be run apart."""
+    inputs, own = collate(model, batch), trained.tensors(trained.installed) if trained else {}
+
+    def loss(tensors: Inputs) -> mx.array:
+        if trained:
+            trained.assign(tensors)
+        hidden = model.hidden_states(inputs, inputs["logit_positions"])
+        return target_log_probs(model, hidden, inputs["targets"], trained is not None).sum()
+
+    with trained.using(trained.installed) if trained else nullcontext():
+        peak = usage(partial(_forward_only, partial(mx.value_and_grad(loss) if trained else loss, own))).peak
+    return RowFootprint(0, Usage(peak=peak), Usage(peak=peak), peak, peak, 0)
+
+
+@_measuring
+def measure_head(model: Model, trained: Trainable | None, tokens: int) -> float:
+    hidden, targets = mx.zeros((tokens, model.text["hidden_size"])), mx.zeros(tokens, mx.int32)
+    own = Stages.of(model, trained.tensors(trained.installed)).after if trained else {}
+    after = trained.widened(own) if trained else {}
+
+    def loss(given: Inputs) -> mx.array:
+        if trained:
+            trained.assign({name: given[name] for name in after})
+        return target_log_probs(model, model.decoder.norm(given[HIDDEN]), targets, trained is not None).sum()
+
+    function = mx.value_and_grad(loss) if trained else loss
+    with trained.using(trained.installed) if trained else nullcontext():
+        build = partial(_forward_only, partial(function, after | {HIDDEN: hidden}))
+        peak = model.weights.run(model.output_modules, partial(usage, build)).peak
+        if trained:
+            trained.assign(own)
+    return peak
+
+
+@_measuring
+def measure_image(model: Model, trained: Trainable | None, recipe: ImageRecipe, size: Size) -> ImageFootprint:
+    """Only the first block of each kind is run. `trained` is an adapter that reaches into the tower."""
+    plan = full_size = recipe.plan(size)
+    while patches(model, plan) > MOST_MEASURED_PATCHES and plan.tiles == 1 and min(size) > 1:
+        plan = recipe.plan(size := (size[0] * 3 // 4 or 1, size[1] * 3 // 4 or 1))
+    kinds: dict[Any, Usage] = {}
+    peaks, kept, weights, start = [0.0], [0.0], [0], in_use()
+
+    def around(module: nn.Module, block: Block, x: mx.array) -> mx.array:
+        mx.eval(x, blank := mx.zeros_like(block(x)))
+        held = in_use() - start - tables
+        if (kind := (_shapes(module), x.shape)) not in kinds:
+            build: Any = (
+                partial(_with_gradients, module, block, x, blank) if trained else lambda: (block(x), [])
+            )
+            kinds[kind] = model.weights.run([module], partial(usage, build))
+            weights.append(sum(leaf.nbytes + leaf.stored_bytes for leaf in model.weights.leaves([module])))
+        peaks.append(held + kinds[kind].peak + x.nbytes)
+        kept.append(kinds[kind].kept + 2 * x.nbytes)
+        return blank
+
+    tables = sum(leaf.nbytes for leaf in model.weights.leaves(model.position_tables) if not leaf.is_loaded)
+    # The check before step 1 also runs each block in float32.
+    with model.precision.wrapping(around), nullcontext() if trained else model.precision.widened():
+        mx.eval(tiles := mx.zeros((plan.tiles, *plan.tile, 3)))
+        mx.eval(model.image_features(tiles, plan))
+    scale = patches(model, full_size) / patches(model, plan)
+    activations = sum(kept) * scale if trained else 0
+    return ImageFootprint(
+        _blank_features(model, full_size).nbytes,
+        max(peaks) * scale,
+        max(weights) + tables,
+        activations,
+        tiles.nbytes * scale,
+    )
+
+
+def _forward_only(run: Callable[[], Any]) -> tuple[Any, Any]:
+    return run(), []
+
+
+def _with_gradients(module: nn.Module, block: Block, x: mx.array, cotangent: mx.array) -> tuple[Any, Any]:
+    own = module.trainable_parameters()
+
+    def loss(x: mx.array, parameters: Any) -> mx.array:
+        module.update(parameters)
+        return (block(x) * cotangent).sum()
+
+    try:
+        return mx.value_and_grad(loss, argnums=(0, 1))(x, own)
+    finally:
+        module.update(own)
+
+
+def _shapes(module: nn.Module) -> tuple[Any, ...]:
+    return tuple((name, value.shape) for name, value in tree_flatten(module.parameters()))
+
+
+def patches(model: Model, plan: ImagePlan) -> int:
+    work = model.tower_work(plan)
+    return work.sequences * work.tokens if work else 1
+
+
+def _blank_features(model: Model, plan: ImagePlan) -> mx.array:
+    """MLX is lazy, so this learns their shape without running the tower."""
+    shape = model.encode_image(mx.zeros((plan.tiles, *plan.tile, 3)), plan).shape
+    return mx.zeros(shape, model.precision.compute_dtype)
+
+
+def _stand_in(row: TokenizedRow, length: int, supervised: int) -> TokenizedRow:
+    """`row`'s images that fit in `length`, and then a token of its answer over and over."""
+    images = tuple(placed for placed in row.images if placed.end < length)
+    token_ids = np.full(length + 1, row.token_ids[row.supervised][-1])
+    end = images[-1].end if images else 0
+    token_ids[:end] = row.token_ids[:end]
+    start = max(length + 1 - supervised, end, 1)
+    stand_in = TokenizedRow(token_ids, np.arange(length + 1) >= start, images, (start,))
+    return replace(stand_in, rejected=stand_in) if row.rejected else stand_in
+
+
+def _blank_past(model: Model, row: TokenizedRow, features: dict[str, mx.array]) -> Past:
+    """Lazy zeros in the shapes of the row's past. No weight is read for them."""
+    length = len(row.token_ids) - 1
+    sequences = Batch([0], [replace(row, rejected=None)], features).encode(model, [length])
+    layout = layout_of(inputs := model.prepare(sequences, np.arange(length, dtype=np.int32)[None], None))
+    layout.present = present = dict[str, mx.array]()
+    hidden, context = model.enter_layers(inputs, layout)
+    states = context.states
+    for index in range(len(model.layers)):
+        hidden, added = model.run_layer(index, context, None, hidden, states)
+        states = states | added
+    return Past({name: mx.zeros(array.shape, array.dtype) for name, array in present.items()}, length, length)

@@ -1,0 +1,3 @@
+from mlx_stable.predict import main
+
+raise SystemExit(main())

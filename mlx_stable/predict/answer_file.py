@@ -1,0 +1,201 @@
+"""The CSV or JSONL file of `predict`, read and written in the form in which the user last saved it."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from mlx_stable.core import storage
+from mlx_stable.core.errors import InputError
+from mlx_stable.data import grids, limits
+from mlx_stable.data.values import as_json, as_text, parse_json
+from mlx_stable.predict.inputs import RESULT_COLUMNS
+
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
+
+Row = dict[Any, Any]
+"""By column name. A CSV column that has no name of its own is under its position."""
+
+
+def as_cell(value: Any) -> str:
+    """A spreadsheet shows a cell that starts with an apostrophe as text."""
+    text = as_text(value, "a cell").encode(errors="backslashreplace").decode()
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+class AnswerFile:
+    """JSON Lines. `CsvAnswerFile` overrides how a row is read and written."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.rows = path, list[Row]()
+        self.titles: dict[Any, str] = {}
+        """Each column's heading, by its key in a row."""
+        self._mark, self._line_end = "", "\n"
+        self._can_append = False
+        self._stamp = self._current_stamp()
+
+    @staticmethod
+    def of(path: Path) -> "AnswerFile":
+        return (CsvAnswerFile if path.suffix.lower() == ".csv" else AnswerFile)(path)
+
+    def load(self, encoding: str | None, is_torn: Callable[[str], bool]) -> None:
+        """`is_torn` says whether an incomplete last row, given as its text, is one that a kill cut short."""
+        content = self.path.read_bytes() if self.path.exists() else b""
+        detected: str = json.detect_encoding(content)
+        try:
+            text = content.decode(detected)
+        except UnicodeError as error:
+            if error.reason == "unexpected end of data":  # type: ignore[attr-defined]
+                text = content.decode(detected, "ignore")  # A kill has cut a character in two.
+            elif encoding is None:
+                raise InputError(
+                    f"{self.path} is not saved as Unicode, so it stays as it is. Save it as UTF-8, or name "
+                    "its encoding, as in --encoding cp1252."
+                ) from error
+            else:
+                text, detected = content.decode(encoding, "replace"), encoding
+        self._mark = "" if detected == "utf-8" else "\ufeff"
+        if lines := list(io.StringIO(text, newline="")):
+            is_whole = self._read_lines(lines, is_torn)
+            self._can_append = is_whole and text[-1] in "\r\n" and detected.startswith("utf-8")
+
+    def add_columns(self, names: Iterable[str]) -> None:
+        self.titles |= {name: as_cell(name) for name in names if name not in self.titles}
+
+    def start_again(self) -> None:
+        self.rows, self.titles, self._can_append = [], {}, False
+
+    def append(self, cells: Row) -> None:
+        self.rows.append(row := self.as_row(cells))
+        if not self._can_append:
+            return self.rewrite()
+        self._require_unchanged()
+        with self.path.open("ab") as file:
+            file.write(self.text_of(row).encode(errors="backslashreplace"))
+        self._stamp = self._current_stamp()
+        return None
+
+    def rewrite(self) -> None:
+        self._require_unchanged()
+        lines = chain([self._mark, self._heading()], map(self.text_of, self.rows))
+        storage.write_atomically(
+            self.path.resolve(), (one.encode(errors="backslashreplace") for one in lines)
+        )
+        self._stamp, self._can_append = self._current_stamp(), True
+
+    def as_row(self, cells: Row) -> Row:
+        """Our values as the file holds them."""
+        return dict(cells)
+
+    def text_of(self, row: Row) -> str:
+        return as_json(row, "a cell") + self._line_end
+
+    def _heading(self) -> str:
+        return ""
+
+    def _read_lines(self, lines: list[str], is_torn: Callable[[str], bool]) -> bool:
+        """Returns False if a torn last row was left out."""
+        self._line_end = _line_end(lines[0]) or self._line_end
+        for number, line in enumerate(lines, 1):
+            row = None
+            with suppress(ValueError):
+                row = parse_json(line)
+            if isinstance(row, dict):
+                self.rows.append(row)
+                self.titles |= {name: name for name in row}
+            elif number == len(lines) and line.startswith("{") and is_torn(line):
+                return False
+            elif line.strip():
+                raise self._damaged(number, "it is no JSON object")
+        return True
+
+    def _damaged(self, line: int, cause: str) -> InputError:
+        return InputError(
+            f"{self.path} cannot be read at line {line:,}: {cause}. It stays as it is. Mend that line, or "
+            "choose another --output-path."
+        )
+
+    def _current_stamp(self) -> tuple[int, int] | None:
+        with suppress(FileNotFoundError):
+            return (status := self.path.stat()).st_size, status.st_mtime_ns
+        return None
+
+    def _require_unchanged(self) -> None:
+        if self._current_stamp() != self._stamp:
+            raise InputError(
+                f"{self.path} was saved by another program while it was being written. Those changes stay. "
+                "Run the command again to go on."
+            )
+
+
+class CsvAnswerFile(AnswerFile):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._line_end, self._delimiter, self._above_header = "\r\n", ",", ""
+
+    def add_columns(self, names: Iterable[str]) -> None:
+        before = len(self.titles)
+        super().add_columns(names)
+        self._can_append &= len(self.titles) == before
+
+    def as_row(self, cells: Row) -> Row:
+        return {name: as_cell(value) for name, value in cells.items() if name in self.titles}
+
+    def text_of(self, row: Row) -> str:
+        # With its default line end, the writer puts quotes around a cell that has either kind of break.
+        csv.writer(buffer := io.StringIO(), delimiter=self._delimiter).writerow(map(row.get, self.titles))
+        return buffer.getvalue().removesuffix("\r\n") + self._line_end
+
+    def _heading(self) -> str:
+        return self._above_header + self.text_of(self.titles)
+
+    def _read_lines(self, lines: list[str], is_torn: Callable[[str], bool]) -> bool:
+        csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))
+        start = self._find_header(lines)
+        self._above_header = "".join(lines[:start])
+        self._line_end = _line_end(lines[start]) or self._line_end
+        reader, done = csv.reader(lines[start:], delimiter=self._delimiter, strict=True), start
+        try:
+            self._name_columns(next(reader))
+            named, done = len(self.titles), start + reader.line_num
+            for cells in reader:
+                is_short = start + reader.line_num == len(lines) and len(cells) < named
+                if is_short and not _line_end(lines[-1]) and is_torn("".join(lines[done:])):
+                    return False
+                self.titles |= dict.fromkeys(range(len(self.titles), len(cells)), "")
+                self.rows.append(dict.fromkeys(self.titles, "") | dict(zip(self.titles, cells, strict=False)))
+                done = start + reader.line_num
+        except csv.Error as error:
+            if "end of data" in str(error) and is_torn("".join(lines[done:])):
+                return False
+            raise self._damaged(done + 1, f"a quote is out of place ({error})") from error
+        return True
+
+    def _find_header(self, lines: list[str]) -> int:
+        """The line with our column names. Sets the delimiter that parts them."""
+        for place, line in enumerate(islice(lines, grids.HEADER_WITHIN)):
+            for self._delimiter in ",;\t":
+                names = {name.strip().lower() for name in next(csv.reader([line], delimiter=self._delimiter))}
+                if names >= {"file", "answer"}:
+                    return place
+        raise InputError(
+            f"{self.path} is in the way: it has no columns 'file' and 'answer', so it stays as it is. If "
+            "they were renamed, undo that. Otherwise move it, or choose another --output-path."
+        )
+
+    def _name_columns(self, titles: list[str]) -> None:
+        for place, title in enumerate(titles):
+            name = title[1:] if as_cell(title[1:]) == title else title
+            if (ours := name.strip().lower()) in ("file", *RESULT_COLUMNS) and ours not in titles:
+                name = ours
+            self.titles[place if not name or name in self.titles else name] = title
+
+
+def _line_end(line: str) -> str:
+    return line[len(line.rstrip("\r\n")) :]

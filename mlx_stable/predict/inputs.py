@@ -1,0 +1,135 @@
+"""What `predict` is given -> rows, and the cells that name each in the output."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from mlx_stable.core import events, storage
+from mlx_stable.core.config import Options
+from mlx_stable.core.errors import BadRow, InputError
+from mlx_stable.data import columns, image_folders, media, pictures
+from mlx_stable.data.containers import Container, is_table, reading
+from mlx_stable.data.dataset import Examples
+from mlx_stable.data.example import ImageSource
+from mlx_stable.data.fields import Ledger
+from mlx_stable.data.image_index import ImageIndex
+from mlx_stable.data.tables import JoinedTable, Record, SpooledTable, Table
+from mlx_stable.data.values import LISTS, composed, is_number
+from mlx_stable.predict.ledger import Subject
+
+RESULT_COLUMNS = ("answer", "confidence", "error")
+REVIEW = "review"
+_PHOTOS = "the photos"
+
+
+def task_column(name: str) -> str:
+    """A field of a JSON answer may have any name."""
+    return f"answer_{name}" if name in ("file", *RESULT_COLUMNS) or name.startswith("answer_") else name
+
+
+def review_column(taken: Collection[str]) -> str:
+    """The name of our column of reasons to look at a row. It gives way to a column of the user's."""
+    return next(name for name in (f"{'predict_' * n}{REVIEW}" for n in count()) if name not in taken)
+
+
+def place_of(paths: Iterable[Path]) -> str:
+    return storage.digest_values([composed(os.path.realpath(path)) for path in paths])
+
+
+def subject_of(examples: Examples, index: int, images: ImageIndex) -> Subject:
+    """Of a row that cannot be read or whose photo is missing, less is known."""
+    try:
+        example = examples[index]
+    except BadRow:
+        return Subject()
+
+    def content(source: ImageSource) -> str | None:
+        with suppress(BadRow):
+            return images.check(source).digest
+        return "damaged" if isinstance(source.content, bytes) or source.content.exists() else None
+
+    digests = list(map(content, example.images))
+    photos = None if None in digests else storage.digest_values(digests)
+    paths = [source.content for source in example.images if isinstance(source.content, Path)]
+    question = storage.digest_values([(turn.role, turn.text) for turn in example.turns], example.tools)
+    # An embedded image has no place but its content.
+    return Subject(place_of(paths) if paths else photos, photos, question)
+
+
+def open_table(inputs: Sequence[str], options: Options) -> Table:
+    tables: list[Table] = []
+    photos: list[str] = []
+    for name in inputs:
+        path = Path(name).expanduser()
+        if found := _photos(path):
+            photos += found
+            continue
+        tables += [_of_photos(photos)] if photos else []
+        tables.append(Container(path, options.encoding).select(options.split, "test"))
+        photos = []
+    if options.split and not tables:
+        raise InputError("--split applies to a table, and these are photos. Name a subfolder instead.")
+    table = JoinedTable.of([*tables, *([_of_photos(photos)] if photos else [])])
+    if not len(table):
+        raise InputError(f"{inputs[0]} has no rows. Check the file.")
+    for warning in table.warnings:
+        events.warn(str(warning))
+    return table
+
+
+def _photos(path: Path) -> list[str]:
+    """Nothing, if this is a table."""
+    if path.is_dir():
+        with reading(str(path)):
+            found = image_folders.pictures_among(files := list(image_folders.walk(path)))
+        if not (found or any(is_table(file) or file.suffix == ".arrow" for file in files)):
+            raise InputError(f"{path} has no photos. Check the path.")
+        return list(map(str, found))
+    if not (path.exists() or media.is_image(path)):
+        raise InputError(f"{path} does not exist. Check the path.")
+    return [] if is_table(path) else [str(path)]
+
+
+def _of_photos(names: list[str]) -> Table:
+    return SpooledTable(_PHOTOS, Path(), enumerate(({"image": Path(name)} for name in names), 1))
+
+
+def cells(record: Record, image_column: str | None, added: Collection[str]) -> dict[str, Any]:
+    """`file`, and then the row's own columns. One that has a name of ours gets `input_` before it."""
+    values = record.values if isinstance(record.values, Mapping) else {}
+    if record.file == _PHOTOS:
+        return {"file": str(values["image"])}
+    own = {"file": "; ".join(_image_names(values, image_column))}
+    for name, value in values.items():
+        if name != "file" or value != own["file"]:
+            name = str(name)
+            while name in own or name in RESULT_COLUMNS or name in added:
+                name = f"input_{name}"
+            own[name] = _writable(value)
+    return own
+
+
+def _image_names(values: Mapping[str, Any], image_column: str | None) -> Iterator[str]:
+    """From the row as it is written, since it must be named even if its images are missing."""
+    with suppress(BadRow):
+        row = (ledger := Ledger(frozenset())).open(values)
+        keys = row.present(map(columns.canonical, (image_column or "").split(","))) or pictures.image_keys(
+            row
+        )
+        inline = (leaf for _, leaf in media.leaves("", row.take(*columns.CHAT)) if media.is_image(leaf))
+        for image in pictures.take_pictures(row, keys, ledger) or inline:
+            if not media.is_embedded(image):
+                yield str(image)
+
+
+def _writable(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _writable(item) for key, item in value.items()}
+    if isinstance(value, LISTS):
+        return list(map(_writable, value))
+    if media.is_embedded(value):
+        return None
+    return value if value is None or isinstance(value, str | bool) or is_number(value) else str(value)

@@ -1,0 +1,76 @@
+"""The hidden file beside `predict`'s output: every row as it was written, with the photo that it is about.
+
+The output alone cannot say which cells the user has changed, or which photo and settings gave an answer.
+An entry is added before its row is written, and earlier entries stay. So after a kill, or after the user
+saves an older copy of the output, each row still finds its own entry.
+"""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from mlx_stable.core import storage
+from mlx_stable.core.errors import InputError
+from mlx_stable.data.values import as_json, parse_json
+
+FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a row is about, as hashes. A part that is not known is None."""
+
+    place: str | None = None
+    """Where its photos are, whichever path names them."""
+    photos: str | None = None
+    question: str | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    cells: dict[str, Any]
+    subject: Subject
+    settings: str | None = None
+    """A hash of all else that the answer depends on. None while the row waits for an answer."""
+    cut_at: int = 0
+    """The limit on tokens, if the answer reached it."""
+    author: str = "predict"
+    """Or "user" once the row's answer is theirs for good, or "unknown" for a row of release 0.2.0."""
+
+
+class Ledger:
+    def __init__(self, output: Path) -> None:
+        self.path = output.with_name(f".{output.name}.json")
+        self.entries: list[Entry] = []
+        self.header: dict[str, Any] = {}
+        """Version 2 has `review_column`. Version 1 had only `settings`, and no entries."""
+
+    def load(self) -> None:
+        first, *lines = self.path.read_bytes().splitlines() or [b""]
+        with suppress(ValueError):
+            self.header = header if isinstance(header := json.loads(first), dict) else {}
+        if first and not self.header.keys() & {"settings", "review_column"}:
+            raise InputError(f"{self.path} is in the way. Move it, or choose another --output-path.")
+        if self.header:
+            storage.require_known_format(self.path, self.header, FORMAT_VERSION)
+        for line in lines:
+            with suppress(ValueError, TypeError, KeyError):  # A kill may have cut a line short.
+                saved = parse_json(line.decode())
+                saved |= {"subject": Subject(**saved["subject"]), "cut_at": int(saved["cut_at"])}
+                self.entries.append(Entry(**saved))
+
+    @property
+    def is_version_1(self) -> bool:
+        return self.header.get("format_version") == 1
+
+    def start_again(self, review_column: str, entries: Iterable[Entry]) -> None:
+        self.header = {"format_version": FORMAT_VERSION, "review_column": review_column}
+        self.path.write_text(json.dumps(self.header))  # In place, since this file holds the lock.
+        self.add(entries)
+
+    def add(self, entries: Iterable[Entry]) -> None:
+        with self.path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            file.writelines(f"\n{as_json(asdict(entry), 'a cell')}" for entry in entries)

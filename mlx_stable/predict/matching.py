@@ -1,0 +1,112 @@
+"""Finds each row of an edited answer file in the ledger, and each input among those rows."""
+
+import math
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from mlx_stable.data.values import composed
+from mlx_stable.predict.answer_file import Row, as_cell
+from mlx_stable.predict.ledger import Entry, Subject
+
+
+@dataclass(frozen=True)
+class Question:
+    """One row of the input."""
+
+    cells: dict[str, Any]
+    """`file`, and the row's own columns."""
+    subject: Subject
+    is_embedded: bool = False
+
+
+def plain(value: Any) -> str:
+    """A cell's text, without what saving it in a spreadsheet changes."""
+    return re.sub(r"\r\n?", "\n", composed(as_cell(value))).lstrip("'").strip()
+
+
+def is_edited(row: Row, entry: Entry, column: str) -> bool:
+    found, written = plain(row.get(column)), plain(entry.cells.get(column))
+    if column == "confidence":  # A spreadsheet saves a number as it shows it: rounded, or as a percentage.
+        with suppress(ValueError):
+            number = float(found.replace(",", ".").removesuffix("%")) / (100 if found.endswith("%") else 1)
+            return not math.isclose(number, float(written), abs_tol=0.0051)
+    return found != written
+
+
+def entries_of(rows: Sequence[Row], entries: Sequence[Entry], columns: Collection[str]) -> list[Entry | None]:
+    """Each row's entry, judged by these `columns`. Of equally good entries, the latest counts."""
+    named, newest_first = [name for name in columns if name != "file"], entries[::-1]
+
+    def content(cells: Row) -> Hashable:
+        return tuple(plain(cells.get(name)) for name in named)
+
+    def whole(cells: Row) -> Hashable:
+        return plain(cells.get("file")), content(cells)
+
+    found: dict[int, int] = {}
+    written = [entry.cells for entry in newest_first]
+    _pair_up(rows, written, whole, found)
+    by_file, taken = defaultdict(list), set(found.values())
+    for place, cells in enumerate(written):
+        by_file[plain(cells.get("file"))].append(place)
+    for number, row in enumerate(rows):
+        if number not in found and any(map(plain, row.values())):
+            likeness = {
+                place: sum(plain(row.get(name)) == plain(written[place].get(name)) for name in named)
+                for place in by_file[plain(row.get("file"))]
+                if place not in taken
+            }
+            if likeness:
+                found[number] = max(likeness, key=likeness.__getitem__)
+                taken.add(found[number])
+
+    def answered(cells: Row) -> Hashable:  # For a row whose file name a spreadsheet has changed.
+        return content(cells) if plain(cells.get("confidence")) else None
+
+    _pair_up(rows, written, answered, found)
+    return [newest_first[found[number]] if number in found else None for number in range(len(rows))]
+
+
+def rows_of(
+    questions: Sequence[Question], entries: Sequence[Entry], columns: Collection[str]
+) -> dict[int, int]:
+    """For the questions that have a row, its place in `entries`. `columns` are the input's own.
+
+    The same photo is looked for first, by its place and then by its name. A changed photo comes last.
+    """
+
+    def parts(one: Question | Entry) -> dict[str, Hashable]:
+        own = tuple(plain(one.cells.get(name)) for name in columns if name != "file")
+        return vars(one.subject) | {"name": plain(one.cells.get("file")), "cells": own}
+
+    def key(*names: str) -> Callable[[dict[str, Hashable]], Hashable]:
+        return lambda known: None if None in (values := tuple(map(known.get, names))) else values
+
+    found: dict[int, int] = {}
+    asked, answered = list(map(parts, questions)), list(map(parts, entries))
+    for rest in (("photos", "cells"), ("photos", "question"), ("cells",), ("question",)):
+        for locator in ("place", "name"):
+            _pair_up(asked, answered, key(locator, *rest), found)
+    # Release 0.2.0 gave an embedded image no name.
+    nameless = [
+        own | {"name": "" if q.is_embedded else None} for own, q in zip(asked, questions, strict=True)
+    ]
+    _pair_up(nameless, answered, key("name", "cells"), found)
+    return found
+
+
+def _pair_up(
+    left: Sequence[Any], right: Sequence[Any], key: Callable[[Any], Hashable], pairs: dict[int, int]
+) -> None:
+    """Add to `pairs` the places of unpaired items with equal keys, in order. A key of None has no pair."""
+    taken, waiting = set(pairs.values()), defaultdict[Hashable, deque[int]](deque)
+    for place, item in enumerate(right):
+        if place not in taken:
+            waiting[key(item)].append(place)
+    for place, item in enumerate(left):
+        if place not in pairs and (own := key(item)) is not None and waiting[own]:
+            pairs[place] = waiting[own].popleft()

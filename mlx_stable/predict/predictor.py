@@ -1,0 +1,169 @@
+"""Checks every row, and answers in the order of the input."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlx_stable.core import events, storage
+from mlx_stable.core.config import names_in
+from mlx_stable.core.errors import InputError
+from mlx_stable.core.events import Message
+from mlx_stable.core.options import ProcessingOptions
+from mlx_stable.core.wording import plural
+from mlx_stable.data.example import ImageSource
+from mlx_stable.data.image_index import ImageIndex
+from mlx_stable.data.tables import ChosenRows, Table
+from mlx_stable.data.values import as_json
+from mlx_stable.models.precision import resolve_dtype
+from mlx_stable.predict import inputs
+from mlx_stable.predict.answer_sheet import Settings, open_sheet
+from mlx_stable.predict.matching import Question
+from mlx_stable.session.answering import Request
+from mlx_stable.session.session import Session
+from mlx_stable.tasks.base import Answer
+from mlx_stable.tasks.detection import Detection
+from mlx_stable.tasks.text import Text
+
+_SHOWN_ERRORS = 5
+
+Write = Callable[[int, dict[str, Any], bool], None]
+"""Gets a row's index, its results by column, and whether its answer was cut."""
+
+
+class Predictor:
+    def __init__(self, session: Session, table: Table) -> None:
+        self._session, self._table, self._examples = session, table, session.questions(table)
+        self._image_column = session.options.image_column or session.record.columns.get("image_column")
+        self._task = session.record.task or Text((), "")
+        self._added = list(map(inputs.task_column, self._task.columns))
+        own = {name for index in range(len(table)) for name in inputs.cells(table[index], None, ())}
+        self._review = inputs.review_column({*own, *self._added})
+        self.errors: list[str] = []
+        """The first few errors."""
+        self.counts = {"rows": len(table), "answered": 0, "errors": 0, "answered_before": 0, "cut": 0}
+
+    def to_terminal(self, streams: bool, keeps: bool) -> list[dict[str, Any]]:
+        """With `keeps`, nothing is shown, and the rows are returned."""
+        kept, shown, has_boxes = [], "", isinstance(self._task, Detection)
+
+        def stream(text: str) -> None:
+            nonlocal shown
+            if text.startswith(shown) and not text.endswith("\ufffd"):  # Half a character waits for the rest.
+                events.emit(Message(text[len(shown) :], "result", end=""))
+                shown = text
+
+        def show(index: int, results: dict[str, Any], is_cut: bool) -> None:
+            row = self._cells(index) | results
+            # A model's own numbers for boxes would mean nothing to the reader.
+            answer = as_json(row["boxes"], "a box") if has_boxes else row["answer"]
+            if keeps:
+                kept.append(row)
+            elif len(self._table) == 1 and not row["error"]:
+                events.say(answer.removeprefix(shown))
+            elif not row["error"]:
+                remark = f"{row['confidence']:.0%}{', cut' if is_cut else ''}"
+                events.say(f"{row['file'] or f'row {index + 1}'}: {answer} ({remark})")
+
+        is_streamed = streams and len(self._table) == 1 and not has_boxes
+        self._answer(range(len(self._table)), show, stream if is_streamed else None)
+        return kept
+
+    def to_file(self, path: Path, overwrite: bool) -> None:
+        with open_sheet(
+            path, self._added, self._settings(), self._session.options.encoding, overwrite
+        ) as sheet:
+            self._review = sheet.review_column or self._review
+            rest = sheet.take_up(self._questions(), self._review)
+            if done := len(self._table) - len(rest):
+                self.counts["answered_before"] = done
+                events.note(f"{path} already has {plural(done, 'answer')}.")
+            self._answer(rest, sheet.put)
+
+    def _answer(
+        self, rows: Sequence[int], write: Write, on_text: Callable[[str], None] | None = None
+    ) -> None:
+        session = self._session
+        split = session.checked(replace(self._examples, table=ChosenRows(self._table, rows)))
+        usable = split.stats.rows["index"].tolist()
+        faults = dict(
+            zip(np.setdiff1d(np.arange(len(rows)), usable).tolist(), split.stats.problems, strict=True)
+        )
+        if (
+            not (usable or self.counts["answered_before"])
+            and len({one.message for one in faults.values()}) == 1
+        ):
+            raise InputError(f"Nothing can be answered: {faults[0].message}")
+        with ExitStack() as stack:
+            answers: Iterator[Answer] = iter(())
+            if usable:
+                session.features.keep_nothing()
+                stack.enter_context(session.planned_for(split))
+                request = Request(session.answer_limit, self._task.choices, on_text=on_text)
+                answers = stack.enter_context(closing(session.answer(split, usable, request, tolerant=True)))
+            for place in range(len(rows)) if on_text else events.track(range(len(rows)), "Answering"):
+                answer = Answer(error=faults[place].message) if place in faults else next(answers)
+                write(rows[place], self._results(rows[place], answer), answer.is_cut)
+
+    def _results(self, index: int, answer: Answer) -> dict[str, Any]:
+        self.counts["errors" if answer.error else "answered"] += 1
+        self.counts["cut"] += answer.is_cut
+        if answer.error:
+            cells, problem = self._cells(index), self._examples.problem(index, answer.error)
+            if len(self.errors) < _SHOWN_ERRORS:
+                self.errors.append(f"{cells['file']}: {answer.error}" if len(cells) == 1 else str(problem))
+            return dict.fromkeys([*inputs.RESULT_COLUMNS, *self._added, self._review]) | {
+                "error": answer.error
+            }
+        parsed, confidence = self._task.cells(answer), float(f"{math.exp(answer.log_probability):.4g}")
+        return {
+            **{"answer": answer.answer, "confidence": confidence, "error": None},
+            **{inputs.task_column(name): parsed.get(name) for name in self._task.columns},
+            self._review: "cut" if answer.is_cut else None,
+        }
+
+    def _questions(self) -> list[Question]:
+        examples, images = self._examples, ImageIndex(self._session.options.cache_path)
+        found = [
+            Question(self._cells(index), inputs.subject_of(examples, index, images))
+            for index in events.track(range(len(examples)), "Checking photos")
+        ]
+        places = defaultdict(set)
+        for question in found:
+            places[question.cells["file"]].add(question.subject.place)
+        for index, question in enumerate(found):
+            name = question.cells["file"]
+            if question.subject.place and (not name or len(places[name] - {None}) > 1):
+                sources = examples[index].images
+                found[index] = replace(question, is_embedded=bool(sources) and not name)
+                question.cells["file"] = self._full_name(index, sources) if sources else name
+        return found
+
+    def _full_name(self, index: int, sources: list[ImageSource]) -> str:
+        """For photos that have no name, or whose name another photo of the input has too."""
+        paths, record = (
+            [str(one.content) for one in sources if isinstance(one.content, Path)],
+            self._table[index],
+        )
+        return "; ".join(paths) or f"{Path(record.file).name}, row {record.row}"
+
+    def _cells(self, index: int) -> dict[str, Any]:
+        return inputs.cells(self._table[index], self._image_column, [*self._added, self._review])
+
+    def _settings(self) -> Settings:
+        session, options, record = self._session, self._session.options, self._session.record
+        weights = session.saved and storage.digest_files([session.saved.path])
+        chosen = [getattr(options, name) for name in (*names_in(ProcessingOptions), "prompt", "quantize")]
+        prompt = {"prompt": record.usual_prompt.as_option} if record.usual_prompt.question else {}
+        columns = prompt | (record.columns if session.saved else {})
+        as_version_1 = storage.digest_values(session.folder.fingerprint, weights, chosen, columns)
+        digest = storage.digest_values(
+            (as_version_1, session.folder.settings_digest, session.saved and session.saved.fixed_options),
+            (resolve_dtype(options.dtype), record.usual_prompt, self._task.name, self._task.classes),
+        )
+        return Settings(digest, as_version_1, session.answer_limit)

@@ -1,1 +1,0 @@
-"""Answers for new photos, written as they come."""

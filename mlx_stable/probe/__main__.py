@@ -1,0 +1,3 @@
+from mlx_stable.probe import main
+
+raise SystemExit(main())

@@ -1,0 +1,151 @@
+"""A run with its listeners: its log, its report, and any tracker or callback that was asked for."""
+
+import importlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from mlx_stable.core import events
+from mlx_stable.core.errors import InputError
+from mlx_stable.core.events import Event, LogLine
+from mlx_stable.core.options import Names, split_names
+from mlx_stable.core.results import TrainResult
+from mlx_stable.core.wording import excerpt, install_hint
+from mlx_stable.evaluation import classifier_file
+from mlx_stable.evaluation.assessment import Assessment
+from mlx_stable.evaluation.evaluate import assess_run
+from mlx_stable.evaluation.verdict import NO_ANSWERS, NO_VALIDATION
+from mlx_stable.reporting import report, suspects
+from mlx_stable.reporting.pictures import Thumbnails
+from mlx_stable.session.session import Session
+from mlx_stable.training.checkpointing.run import open_run
+from mlx_stable.training.checkpointing.run_folder import REPORT_FILE, RunFolder
+from mlx_stable.training.trainer import Trainer
+
+Callback = Callable[[dict[str, Any]], object]
+"""Gets each line of metrics.jsonl as it is written."""
+
+_TRACKERS = {"tensorboard": "tensorboardX", "wandb": "wandb"}
+_REFRESH_SECONDS = 30
+_REFRESH_EVENTS = ("validation", "finished", "verdict", "interrupted", "paused", "diverged")
+
+
+def import_trackers(report_to: Names | None) -> dict[str, Any]:
+    """The library of each tracker."""
+    libraries = {}
+    for name in split_names(report_to):
+        if name not in _TRACKERS:
+            raise InputError(f"--report-to is {excerpt(name)}. It must be {' or '.join(_TRACKERS)}.")
+        try:
+            libraries[name] = importlib.import_module(_TRACKERS[name])
+        except ImportError as error:
+            raise InputError(f"--report-to {name} needs an extra. {install_hint(name)}") from error
+    return libraries
+
+
+def train_and_assess(
+    given: dict[str, Any], callbacks: Sequence[Callback] = (), session: Session | None = None
+) -> TrainResult:
+    """A whole run. `session` may have the model loaded already."""
+    import_trackers(given.get("report_to"))  # A missing package should show before the model loads.
+    with open_run(given) as run:
+        trainer = Trainer(run, session)
+        trainer.load()
+        with logging_run(trainer, callbacks) as writer:
+            result, session = trainer.train(), trainer.session
+            if not (writer and session.options.score_rows):
+                return result
+            trainer.step.release()
+            weights = trainer.divergence.start_weights, trainer.state.adapter_weights()[0]
+            limit = trainer.validator.answer_limit if trainer.validator else 0
+            writer.assessment = found = assess_run(session, trainer.data, *weights, limit)
+            if found.audit.classifier:
+                with writer.folder.writing():
+                    classifier_file.save(
+                        run.path, found.audit.classifier, classifier_file.features_id(session)
+                    )
+            message = (
+                found.verdict["message"] if found.verdict else NO_ANSWERS if found.answers else NO_VALIDATION
+            )
+            events.log("verdict", **{**(found.verdict or {}), "message": message})
+    events.note(f"Report: {run.path / REPORT_FILE}. {suspects.mention(found.audit)}".strip())
+    events.note(message)
+    return result | {"verdict": found.verdict, "scores": found.scores}
+
+
+@contextmanager
+def logging_run(trainer: Trainer, own_callbacks: Sequence[Callback] = ()) -> Iterator["ReportWriter | None"]:
+    """Hands each log line to metrics.jsonl, then to the report, the trackers and the user's callbacks."""
+    folder, options, step = trainer.run.folder, trainer.options, trainer.state.progress.step
+    if folder is None:  # Only rank 0 keeps a log.
+        yield None
+        return
+    writer = ReportWriter(
+        folder, str(options.model_path), trainer.total_steps, Thumbnails(trainer.data.splits)
+    )
+    callbacks: list[Callback] = [folder.log, writer]
+
+    def listen(event: Event) -> None:
+        nonlocal step
+        if isinstance(event, LogLine):
+            step = event.details.get("step", step)
+            # `after_step` keeps an event apart from the lines of updates, which have a `step`.
+            heading = {"event": event.event, "after_step": step} if event.event else {}
+            for callback in (*callbacks, *own_callbacks):
+                callback(heading | event.details)
+
+    libraries = import_trackers(options.report_to)
+    with ExitStack() as stack:
+        if library := libraries.get("tensorboard"):
+            board = stack.enter_context(closing(library.SummaryWriter(str(folder.path / "tensorboard"))))
+
+            def to_tensorboard(record: dict[str, Any]) -> None:
+                step, scalars = _scalars(record)
+                for name, value in scalars.items():
+                    board.add_scalar(name, value, step)
+
+            callbacks.append(to_tensorboard)
+        if library := libraries.get("wandb"):
+            try:
+                run = library.init(dir=folder.path, name=folder.path.name, config=options.to_json())
+            except library.Error as error:
+                raise InputError(f"Weights & Biases did not start ({error}). Run `wandb login`.") from error
+            stack.callback(run.finish)
+            callbacks.append(lambda record: run.log(_scalars(record)[1], step=_scalars(record)[0]))
+        with events.listening(listen):
+            yield writer
+
+
+def _scalars(record: dict[str, Any]) -> tuple[int, dict[str, float]]:
+    numbers = {name: value for name, value in record.items() if type(value) in (int, float)}
+    if "event" not in record:
+        return numbers.pop("step"), numbers
+    return record["after_step"], {name: v for name, v in numbers.items() if name.startswith("validation_")}
+
+
+@dataclass
+class ReportWriter:
+    folder: RunFolder
+    title: str
+    total_steps: int
+    thumbnails: Thumbnails
+    assessment: Assessment | None = None
+    _due: float = 0.0
+
+    def __call__(self, record: dict[str, Any]) -> None:
+        started = time.monotonic()
+        if started < self._due and record.get("event") not in _REFRESH_EVENTS:
+            return
+        records = self.folder.read_log()
+        summary = report.run_summary(records, self.total_steps)
+        lead = record["message"] if record.get("event") == "verdict" else summary
+        rest = "" if lead is summary else summary
+        page = report.page(self.title, lead, rest, self.assessment, self.thumbnails, records)
+        try:
+            report.write(self.folder.path / REPORT_FILE, page)
+        except InputError as error:  # The report is not worth a night's training.
+            events.warn(str(error))
+        # A long log takes a while to draw, which must stay a sliver of the run.
+        self._due = started + max(_REFRESH_SECONDS, 200 * (time.monotonic() - started))

@@ -1,0 +1,1 @@
+"""One loaded model, through which every command trains and answers."""

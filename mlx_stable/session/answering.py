@@ -1,0 +1,135 @@
+"""The one loop that answers rows: for every command, for validation, and for objectives that sample."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+import numpy as np
+
+from mlx_stable.core.errors import BadRow, InputError
+from mlx_stable.processing.answer_key import unanswered
+from mlx_stable.processing.batch import Batch
+from mlx_stable.processing.loader import FetchedBatch, Loader
+from mlx_stable.processing.split import Split
+from mlx_stable.processing.tokens import TokenizedRow
+from mlx_stable.session.decoding import Prompt
+from mlx_stable.session.generation import GREEDY, Completion, generate
+from mlx_stable.session.sampling import Sampling
+from mlx_stable.tasks.base import Answer
+
+
+@dataclass(frozen=True)
+class Request:
+    limit: int
+    """The most tokens in an answer."""
+    choices: Sequence[str] = ()
+    """Answers whose probabilities are wanted."""
+    sampling: Sampling = GREEDY
+    copies: int = 1
+    """Answers to each row."""
+    shorten: Callable[[TokenizedRow], int] | None = None
+    """Gives a row a lower limit of its own."""
+    on_text: Callable[[str], None] | None = None
+    """Gets an answer's text each time that it grows."""
+
+
+@dataclass
+class TolerantLoader(Loader):
+    """A row that fails is left out of its batch, since a photo can be moved while others are answered."""
+
+    errors: dict[int, str] = field(default_factory=dict)
+
+    def fetch(self, indices: Sequence[int]) -> FetchedBatch:
+        batch = FetchedBatch([], [], {})
+        for index in indices:
+            try:
+                one = super().fetch([index])
+            except InputError as error:
+                if not isinstance(error.__cause__, BadRow):
+                    raise
+                self.errors[index] = str(error.__cause__)
+            else:
+                batch = FetchedBatch(
+                    [*batch.indices, index], batch.rows + one.rows, batch.images | one.images
+                )
+        return batch
+
+
+def answer_batches(
+    loader: Loader,
+    rows: Sequence[int],
+    batches: Iterable[Batch],
+    request: Request,
+    rows_at_once: int,
+    on_token: Callable[[], None],
+) -> Iterator[Answer]:
+    """The answers in the order of `rows`, which `batches` hold. `on_token` may raise, to stop the loop."""
+    model, split, tokenizer = loader.features.model, loader.split, loader.split.require_tokenizer()
+    blanks, finished = dict[int, Answer](), dict[int, Completion]()
+    errors = loader.errors if isinstance(loader, TolerantLoader) else {}
+
+    def prompts() -> Iterator[Prompt]:
+        for batch in (many.only(place) for many in batches for place in range(len(many.rows))):
+            index, row = batch.indices[0], batch.rows[0]
+            try:
+                blank, weighed = unanswered(split, index, row), choice_ids(split, index, request.choices)
+            except BadRow as error:
+                blank, errors[index] = None, str(error)
+            if blank is None:
+                errors.setdefault(index, "the row is plain text, which has no question.")
+                continue
+            blanks[index], limit = (
+                blank,
+                min(request.limit, request.shorten(row) if request.shorten else math.inf),
+            )
+            prompt = Prompt.of(model, batch, index, int(limit), weighed)
+            yield from (replace(prompt, number=index * request.copies + n) for n in range(request.copies))
+
+    def watch(row: Completion) -> None:
+        on_token()
+        if request.on_text:
+            request.on_text(tokenizer.answer_text(row.token_ids))
+
+    slots = min(rows_at_once, len(rows) * request.copies)
+    completions = generate(model, prompts(), tokenizer.stop_ids, slots, request.sampling, watch)
+    for index in rows:
+        for number in range(index * request.copies, (index + 1) * request.copies):
+            while number not in finished and index not in errors and (done := next(completions, None)):
+                finished[done.number] = done
+            if (done := finished.pop(number, None)) is None:
+                yield Answer(index, error=errors[index])
+                continue
+            yield replace(
+                blanks[index],
+                answer=tokenizer.answer_text(done.token_ids),
+                token_ids=done.all_token_ids,
+                probabilities=by_choice(request.choices, done.probabilities),
+                log_probability=done.log_probability,
+                is_cut=done.stop_token is None,
+            )
+        blanks.pop(index, None)
+
+
+def _spellings(choices: Sequence[str]) -> list[list[str]]:
+    """An untrained model writes "Cat." for "cat". A capital that makes another choice is not credited."""
+    taken, spellings = set(choices), []
+    for choice in choices:
+        capitalised = choice[:1].upper() + choice[1:]
+        capitalised = choice if capitalised in taken else capitalised
+        spellings.append(list(dict.fromkeys([choice, capitalised, capitalised.removesuffix(".") + "."])))
+    return spellings
+
+
+def by_choice(choices: Sequence[str], probabilities: Sequence[float]) -> dict[str, float]:
+    """Adds up each choice's share of the probabilities of `choice_ids`."""
+    each, pairs = iter(probabilities), zip(choices, _spellings(choices), strict=True)
+    return {choice: sum(islice(each, len(own))) for choice, own in pairs} if probabilities else {}
+
+
+def choice_ids(split: Split, index: int, choices: Sequence[str]) -> list[np.ndarray]:
+    """None are weighed for a row whose answer comes after reasoning, or before another turn."""
+    last = split.examples[index].turns[-1] if choices else None
+    if last is None or last.reasoning or "</think>" in last.text or last.role != "assistant":
+        return []
+    return [split.require_tokenizer().answer_ids(text) for own in _spellings(choices) for text in own]

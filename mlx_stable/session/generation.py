@@ -1,0 +1,85 @@
+"""Answers through the training forward, so that scoring sees images exactly as training did."""
+
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_stable.models.base import Model
+from mlx_stable.session import choices
+from mlx_stable.session.decoding import Prompt, decoding_for
+from mlx_stable.session.sampling import Sampling
+
+GREEDY = Sampling()
+
+
+@dataclass
+class Completion:
+    number: int
+    """Its prompt's."""
+    max_new_tokens: int
+    token_ids: list[int] = field(default_factory=list)
+    """Without the token that ended it."""
+    log_probability: float = 0.0
+    """Of the tokens with the one that ended them, as the model gave it before any sampling filter."""
+    probabilities: list[float] = field(default_factory=list)
+    """Of its prompt's choices."""
+    stop_token: int | None = None
+
+    @property
+    def all_token_ids(self) -> list[int]:
+        return self.token_ids if self.stop_token is None else [*self.token_ids, self.stop_token]
+
+
+def generate(
+    model: Model,
+    prompts: Iterable[Prompt],
+    stop_ids: Container[int],
+    rows_at_once: int,
+    sampling: Sampling = GREEDY,
+    watch: Callable[[Completion], None] = lambda _: None,
+) -> Iterator[Completion]:
+    """In the order in which they finish. A finished row's place goes to the next prompt.
+
+    `watch` sees each row whenever it gains a token.
+    """
+    waiting, decoding = iter(prompts), decoding_for(model, rows_at_once)
+
+    def choose(logits: mx.array, places: list[tuple[int, int]]) -> tuple[mx.array, mx.array]:
+        chosen = sampling.choose(logits, places)
+        return chosen, mx.take_along_axis(logits, chosen[:, None], -1)[:, 0] - mx.logsumexp(logits, -1)
+
+    def admit(slot: int, tokens: mx.array, scores: mx.array) -> Completion | None:
+        if (prompt := next(waiting, None)) is None:
+            return None
+        logits = decoding.start(slot, prompt)
+        tokens[slot : slot + 1], scores[slot : slot + 1] = choose(logits, [(prompt.number, 0)])
+        weighed = choices.probabilities(logits, prompt.choices, decoding.go_on) if prompt.choices else []
+        return Completion(prompt.number, prompt.max_new_tokens, probabilities=weighed)
+
+    tokens, scores = mx.zeros(rows_at_once, mx.int32), mx.zeros(rows_at_once)
+    slots = [admit(slot, tokens, scores) for slot in range(rows_at_once)]
+    while rows := [row for row in slots if row]:
+        if len(rows) < len(slots):
+            decoding.keep(taken := [slot for slot, row in enumerate(slots) if row])
+            tokens, scores = tokens[mx.array(taken)], scores[mx.array(taken)]
+        mx.async_eval(tokens, scores)
+        following = mx.zeros_like(tokens), mx.zeros_like(scores)
+        if any(len(row.token_ids) + 1 < row.max_new_tokens for row in rows):
+            # Queued before these tokens are read, so that the device never waits for Python.
+            places = [(row.number, len(row.token_ids) + 1) for row in rows]
+            mx.async_eval(following := choose(decoding.step(tokens), places))
+        slots = list(rows)
+        found = zip(rows, np.array(tokens).tolist(), np.array(scores).tolist(), strict=True)
+        for slot, (row, token, score) in enumerate(found):
+            row.log_probability += score
+            if token in stop_ids:
+                row.stop_token = token
+            else:
+                row.token_ids.append(token)
+                watch(row)
+            if token in stop_ids or len(row.token_ids) == row.max_new_tokens:
+                yield row
+                slots[slot] = admit(slot, *following)
+        tokens, scores = following

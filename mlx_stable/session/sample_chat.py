@@ -1,0 +1,66 @@
+"""A made-up chat, for checks that have a model and no data."""
+
+import io
+from datetime import date
+
+import mlx.core as mx
+import numpy as np
+from PIL import Image
+
+from mlx_stable.core import storage
+from mlx_stable.core.config import Options
+from mlx_stable.data import images
+from mlx_stable.data.example import Example, ImageSource, Turn
+from mlx_stable.data.image_index import CheckedImage
+from mlx_stable.models import fast_paths
+from mlx_stable.models.base import EncodedSequence, Model
+from mlx_stable.models.folder import ModelFolder
+from mlx_stable.models.images import ImageRecipe
+from mlx_stable.processing import pixels
+from mlx_stable.processing.batch import Batch
+from mlx_stable.processing.tokens import RowTokenizer, TokenizedRow
+from mlx_stable.processing.validate import make_tokenizer
+
+_SIDE = 224
+_QUESTION, _ANSWER = "What does this show?", "Two gradients that cross, from dark blue to bright yellow."
+
+
+def image() -> CheckedImage:
+    down, across = np.indices((_SIDE, _SIDE), np.uint8)
+    Image.fromarray(np.stack([down, across, _SIDE - down], axis=-1)).save(buffer := io.BytesIO(), "PNG")
+    source = ImageSource("the sample image", buffer.getvalue())
+    return CheckedImage(source, storage.digest(buffer.getvalue()), (_SIDE, _SIDE))
+
+
+def example(tokenizer: RowTokenizer) -> tuple[Example, list[CheckedImage]]:
+    """With an image if the model takes one."""
+    shown = [image()] if tokenizer.takes_images else []
+    turns = Turn("user", (*(one.source for one in shown), _QUESTION)), Turn("assistant", (_ANSWER,))
+    return Example(turns), shown
+
+
+def chat(folder: ModelFolder) -> tuple[TokenizedRow, ImageRecipe | None]:
+    """A folder without a tokenizer gets arbitrary tokens."""
+    if not folder.has_tokenizer:
+        return TokenizedRow(np.arange(1, 17, dtype=np.int32), np.arange(16) > 0, (), (1,)), None
+    options = Options(no_image_splitting=not folder.needs_processor)
+    tokenizer = make_tokenizer(options, folder, date(2025, 1, 1))
+    return tokenizer.tokenize(*example(tokenizer)), tokenizer.recipe
+
+
+def encode(model: Model, row: TokenizedRow, recipe: ImageRecipe | None) -> EncodedSequence:
+    """A row as the model takes it, with no cache or loader."""
+    tiles = {
+        placed.image.digest: pixels.preprocess(
+            images.decode(placed.image.verified_bytes(), ""), placed.plan, recipe
+        )
+        for placed in row.images
+        if recipe
+    }
+
+    def run_tower() -> EncodedSequence:
+        (sequence,) = Batch([0], [row], tiles, is_encoded=recipe is None).encode(model, [len(row.token_ids)])
+        mx.eval(sequence.features)
+        return sequence
+
+    return fast_paths.with_fallback(run_tower)

@@ -1,0 +1,261 @@
+"""A `Session`: one loaded model with its settings, its adapter, its precision check and its memory plan."""
+
+import math
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
+from datetime import date
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mlx_stable.adapters.base import SavedWeights, Trainable
+from mlx_stable.adapters.inherit import open_saved, record_of, trainable_class, with_adapter
+from mlx_stable.core import config, device_errors, events, host
+from mlx_stable.core.config import Options
+from mlx_stable.core.errors import Cancelled, InputError
+from mlx_stable.core.ranks import ProcessGroup
+from mlx_stable.data.dataset import Examples
+from mlx_stable.data.image_index import ImageIndex
+from mlx_stable.data.supervision import Supervision
+from mlx_stable.data.tables import Table
+from mlx_stable.memory.budget import require_room_for_weights
+from mlx_stable.memory.footprint import Workload
+from mlx_stable.memory.manager import MemoryManager
+from mlx_stable.memory.planner import Planner
+from mlx_stable.models import fast_paths
+from mlx_stable.models.base import Model
+from mlx_stable.models.folder import ModelFolder
+from mlx_stable.models.loading import load_weights
+from mlx_stable.processing.batch import Batch
+from mlx_stable.processing.earlier_run import warn_if_base_changed
+from mlx_stable.processing.feature_cache import FeatureCache
+from mlx_stable.processing.features import FeatureSource
+from mlx_stable.processing.loader import Loader
+from mlx_stable.processing.opening import make_row_format
+from mlx_stable.processing.sampler import in_batches
+from mlx_stable.processing.score_cache import ScoreCache
+from mlx_stable.processing.split import Split
+from mlx_stable.processing.stats import collect_stats
+from mlx_stable.processing.stopwatch import Stopwatch
+from mlx_stable.processing.tokens import RowTokenizer
+from mlx_stable.processing.validate import make_tokenizer
+from mlx_stable.session.answering import Request, TolerantLoader, answer_batches
+from mlx_stable.session.precision_check import promote_inexact_blocks
+from mlx_stable.tasks.base import Answer
+
+_UNPLANNED_ANSWERS = 8
+"""Rows that are answered together by a model that has no memory plan."""
+
+
+class Session:
+    """It belongs to one thread, as MLX's lazy arrays do. Only `cancel` may come from another.
+
+    No weight is read until `model` is first used, so that a command can check its data before that.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        folder: ModelFolder | None = None,
+        group: ProcessGroup | None = None,
+        cast: bool = True,
+        resident: bool = False,
+    ) -> None:
+        """Unless the weights are `resident`, they stay on disk until a plan says which to keep."""
+        options.require("model_path")
+        self.folder = folder or ModelFolder.from_options(options)
+        self.group = group or ProcessGroup(alone=True)
+        self.stopwatch, self._cancelled = Stopwatch(), threading.Event()
+        self._cast, self._resident = cast, resident
+        self._adapter: Trainable | None = None
+        self._quantization: Any = None
+        self.saved: SavedWeights | None = None
+        self.attach(options)
+
+    @classmethod
+    def as_trained(cls, given: dict[str, Any], truncates: bool = False, resident: bool = False) -> "Session":
+        """With the settings of training, from the adapter or the export, for options that are not `given`."""
+        given = with_adapter(given)
+        if "model_path" not in given:
+            raise InputError("--adapter-path or --model-path must be given.")
+        folder = ModelFolder.from_options(options := Options(**given))
+        given = config.gather(record_of(options, folder).inherited, config.FIELDS) | given
+        if not truncates:
+            given.pop("max_seq_length", None)
+        return cls(Options(**given), folder, resident=resident)
+
+    def attach(self, options: Options, today: date | None = None) -> None:
+        """Take on these options and the adapter that they name. The base model's weights stay loaded.
+
+        `today` is the date for chat templates that print one.
+        """
+        saved = open_saved(options.adapter_path) if options.adapter_path else None
+        quantization = (saved and saved.record.base_quantization) or options.quantize
+        if "model" in vars(self) and quantization != self._quantization:
+            raise InputError(f"{options.adapter_path} needs the base model quantized in another way.")
+        self.detach()
+        self.options, self.today, self.saved = options, today or date.today(), saved
+        self.record, self._quantization = record_of(options, self.folder), quantization
+
+    def detach(self) -> None:
+        """Back to the base model, with nothing left of the adapter, its repairs or its plan."""
+        if self._adapter:
+            self._adapter.detach()
+        if "model" in vars(self):
+            self.model.precision.promoted = frozenset()
+        if self.saved:
+            self.options = replace(self.options, adapter_path=None)
+            self.record = record_of(self.options, self.folder)
+        self._adapter, self.saved, self._is_precision_checked = None, None, False
+        self._memory: MemoryManager | None = None
+        for name in ("tokenizer", "features", "scores"):
+            vars(self).pop(name, None)
+
+    @cached_property
+    def model(self) -> Model:
+        require_room_for_weights(self.options, self.folder)
+        return load_weights(self.folder, self.options.dtype, self._quantization, self._cast, self._resident)
+
+    @property
+    def adapter(self) -> Trainable | None:
+        """The saved weights that the options name, on the model."""
+        if self._adapter is None and self.saved:
+            self._adapter = self.saved.attach(self.model)
+            warn_if_base_changed(self.saved, self.folder)
+        return self._adapter
+
+    def require_adapter(self) -> Trainable:
+        """The saved weights, or else new ones to train."""
+        self._adapter = self.adapter or trainable_class(self.options).new(self.model, self.options)
+        return self._adapter
+
+    @property
+    def answer_limit(self) -> int:
+        return self.options.max_new_tokens or self.record.limit_for()
+
+    @cached_property
+    def tokenizer(self) -> RowTokenizer:
+        return make_tokenizer(self.options, self.folder, self.today)
+
+    @cached_property
+    def features(self) -> FeatureSource:
+        options, recipe, cache = self.options, self.folder.image_recipe(self.options), None
+        is_frozen = not (self.adapter and self.adapter.reaches_images)
+        if recipe and not options.no_feature_cache:
+            if is_frozen:
+                cache = FeatureCache(options.cache_path / "features", options.cache_size_gb * 1e9)
+            else:
+                events.note("The adapter changes how images are encoded, so the feature cache is off.")
+        return FeatureSource(self.model, recipe, cache, self.folder.fingerprint, self.stopwatch, is_frozen)
+
+    @cached_property
+    def scores(self) -> ScoreCache:
+        return ScoreCache(self.features, None if self.options.no_feature_cache else self.options.cache_path)
+
+    def limit_images(self, tokens: int) -> None:
+        self.options = replace(self.options, max_image_tokens=tokens)
+        self.features.recipe = self.folder.image_recipe(self.options)
+        vars(self).pop("tokenizer", None)
+
+    def loader(self, split: Split) -> Loader:
+        return Loader(split, self.features, self.options.workers)
+
+    def questions(self, table: Table) -> Examples:
+        """Rows that are only asked. Each gets the prompt of training, unless it has one of its own."""
+        row_format = make_row_format(self.options, self.record, "score", Supervision())
+        return Examples(table, replace(row_format, usual=self.record.usual_prompt))
+
+    def checked(self, examples: Examples) -> Split:
+        images = ImageIndex(self.options.cache_path)
+        stats = collect_stats(examples, images.check, self.tokenizer, self.options.workers)
+        return Split(examples, stats, images, self.tokenizer)
+
+    @property
+    def memory(self) -> MemoryManager:
+        assert self._memory is not None
+        return self._memory
+
+    def adopt_plan(self, planner: Planner, recorded: dict[str, Any] | None = None) -> None:
+        self._memory = MemoryManager(planner, planner.choose(recorded))
+
+    @contextmanager
+    def planned_for(self, split: Split) -> Iterator[None]:
+        """Under a plan for scoring and answering these rows, with the machine kept awake."""
+        self.adopt_plan(Planner(Workload(self.loader(split), self.answer_limit), self.options, self.group))
+        if self.memory.plan.relative_time > 1:
+            events.note(self.memory.plan.describe())
+        with host.staying_awake(), self.memory.in_force():
+            yield
+
+    def check_precision(self, load_batches: Callable[[], Iterable[Batch]]) -> bool:
+        """Move the blocks that are inexact on these batches to float32. Returns whether there were any."""
+        self._is_precision_checked = True
+        return promote_inexact_blocks(self.features, load_batches, self.group)
+
+    def cancel(self) -> None:
+        """Make the `answer` that is under way raise `Cancelled` at its next token."""
+        self._cancelled.set()
+
+    def answer(
+        self, split: Split, rows: Sequence[int], request: Request, tolerant: bool = False
+    ) -> Generator[Answer, None, None]:
+        """In the order of `rows`, on this rank alone. If `tolerant`, a row that fails gets an `error`."""
+        loader = (TolerantLoader if tolerant else Loader)(split, self.features, self.options.workers)
+        # In training, the ranks must agree on which blocks run in float32, so repairs are the guard's.
+        repairs, stream, done = not (self._memory and self.memory.planner.work.trained), None, 0
+
+        def start() -> Generator[Answer, None, None]:
+            with closing(loader.prefetch(in_batches(rows[done:], self.features.images_at_once))) as fetched:
+                yield from self.answer_loaded(loader, rows[done:], map(loader.assemble, fetched), request)
+
+        def next_answer() -> Answer:
+            nonlocal stream
+            current, stream = stream or start(), None  # After a failure, the rest is started again.
+            answer = next(current)
+            if repairs and not math.isfinite(answer.log_probability) and self._repair(loader, answer):
+                current.close()
+                return next_answer()
+            stream = current
+            return answer
+
+        self._cancelled.clear()
+        if repairs and rows and not self._is_precision_checked:
+            self.check_precision(lambda: [batch] if (batch := loader.load(rows[:1])).rows else [])
+        for done in range(len(rows)):  # noqa: B007 - `start` reads it
+            with (
+                device_errors.explained("ask fewer questions at once") if not self._memory else nullcontext()
+            ):
+                answer = (self.memory.retrying if self._memory else fast_paths.with_fallback)(next_answer)
+            yield answer
+
+    def answer_all(self, split: Split, rows: Sequence[int], request: Request, label: str) -> list[Answer]:
+        """Without rows of plain text. Rows with the same images are asked together, to read those once."""
+        found = split.stats.rows[np.searchsorted(split.stats.rows["index"], rows)]
+        ordered = found["index"][np.argsort(found["group"], kind="stable")].tolist()
+        answers = {
+            one.index: one for one in events.track(self.answer(split, ordered, request), label, len(rows))
+        }
+        return [answers[index] for index in rows if not answers[index].error]
+
+    def answer_loaded(
+        self, loader: Loader, rows: Sequence[int], batches: Iterable[Batch], request: Request
+    ) -> Iterator[Answer]:
+        """For a caller that has loaded the rows already, and does its own retrying."""
+        at_once = self.memory.plan.strategy.answers_at_once if self._memory else _UNPLANNED_ANSWERS
+        return answer_batches(loader, rows, batches, request, at_once, self._stop_if_cancelled)
+
+    def _stop_if_cancelled(self) -> None:
+        if self._cancelled.is_set():
+            raise Cancelled
+
+    def _repair(self, loader: Loader, answer: Answer) -> bool:
+        """Check the precision on a row whose answer has gone non-finite, with that answer in it."""
+
+        def load() -> list[Batch]:
+            batch = loader.load([answer.index])
+            return [replace(batch, rows=[row.with_answer(answer.token_ids)]) for row in batch.rows]
+
+        return self.check_precision(load)

@@ -1,0 +1,3 @@
+from mlx_stable.sweep import main
+
+raise SystemExit(main())

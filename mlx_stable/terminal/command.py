@@ -1,0 +1,140 @@
+"""What all commands share: flags derived from the options, --json, and exit statuses."""
+
+import argparse
+import gc
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import dataclass, fields
+from functools import partial
+from types import FrameType
+from typing import Any, NoReturn
+
+from mlx_stable.core import config, events, options
+from mlx_stable.core.errors import InputError, Interrupted, UnstableTrainingError, stopping_signals
+from mlx_stable.core.launch import launched_rank
+from mlx_stable.core.wording import did_you_mean, excerpt, printable
+from mlx_stable.terminal import display
+
+_ARITY: dict[str, dict[str, Any]] = {
+    "target_modules": {"nargs": "+"},
+    "compile": {"nargs": "?", "const": "on"},
+    "reward": {"action": "append"},
+    "dataset": {"action": "append"},
+}
+"""The first two are as mlx-vlm takes them."""
+
+
+@dataclass(frozen=True)
+class Result:
+    summary: Mapping[str, Any]
+    """What --json prints."""
+    status: int = 0
+
+
+class _StoreLast(argparse.Action):
+    """Stores a flag's value, and warns if that replaces another."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if flag and (before := getattr(namespace, self.dest, None)) not in (self.default, value):
+            first, last = excerpt(before), excerpt(value)
+            events.warn(f"{flag} is given twice, as {first} and as {last}. Only {last} is used.")
+        setattr(namespace, self.dest, value)
+
+
+class Parser(argparse.ArgumentParser):
+    """Its help opens with an example, and its errors are two lines long."""
+
+    def __init__(self, name: str, description: str | None, example: str, usage: str = "[options]") -> None:
+        self._example = example
+        layout = partial(argparse.RawDescriptionHelpFormatter, max_help_position=32)
+        super().__init__(name, f"{name} {usage}", description, formatter_class=layout, allow_abbrev=False)
+        self.register("action", None, _StoreLast)
+
+    def format_help(self) -> str:
+        return f"Example:\n  {self._example}\n\n{super().format_help()}"
+
+    def parse_flags(self, argv: Sequence[str] | None) -> argparse.Namespace:
+        given, unknown = self.parse_known_intermixed_args(argv)
+        if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+            shown = (
+                name for name, one in self._option_string_actions.items() if one.help != argparse.SUPPRESS
+            )
+            self.error(f"There is no option {flags[0]}.{did_you_mean(flags[0], shown)}")
+        if unknown:
+            self.error(f"{unknown[0]!r} follows no option. Put quotes around a value that has spaces.")
+        return given
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"Error: {printable(message)}\nSee {self.prog} --help.\n")
+
+
+def make_parser(
+    name: str, description: str | None, example: str, names: Collection[str], usage: str = "[options]"
+) -> Parser:
+    parser = Parser(f"mlx-stable {name}", description, example, usage)
+    parser.add_argument("--json", action="store_true", help="print one JSON object on standard output")
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of options; flags override it")
+    for group in options.GROUPS:
+        section = parser.add_argument_group(group.__name__.removesuffix("Options").lower())
+        for option in (option for option in fields(group) if option.name in names):
+            flag, text = config.flag(option.name), option.metadata["help"].replace("%", "%%")
+            if (kinds := config.kinds(option.name)) == [bool]:
+                # This one can be on by default, so it needs its --no- form.
+                action: Any = (
+                    argparse.BooleanOptionalAction if option.name == "freeze_image_tokens" else "store_true"
+                )
+                section.add_argument(flag, action=action, default=None, help=text)
+                continue
+            words = {
+                int: "N",
+                float: "X",
+                str: "PATH" if config.accepts(option.name, os.PathLike) else "TEXT",
+            }
+            metavar = "|".join(str(words.get(kind, "DATA" if kind is Any else kind)) for kind in kinds)
+            default = "" if option.default is None else f" (default: {option.default})"
+            section.add_argument(flag, metavar=metavar, help=text + default, **_ARITY.get(option.name, {}))
+    return parser
+
+
+def run(parser: Parser, argv: Sequence[str] | None, action: Callable[[dict[str, Any]], Result]) -> int:
+    """Parse, call `action` with the flags, and turn its outcome into an exit status."""
+    given = vars(parser.parse_flags(argv))
+    as_json = given.pop("json")
+    previous = {n: signal.signal(n, _interrupt) for n in stopping_signals() if n != signal.SIGINT}
+    # The libraries' imports make millions of lasting objects, which the default would scan again and again.
+    gc.set_threshold(50_000)
+    try:
+        with redirect_stdout(sys.stderr) if as_json else nullcontext():
+            result = action(given)
+    except InputError as error:
+        result = _failure(str(error), 2)
+    except UnstableTrainingError as error:
+        result = _failure(str(error), 3)
+    except KeyboardInterrupt as error:
+        stop = error if isinstance(error, Interrupted) else Interrupted(signal.SIGINT)
+        events.note(str(stop))
+        result = Result({"error": str(stop)}, 128 + stop.number)
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if as_json and not launched_rank():
+        print(json.dumps(result.summary, allow_nan=False), file=display.stdout.file)
+    return result.status
+
+
+def is_printing_json() -> bool:
+    return sys.stdout is sys.stderr
+
+
+def _failure(message: str, status: int) -> Result:
+    display.stderr.quiet = False
+    display.stderr.print(printable(f"Error: {message}"), style="red")
+    return Result({"error": message}, status)
+
+
+def _interrupt(number: int, _: FrameType | None) -> None:
+    raise Interrupted(number)
