@@ -40,7 +40,8 @@ def _run(given: dict[str, Any]) -> command.Result:
     if options.dump:
         data_summary.write_dump(data, Path(options.dump).expanduser())
     if page and folder:
-        listing.show(found := suspects.find(options, folder, data, page))
+        found = suspects.find(options, folder, data, page)
+        listing.show(found)
         summary |= listing.summarise(found) | {"suspects_path": str(page)}
         events.say(f"\nPictures: {page}")
     can_go_on = options.skip_bad_rows and all(len(split.stats.rows) for split in data.splits.values())

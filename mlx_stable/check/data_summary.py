@@ -22,6 +22,7 @@ from mlx_stable.reporting.pictures import EXPECTED_COLOUR, draw_boxes
 from mlx_stable.tasks import describe_task
 
 _SHOWN_ROWS = 3
+_QUANTILES = {"least": 0, "median": 50, "95th": 95, "most": 100}
 
 
 def summarise(data: ValidatedData) -> dict[str, Any]:
@@ -36,10 +37,10 @@ def summarise(data: ValidatedData) -> dict[str, Any]:
             "distinct_images": len(np.unique(stats.images["content"])),
             "statistics": {name: _spread(values) for name, values in figures.items() if len(values)},
         }
-    everything = [split.stats for split in data.splits.values()]
+    all_stats = [split.stats for split in data.splits.values()]
     return {
-        "rows": sum(len(one.rows) + len(one.problems) + one.left_out for one in everything),
-        "images": sum(len(one.images) for one in everything),
+        "rows": sum(len(stats.rows) + len(stats.problems) + stats.left_out for stats in all_stats),
+        "images": sum(len(stats.images) for stats in all_stats),
         "problems": [asdict(problem) for problem in data.problems],
         "warnings": [asdict(warning) for warning in data.warnings],
         "splits": splits,
@@ -49,22 +50,16 @@ def summarise(data: ValidatedData) -> dict[str, Any]:
 
 
 def _spread(values: np.ndarray) -> dict[str, int]:
-    quantiles = np.percentile(values, [0, 50, 95, 100], method="nearest").tolist()
-    return dict(zip(("least", "median", "95th", "most"), quantiles, strict=True))
+    return {name: np.percentile(values, q, method="nearest").item() for name, q in _QUANTILES.items()}
 
 
 def show(data: ValidatedData, summary: dict[str, Any], asked_task: str) -> None:
     for role, split in summary["splits"].items():
-        counts = (
-            plural(split["usable_rows"], "usable row"),
-            plural(split["distinct_images"], "distinct image"),
-        )
-        events.say(f"\n{role}: {', '.join(counts)}")
+        rows = plural(split["usable_rows"], "usable row")
+        events.say(f"\n{role}: {rows}, {plural(split['distinct_images'], 'distinct image')}")
         if figures := split["statistics"]:
-            header = ["", *next(iter(figures.values()))]
-            events.table(
-                header, ([name.replace("_", " "), *spread.values()] for name, spread in figures.items())
-            )
+            lines = ([name.replace("_", " "), *spread.values()] for name, spread in figures.items())
+            events.table(["", *_QUANTILES], lines)
     train = data.splits["train"]
     if len(train.stats.rows):
         events.say(f"\n{describe_task(data.task, asked_task)}")
@@ -109,9 +104,10 @@ def write_dump(data: ValidatedData, path: Path) -> None:
 
 
 def write_previews(data: ValidatedData, folder: Path) -> None:
-    """`<row>-<n>.png`: upright RGB with any boxes, before resizing. Later splits get a subfolder."""
+    """Write each image as `<row>-<n>.png`: upright RGB, with any boxes, before resizing."""
     for role, split in data.splits.items():
-        examples, target = split.examples, folder if role == "train" else folder / Path(role).name
+        examples = split.examples
+        target = folder if role == "train" else folder / Path(role).name
         used: set[int | None] = set()
         for index in events.track(split.stats.rows["index"], "Writing previews"):
             row = examples.problem(index, "").row
@@ -121,13 +117,7 @@ def write_previews(data: ValidatedData, folder: Path) -> None:
                 for number, source in enumerate(examples[index].images, 1):
                     pixels = images.decode(images.read_bytes(source), source.label)
                     pixels = _with_boxes(pixels, split, index) if examples[index].annotation else pixels
-                    try:
-                        target.mkdir(parents=True, exist_ok=True)
-                        _write_preview(target / f"{name}-{number}.png", pixels)
-                    except OSError as error:
-                        raise InputError(
-                            f"Cannot write to {target}: {error}. Choose another --preview."
-                        ) from error
+                    _write_preview(target / f"{name}-{number}.png", pixels)
 
 
 def _with_boxes(pixels: np.ndarray, split: Split, index: int) -> np.ndarray:
@@ -138,10 +128,14 @@ def _with_boxes(pixels: np.ndarray, split: Split, index: int) -> np.ndarray:
 
 
 def _write_preview(path: Path, pixels: np.ndarray) -> None:
-    with suppress(OSError, BadRow):  # Whoever wrote it, a file that shows the same picture serves as it is.
+    with suppress(OSError, BadRow):  # Keep a file with the same pixels, whoever wrote it.
         if np.array_equal(images.decode(path.read_bytes(), ""), pixels):
             return
     signature, buffer = PngImagePlugin.PngInfo(), io.BytesIO()
     signature.add_text(*ownership.PREVIEW_SIGNATURE)
     Image.fromarray(pixels).save(buffer, "PNG", compress_level=1, pnginfo=signature)
-    ownership.write(path, buffer.getvalue(), durable=False, option="--preview")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        ownership.write(path, buffer.getvalue(), durable=False, option="--preview")
+    except OSError as error:
+        raise InputError(f"Cannot write to {path.parent}: {error}. Choose another --preview.") from error

@@ -1,4 +1,4 @@
-"""`check --suspects`: encodes every split's images, with none of the decoder in memory, and audits them."""
+"""`check --suspects`: audits each split by its images' features, without loading the decoder."""
 
 from pathlib import Path
 

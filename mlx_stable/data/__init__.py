@@ -1,1 +1,1 @@
-"""Users' files -> `Example`. Knows no model and no MLX."""
+"""Users' files -> `Example`. This package uses no model and no MLX."""

@@ -1,4 +1,4 @@
-"""Boxes as a data set gives them, and their way onto the upright photo."""
+"""Boxes as a data set gives them, and their mapping onto the upright photo."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class Box(NamedTuple):
     right: float
     bottom: float
     is_crowd: bool = False
-    """COCO's region of many objects. It is not learned, and finding one of them is no mistake."""
+    """COCO's region of many objects. A crowd is not learned, and objects found in it are not scored."""
 
     @classmethod
     def from_numbers(cls, label: Any, numbers: Any, layout: str, is_crowd: bool = False) -> "Box":
@@ -60,7 +60,7 @@ def four_numbers(values: Any) -> list[float]:
 
 
 def declared_size(height: Any, width: Any) -> Size | None:
-    """Some tools write 0 or nothing, which says only that they did not know."""
+    """Some tools write 0 or nothing for an unknown size, which gives None."""
     with suppress(TypeError, ValueError, OverflowError):
         if min(size := (round(float(height)), round(float(width)))) > 0:
             return size
@@ -71,16 +71,16 @@ def declared_size(height: Any, width: Any) -> Size | None:
 class Annotation:
     boxes: tuple[Box, ...]
     size: Size | None = None
-    """That of the image on which they were drawn, if the data says."""
+    """The size of the image that was labelled, if the data gives it."""
     are_fractions: bool = False
     frame: str = "auto"
-    """--box-frame."""
+    """The value of --box-frame."""
     fix: str = "Correct it"
-    """For a box that is empty or out of frame."""
+    """The advice for a box that is empty or out of frame."""
 
     @property
     def text(self) -> str:
-        """For people. A model gets the boxes in its own convention."""
+        """The boxes for people to read. A model gets them in its own convention."""
         boxes = [{"label": box.label, "box": [round(n, 4) for n in box.corners]} for box in self.boxes]
         return as_json(boxes, "a box")
 
@@ -88,7 +88,7 @@ class Annotation:
         return replace(self, boxes=tuple(box for box in self.boxes if not classes or box.label in classes))
 
     def upright(self, size: Size, orientation: int) -> tuple[list[Box], list[str]]:
-        """The boxes as fractions of the upright photo, whose size is given, and remarks for the user."""
+        """The boxes as fractions of the upright photo, which has `size`, and remarks for the user."""
         turn, remarks = _TURNS.get(orientation, ""), []
         stored = (size[1], size[0]) if "t" in turn else size
         frame = self.frame

@@ -23,7 +23,7 @@ _CALLERS = ("function_call", "tool_call")
 
 
 def is_messages(value: Any) -> bool:
-    """As TRL's prompt and completion can be. A JSON answer may have a `role` or a `from` of its own."""
+    """Whether a value is chat messages, as TRL's prompt can be. A JSON answer may have a `role` too."""
     first = value[0] if isinstance(value, LISTS) and len(value) else value
     if not isinstance(first, dict):
         return False
@@ -72,7 +72,7 @@ def _add_other_keys(turns: list[Draft], fields: Fields, ledger: Ledger) -> None:
             last.calls += [] if is_empty(value := fields.take(key)) else tools.read_calls(value, ledger)
         last.reasoning += as_text(fields.take(*columns.REASONING), "the reasoning")
         last.is_context |= bool(fields.take_mark())
-    else:  # No other turn is learned, so a mark that says so is met.
+    else:  # Only answers are learned, so other turns already obey a mark not to learn.
         fields.used |= {k for k, v in fields.values.items() if marks.says_learn(k, v, True) is False}
     if found := pictures.take_pictures(fields, pictures.image_keys(fields), ledger):
         if not any(turn.role == "user" for turn in turns):

@@ -21,7 +21,7 @@ class Choices:
         return "\n".join(f"{label}. {text}" if label else text for label, text in self.by_label.items())
 
     def are_in(self, question: str, answer: Any) -> bool:
-        """Whether the question lists them itself, with their labels if the answer is one."""
+        """Whether the question already lists the choices, with labels if the answer is a label."""
         label = self._label(answer)
         has_label = label is None or re.search(rf"\b{re.escape(label)}[.):]", question)
         return bool(has_label) and all(text in question for text in self.by_label.values())
@@ -29,7 +29,7 @@ class Choices:
     def spell_out(self, answer: Any, is_index: bool) -> tuple[str, ...]:
         """The answer to learn and then its other right forms, or nothing if it points to no choice."""
         texts, written = list(self.by_label.values()), as_text(answer, "the answer").strip()
-        # Among choices that are text, a number that is not in quotes is a place, even if one spells it.
+        # Among text choices, an unquoted number is an index, even if a choice has the same digits.
         is_index |= is_number(answer) and not self.are_numbers
         if (written in texts and not is_index) or "" in self.by_label:
             return ()
@@ -51,11 +51,9 @@ class Choices:
 def take_choices(row: Fields, ledger: Ledger) -> Choices | None:
     if (key := row.filled(columns.CHOICES)) and not is_empty(row.values[key]):
         value = unpacked(row.values[key])
-        # Settings, such as {"temperature": 0}, also go by the name of options.
-        is_settings = (
-            key == "options" and isinstance(value, dict) and all(len(str(name)) > 5 for name in value)
-        )
-        return None if is_settings else read_choices(row.take(key), ledger)
+        # A column called options may hold settings, such as {"temperature": 0}.
+        has_long_keys = isinstance(value, dict) and all(len(str(name)) > 5 for name in value)
+        return None if key == "options" and has_long_keys else read_choices(row.take(key), ledger)
     found = [match for key in row.left() if (match := columns.ONE_CHOICE.fullmatch(key))]
     labels = {(match[1] or match[2]).upper(): match[0] for match in found}
     # Two columns called a and b are as likely to be operands.

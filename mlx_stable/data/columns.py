@@ -1,4 +1,4 @@
-"""The column names that are recognised. Within a list, the earliest one present is used."""
+"""The column names that are recognised. Within a list, earlier names take priority."""
 
 import re
 from functools import lru_cache
@@ -61,7 +61,7 @@ _ID_OR_SOURCE = re.compile(
 )
 
 PROMPT_FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w -]*)\}")
-"""`{column}` in --prompt. Other braces, as in a JSON example, stay as they are."""
+"""Matches `{column}` in --prompt. Other braces, as in a JSON example, stay as they are."""
 
 
 def canonical(name: object) -> str:

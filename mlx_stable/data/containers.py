@@ -1,19 +1,18 @@
 """Whatever `--dataset` names -> its splits."""
 
+import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from mlx_stable.core import downloads, events
-from mlx_stable.core.errors import InputError, Problem
+from mlx_stable.core.errors import InputError
 from mlx_stable.data import annotations, image_folders, split_names, text_files, workbooks
-from mlx_stable.data.tables import ArrowTable, JoinedTable, SequenceTable, SpooledTable, Table
-
-Splits = dict[str, Callable[[], Table]]
+from mlx_stable.data.tables import ArrowTable, JoinedTable, SequenceTable, Splits, SpooledTable, Table
 
 _SUFFIXES = (*text_files.SUFFIXES, ".parquet")
 _IN_MEMORY = "the in-memory data set"
@@ -21,15 +20,14 @@ _IN_MEMORY = "the in-memory data set"
 
 class Container:
     def __init__(self, dataset: Any, encoding: str | None = None, wants_boxes: bool = False) -> None:
-        """With `wants_boxes`, a folder's boxes come before any table or classes that it also has."""
+        """With `wants_boxes`, a folder's boxes take priority over its tables and classes."""
         is_path = isinstance(dataset, str | os.PathLike)
         self.name = os.fspath(dataset) if is_path else _IN_MEMORY
         with reading(self.name):
-            splits = (
-                _on_disk_or_hub(self.name, encoding, wants_boxes)
-                if is_path
-                else _in_memory(_IN_MEMORY, Path(), dataset)
-            )
+            if is_path:
+                splits = _on_disk_or_hub(self.name, encoding, wants_boxes)
+            else:
+                splits = _in_memory(self.name, Path(), dataset)
         self.splits: Splits = {name: cache(load) for name, load in splits.items()}
 
     def find_split(self, name: str) -> str | None:
@@ -98,18 +96,13 @@ def _through_datasets(name: str, folder: Path, function: str, *arguments: Any, *
     import datasets
     import pyarrow
 
+    failures = OSError, ValueError, RuntimeError, pyarrow.ArrowException, datasets.exceptions.DatasetsError
     try:
         with downloads.explaining_failures(name):
             loaded = getattr(datasets, function)(*arguments, **keywords)
     except InputError:
         raise
-    except (
-        OSError,
-        ValueError,
-        RuntimeError,
-        pyarrow.ArrowException,
-        datasets.exceptions.DatasetsError,
-    ) as error:
+    except failures as error:
         cause = " ".join(str(error.__cause__ or error).split())[:300]
         if Path(name).exists():
             raise InputError(f"Cannot read {name} ({cause}). Export or download it again.") from error
@@ -123,10 +116,10 @@ def _through_datasets(name: str, folder: Path, function: str, *arguments: Any, *
 def _on_disk_or_hub(name: str, encoding: str | None, wants_boxes: bool) -> Splits:
     path = Path(name).expanduser()
     if path.suffix in annotations.yolo.SETTINGS_SUFFIXES and path.is_file():
-        return _of_boxes("YOLO", path.parent, list(image_folders.walk(path.parent)), encoding)
+        return annotations.read_boxes("YOLO", path.parent, list(image_folders.walk(path.parent)), encoding)
     if path.is_dir():
         if wants_boxes and (kind := annotations.kind_of(path, files := list(image_folders.walk(path)), True)):
-            return _of_boxes(kind, path, files, encoding)
+            return annotations.read_boxes(kind, path, files, encoding)
         return _folder(path, encoding)
     if path.exists():
         return {"train": partial(_file, path, path.parent, encoding)}
@@ -141,29 +134,18 @@ def _file(path: Path, folder: Path, encoding: str | None) -> Table:
             f"{path} is no kind of file that can be read. Save it as one of: {', '.join(_SUFFIXES)}, .xlsx."
         )
     if path.suffix.lower() == ".parquet":
-        import glob
-
-        splits = _through_datasets(
-            str(path), folder, "load_dataset", "parquet", data_files=glob.escape(str(path)), split="train"
-        )
-        return splits["train"]()
+        keywords = {"data_files": glob.escape(str(path)), "split": "train"}
+        return _through_datasets(str(path), folder, "load_dataset", "parquet", **keywords)["train"]()
     if annotations.may_be_coco(path) and (document := annotations.coco.load(path)):
         return annotations.coco.read_file(path, document).table("train")
     remarks: list[str] = []
-    is_workbook = path.suffix.lower() == ".xlsx"
-    table = SpooledTable(
-        str(path),
-        folder,
-        workbooks.read_records(path, remarks) if is_workbook else text_files.read_records(path, encoding),
-    )
-    table.warnings += [Problem(str(path), None, remark) for remark in remarks]
+    if path.suffix.lower() == ".xlsx":
+        records = workbooks.read_records(path, remarks)
+    else:
+        records = text_files.read_records(path, encoding)
+    table = SpooledTable(str(path), folder, records)
+    table.warn(path, *remarks)
     return table
-
-
-def _of_boxes(kind: str, folder: Path, files: list[Path], encoding: str | None) -> Splits:
-    with events.phase(f"Reading {folder}"):
-        rows = annotations.read_boxes(kind, folder, files, encoding)
-    return {split: partial(rows.table, split) for split in rows.by_split}
 
 
 def _folder(folder: Path, encoding: str | None, above: frozenset[Path] = frozenset()) -> Splits:
@@ -176,43 +158,43 @@ def _folder(folder: Path, encoding: str | None, above: frozenset[Path] = frozens
     def joined(shards: list[Path]) -> Table:
         return JoinedTable.of(_file(path, folder, encoding) for path in shards)
 
-    by_split = _tables_by_split(folder)
-    # Beside train.csv, a file such as labels.json is no split.
-    if named := {split: shards for split, shards in by_split.items() if split in split_names.SPLITS}:
-        return {split: partial(joined, shards) for split, shards in named.items()}
+    by_split: Splits = {split: partial(joined, files) for split, files in _tables_by_split(folder).items()}
+    # Beside train.csv, a file such as labels.json is not a split.
+    if named := {split: load for split, load in by_split.items() if split in split_names.SPLITS}:
+        return named
     files = list(image_folders.walk(folder, above))
     has_table = any(is_table(file) and split_names.of_file(file) == "train" for file in files)
     kind = annotations.kind_of(folder, files, wants_boxes=False)
     # Label Studio puts a notes.json beside YOLO's files.
     if kind and by_split.keys() <= {"notes"} and (kind == "COCO" or not has_table):
-        return _of_boxes(kind, folder, files, encoding)
+        return annotations.read_boxes(kind, folder, files, encoding)
     pictures = image_folders.pictures_among(files)
     contents = [file.relative_to(folder).parts for file in (*pictures, *filter(is_table, files))]
     subfolders = sorted({folder / parts[0] for parts in contents if parts[1:]})
-    loose = {picture.parent for picture in pictures}
-    loose = {one for one in subfolders if one in loose and not _tables_by_split(one)}
+    homes = {picture.parent for picture in pictures}
+    loose = {one for one in subfolders if one in homes and not _tables_by_split(one)}
 
     def inside(parts: list[Path], others: list[Path]) -> Table:
         table = JoinedTable.of(Container(part, encoding).select(None, "train") for part in parts)
         unused = "the folder is not named as a split, so it is left out. Name it with --dataset to use it."
-        table.warnings += [Problem(str(other), None, unused) for other in others]
+        for other in others:
+            table.warn(other, unused)
         return table
 
     if splits := split_names.of_folders(subfolders, loose):
         others = [one for one in subfolders if not any(one in parts for parts in splits.values())]
         return {split: partial(inside, parts, others) for split, parts in splits.items()}
     if by_split:
-        return {split: partial(joined, shards) for split, shards in by_split.items()}
+        return by_split
     if len(subfolders) == 1 and not loose and all(parts[1:] for parts in contents):
         return _folder(subfolders[0], encoding, above | {folder.resolve()})
     return {"train": partial(image_folders.read_folder, folder, files, encoding)}
 
 
 def _tables_by_split(folder: Path) -> dict[str, list[Path]]:
-    entries = image_folders.visible_entries(folder)
-    files = _tables_among(entries)
+    files = _tables_in(folder)
     if not files and (folder / "data").is_dir():
-        files = _tables_among(image_folders.visible_entries(folder / "data"))
+        files = _tables_in(folder / "data")
     by_split: dict[str, list[Path]] = {}
     for file in files:
         by_split.setdefault(split_names.of_file(file), []).append(file)
@@ -225,8 +207,9 @@ def _tables_by_split(folder: Path) -> dict[str, list[Path]]:
     return by_split
 
 
-def _tables_among(entries: list[Path]) -> list[Path]:
-    """A workbook or an archive may be only the notes or the source of what lies beside it."""
+def _tables_in(folder: Path) -> list[Path]:
+    """Workbooks and archives count last: they may be only notes on the data, or its source."""
+    entries = image_folders.visible_entries(folder)
     tables = [e for e in entries if is_table(e) and not e.name.startswith("dataset_info") and e.is_file()]
     if plain := [table for table in tables if table.suffix.lower() in _SUFFIXES]:
         return plain

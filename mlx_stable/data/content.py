@@ -22,8 +22,9 @@ _CALL = ("tool_use", "tool_call")
 
 
 def read_content(role: str, content: Any, ledger: Ledger, in_chat: bool = True) -> list[Draft]:
-    """One turn, after the replies of any tools that it holds as parts."""
-    turn, replies, unlearned = Draft(role), [], []
+    """A turn's content as a draft, after a draft for each tool result among its parts."""
+    turn = Draft(role)
+    replies, unlearned = [], []
     items = list(content) if isinstance(content, LISTS) else [content]
     if not _are_parts(role, items, isinstance(content, LISTS), in_chat):
         items = [as_text(content, f"the {role}'s text")]
@@ -66,41 +67,30 @@ def _add_text_and_images(turn: Draft, kind: str, part: Fields, ledger: Ledger) -
 
 
 def _are_parts(role: str, items: list[Any], is_list: bool, in_chat: bool) -> bool:
-    """Otherwise the content is a JSON value, which is written as it is."""
-    objects = [
-        {columns.canonical(k): v for k, v in o.items() if v is not None} for o in items if _is_object(o)
-    ]
+    """Whether the items are parts of a turn, and not a JSON value to write out as text."""
+    dicts = (item for item in items if isinstance(item, dict))
+    objects = [{columns.canonical(k): v for k, v in item.items() if v is not None} for item in dicts]
     if is_list and any(is_number(item) or not isinstance(item, str | dict) for item in items):
         return False
     if role in ("user", "system"):
         known = {"type", *_TEXT_KEYS, *_IMAGE, *columns.QUESTION}
-        return all(known & one.keys() or _holds_media(one) for one in objects)
+        return all(known & one.keys() or media.holds(one, media.is_media) for one in objects)
     if not objects:
         return len(items) == 1 or (in_chat and not items)
     is_bare_text = in_chat and len(items) == 1 and objects[0].keys() == {"text"}
-    return is_bare_text or all(map(_is_typed, objects)) or any(map(_embeds_media, objects))
-
-
-def _is_object(item: Any) -> bool:
-    return isinstance(item, dict)
+    return is_bare_text or all(map(_is_typed, objects)) or media.holds(objects, media.is_embedded)
 
 
 def _is_typed(item: dict[str, Any]) -> bool:
     kind = str(item.get("type", "")).lower()
     if kind in _TEXT:
         return any(key in item for key in _TEXT_KEYS)
-    return kind in _THOUGHT + _CALL or (bool(kind) and _holds_media(item)) or item == {"type": "image"}
-
-
-def _holds_media(item: dict[str, Any]) -> bool:
-    return any(media.is_image(leaf) or media.is_recording(leaf) for _, leaf in media.leaves("", item))
-
-
-def _embeds_media(item: dict[str, Any]) -> bool:
-    return any(media.is_embedded(leaf) for _, leaf in media.leaves("", item))
+    is_media = bool(kind) and media.holds(item, media.is_media)
+    return kind in _THOUGHT + _CALL or is_media or item == {"type": "image"}
 
 
 def split_text(role: str, text: str) -> list[str | Slot]:
+    """A turn's text as parts, with a slot for each image placeholder in a user's turn."""
     if len(text) > 40 and media.is_embedded(text):
         raise BadRow(f"the {role}'s text is an encoded image. Give it a column of its own, called image.")
     if role != "user" or "<" not in text:

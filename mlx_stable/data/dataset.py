@@ -27,28 +27,30 @@ class Examples:
     def __getitem__(self, index: int) -> Example:
         return self.row_format.example(self.table[int(index)], lambda column: column in self._list_columns)
 
+    def _readable_rows(self, step: int = 1) -> Iterator[Mapping]:
+        rows = (self.table[index].values for index in range(0, len(self), step))
+        return (row for row in rows if isinstance(row, Mapping))
+
     @cached_property
     def _list_columns(self) -> set[str]:
-        """Those that somewhere hold a list whose length is not 1."""
-        rows = (self.table[index].values for index in range(0, len(self), len(self) // _SAMPLED_ROWS + 1))
-        cells = (cell for row in rows if isinstance(row, Mapping) for cell in row.items())
+        """The columns in which a sampled row has a list whose length is not 1."""
+        cells = (cell for row in self._readable_rows(len(self) // _SAMPLED_ROWS + 1) for cell in row.items())
         return {canonical(name) for name, value in cells if isinstance(value, LISTS) and len(value) != 1}
 
     @cached_property
     def box_classes(self) -> tuple[str, ...] | None:
-        """Those of every row, whatever --classes keeps. None unless the first readable row has boxes.
+        """The labels of all boxes, ignoring --classes. None unless the first readable row has boxes.
 
-        They take a pass of their own, since no row's default prompt can be written without them.
+        The default prompt lists these labels, so they need a pass of their own.
         """
-        reading, labels = self.row_format.boxes, None
-        for values in (self.table[index].values for index in range(len(self))):
+        boxes, labels = self.row_format.boxes, None
+        for values in self._readable_rows():
             with suppress(BadRow):
-                if isinstance(values, Mapping):
-                    row = (ledger := Ledger(frozenset(self.row_format.ignored))).open(values)
-                    if reading.applies_to(row) and not self.row_format.answer_column:
-                        labels = labels or set[str]()
-                        labels |= {box.label for box in reading.annotation(row, ledger).boxes}
-            if labels is None and isinstance(values, Mapping):
+                ledger = Ledger(frozenset(self.row_format.ignored))
+                if boxes.applies_to(row := ledger.open(values)) and not self.row_format.answer_column:
+                    labels = labels or set[str]()
+                    labels |= {box.label for box in boxes.annotation(row, ledger).boxes}
+            if labels is None:
                 break
         return None if labels is None else tuple(sorted(labels))
 

@@ -1,15 +1,12 @@
-"""Turns whose images are not yet located, and the checks that a chat of them must pass."""
+"""Turns whose images are not yet located, and the checks on them."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from mlx_stable.core.errors import BadRow
-from mlx_stable.core.wording import excerpt, plural
+from mlx_stable.core.wording import plural
 from mlx_stable.data import limits
 from mlx_stable.data.example import ToolCall
-
-_NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
 
 
 @dataclass
@@ -41,7 +38,7 @@ def slots_in(drafts: list[Draft]) -> list[Slot]:
 
 
 def fill_slots(drafts: list[Draft], pictures: list[Any]) -> None:
-    """Without placeholders, the images come before the first question."""
+    """Put the images in their slots, or before the first question if there are no slots."""
     slots = slots_in(drafts)
     require_few_images(max(len(slots), len(pictures)))
     if not slots:
@@ -65,22 +62,10 @@ def require_few_images(count: int) -> None:
         raise BadRow(f"the row is over the limit of {limits.ROW_IMAGES} images. Split it up.")
 
 
-def require_text(text: str) -> None:
-    if len(text) > limits.ROW_TEXT_CHARACTERS:
-        raise BadRow(
-            f"the row's text is over the limit of {limits.ROW_TEXT_CHARACTERS:,} characters. Split it up."
-        )
-    if found := _NOT_TEXT.search(text):
-        raise BadRow(
-            f"{excerpt(text[max(found.start() - 30, 0) :], 70)} is not valid UTF-8 text. Save the file as "
-            "UTF-8 (in Excel: CSV UTF-8), or name its encoding, as in --encoding cp1252."
-        )
-
-
 def require_answers(drafts: list[Draft]) -> None:
     if any(turn.role == "assistant" and turn.is_empty for turn in drafts):
         raise BadRow("the answer is empty. Fill it in, or remove the row.")
-    if (speaker := next((t.role for t in drafts if t.role != "user" and slots_in([t])), None)) is not None:
+    if speaker := next((turn.role for turn in drafts if turn.role != "user" and slots_in([turn])), None):
         raise BadRow(f"a turn of the {speaker} holds an image. Move the image to a user's turn.")
     roles = [turn.role for turn in drafts]
     if roles != ["text"] and "assistant" not in roles:

@@ -13,12 +13,12 @@ class ImageSource:
     """An image that has not been read: a file, or bytes embedded in the data."""
 
     label: str
-    """How messages refer to it."""
+    """The image's name in messages."""
     content: Path | bytes = field(repr=False)
     page: int | None = None
-    """Counted from 1, if the content is a PDF."""
+    """The page of a PDF, counted from 1."""
     name: str = field(default="embedded", compare=False)
-    """As the row wrote it."""
+    """The path or URL as the row wrote it."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,13 @@ class ToolCall:
 @dataclass(frozen=True)
 class Turn:
     role: str
-    """system, user, assistant or tool; or "text" for a row that is plain text and no chat."""
+    """system, user, assistant or tool; or "text" for a row that is plain text."""
     parts: tuple[str | ImageSource, ...]
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
-    """Those that an assistant's turn makes, or the one that a tool's turn replies to."""
+    """The calls that an assistant makes, or the call that a tool replies to."""
     is_context: bool = False
-    """An answer that the model sees, and does not learn."""
+    """True for an answer that the model sees but does not learn."""
 
     @property
     def text(self) -> str:
@@ -57,7 +57,7 @@ class Example:
     """For a preference pair, the same chat with the worse answer."""
     tools: tuple[Mapping[str, Any], ...] = ()
     accepted: tuple[str, ...] = ()
-    """Other answers that are as right as the last one."""
+    """Other correct forms of the last answer."""
     has_answer: bool = True
     """False for a row that is only to be answered. A stand-in then holds the answer's place."""
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False)
@@ -65,7 +65,7 @@ class Example:
     is_desirable: bool = True
     """False for an answer that is given as a bad example."""
     annotation: Annotation | None = None
-    """Boxes to find. The last turn then only describes them, since each model has its own way."""
+    """Boxes to find. The last turn is then only for display: each model has its own box syntax."""
 
     @property
     def answer(self) -> str:

@@ -15,18 +15,18 @@ _LONGEST_SOURCE = 200
 
 
 class Fields:
-    """A row, a turn or any object inside them, which knows the keys that were taken from it."""
+    """The keys of a row, a turn or a nested object, with a record of which are used."""
 
     def __init__(self, original: Mapping[Any, Any], place: str, hidden: Collection[str]) -> None:
         """`place` is empty for the row itself, and otherwise like "on a turn"."""
         self.place, self.used = place, set[str]()
         self.values: dict[str, Any] = {}
-        self._names: dict[str, str] = {}
+        self.names: dict[str, str] = {}
         for name, value in original.items():
             if (key := columns.canonical(name)) in hidden:
                 continue
             if key not in self.values or is_blank(self.values[key]):
-                self.values[key], self._names[key] = value, str(name)
+                self.values[key], self.names[key] = value, str(name)
             elif not is_blank(value):
                 raise BadRow(f"two {'keys' if place else 'columns'} are named {excerpt(key)}. Rename one.")
 
@@ -37,7 +37,7 @@ class Fields:
         return next((key for key in self.present(keys) if not is_blank(self.values[key])), None)
 
     def take(self, *keys: str) -> Any:
-        """The value of the first that is filled, or else of the first that is there."""
+        """Mark as used and return the first filled key's value, or else the first present key's."""
         if (key := self.filled(keys) or next((key for key in keys if key in self.values), None)) is None:
             return None
         self.used.add(key)
@@ -47,7 +47,7 @@ class Fields:
         return [key for key in self.present(self.values) if not is_empty(self.values[key])]
 
     def take_mark(self, label_judges: bool = True) -> str | None:
-        """Takes every mark, and returns the key of one that says not to learn."""
+        """Use up every mark, and return the key of the first mark that says not to learn."""
         said = {
             key: marks.says_learn(key, self.values[key], label_judges)
             for key in self.values
@@ -56,19 +56,16 @@ class Fields:
         self.used |= {key for key, learn in said.items() if learn is not None}
         return next((key for key, learn in said.items() if learn is False), None)
 
-    def name(self, key: str) -> str:
-        return self._names[key]
-
     def describe(self, key: str) -> str:
-        name = excerpt(self._names[key])
+        name = excerpt(self.names[key])
         return f"the key {name} {self.place}" if self.place else f"the column {name}"
 
     def how_to_ignore(self, key: str) -> str:
-        return f"--ignore-columns {shlex.quote(self._names[key][:80])}"
+        return f"--ignore-columns {shlex.quote(self.names[key][:80])}"
 
 
 class Ledger:
-    """Every object of one row that has been opened, and what there is to say about the row."""
+    """The opened objects of one row, and remarks about the row for the user."""
 
     def __init__(self, ignored: frozenset[str]) -> None:
         self._ignored, self._opened = ignored, list[Fields]()
@@ -80,12 +77,13 @@ class Ledger:
         return self._opened[-1]
 
     def settle(self, pictures: list[Any], has_own_input: bool, columns_are_used: bool = False) -> None:
-        """Refuse or report what is left. In a row without an input of its own, a `source` may be that."""
+        """Refuse or report unused fields. A `source` is reported if it may be the row's only input."""
         for fields in self._opened:
             for key in fields.left():
                 if key in self._ignored:
                     continue
-                value, is_id = unpacked(fields.values[key]), columns.is_id_or_source(fields.name(key))
+                value = unpacked(fields.values[key])
+                is_id = columns.is_id_or_source(fields.names[key])
                 if cause := _fault(key, value, is_id, pictures, bool(fields.place)):
                     raise BadRow(f"{fields.describe(key)} {cause}, or pass {fields.how_to_ignore(key)}.")
                 if columns_are_used and not fields.place:
@@ -106,7 +104,7 @@ def _unused(fields: Fields, key: str) -> str:
 
 
 def _fault(key: str, value: Any, is_id: bool, pictures: list[Any], is_inner: bool) -> str | None:
-    """Why a field may not be left unused: what it holds, and a fix."""
+    """The reason that a field must not stay unused, with a fix, or None."""
     if is_inner and (key in marks.PARTIAL or marks.says_learn(key, value, False) is False):
         return "marks a piece of a turn as not to be learned. Mark whole turns"
     for inner, leaf in media.leaves(key, value):
@@ -126,7 +124,7 @@ def _fault(key: str, value: Any, is_id: bool, pictures: list[Any], is_inner: boo
 
 
 def _is_accounted_for(key: str, image: Any, is_source: bool, pictures: list[Any]) -> bool:
-    """Whether this only repeats one of the row's images, or says where the row came from."""
+    """Whether an unused image only repeats one of the row's images, or says where the row came from."""
     if media.is_embedded(image):
         return any(type(picture) is type(image) and picture == image for picture in pictures)
     if is_source:

@@ -11,13 +11,13 @@ from mlx_stable.core.wording import excerpt, plural
 from mlx_stable.data import columns
 
 Records = Iterator[tuple[int, Any]]
-"""A row number with its record, or with the `BadRow` that says why there is none."""
+"""A row number with its record, or with the `BadRow` that replaces the record."""
 
 HEADER_WITHIN = 20
 
 
 def header_candidates(lines: list[list[str]]) -> Iterator[tuple[tuple[int, ...], int]]:
-    """The place of each line that could hold the column names, after a score by which the best is largest."""
+    """A score and an index for each line that could be the header. The highest score is best."""
     for index, cells in enumerate(lines):
         names = {columns.canonical(cell) for cell in cells if cell}
         known = bool(names & columns.KNOWN)
@@ -29,7 +29,7 @@ def header_candidates(lines: list[list[str]]) -> Iterator[tuple[tuple[int, ...],
 
 
 def records(path: Path, lines: Iterator[list[str]], skipped: int, fix: str) -> Records:
-    """`skipped` lines come before the column names. `fix` is for a row with the wrong number of cells."""
+    """`skipped` lines come before the column names. `fix` is the advice for a wrong number of cells."""
     titles = [cells for cells in islice(lines, skipped) if any(cells)]
     header = next(lines, [])
     names = [columns.canonical(name) for name in header if name]
@@ -38,10 +38,8 @@ def records(path: Path, lines: Iterator[list[str]], skipped: int, fix: str) -> R
     if titles:
         events.note(f"{path}: skipped {plural(len(titles), 'line')} above the column names.")
     needed = max((index + 1 for index, name in enumerate(header) if name), default=0)
-    # As pandas does. Its own index comes first, and has no name.
-    keys = [
-        name or ("Unnamed: 0" if index == 0 else f"column {index + 1}") for index, name in enumerate(header)
-    ]
+    # pandas writes its index first with no name, and reads it back as "Unnamed: 0".
+    keys = [name or (f"column {index + 1}" if index else "Unnamed: 0") for index, name in enumerate(header)]
     for number, cells in enumerate(lines, 1):
         if cells == header:
             events.note(f"{path}, row {number}: skipped, as it repeats the column names.")
@@ -49,7 +47,5 @@ def records(path: Path, lines: Iterator[list[str]], skipped: int, fix: str) -> R
             count = plural(max(place for place, cell in enumerate(cells, 1) if cell), "cell")
             yield number, BadRow(f"the row has {count} for {needed} columns. {fix}")
         elif any(cells):
-            yield (
-                number,
-                {key: cell for key, name, cell in zip(keys, header, cells, strict=False) if name or cell},
-            )
+            named = zip(keys, header, cells, strict=False)
+            yield number, {key: cell for key, name, cell in named if name or cell}

@@ -1,4 +1,4 @@
-"""Which rows an adapter was trained on and which were held out, known by content.
+"""Which rows an adapter was trained on and which were held out.
 
 A row is known by a hash of its text and images together, and by a hash of each image alone. So the record
 holds through renaming and reordering, and a photo is still recognised under another prompt or label.
@@ -21,9 +21,8 @@ def short_hash(digest: str) -> int:
 
 
 def row_key(example: Example, image_digests: list[str]) -> int:
-    return short_hash(
-        storage.digest_values([(turn.role, turn.text) for turn in example.turns], image_digests)
-    )
+    texts = [(turn.role, turn.text) for turn in example.turns]
+    return short_hash(storage.digest_values(texts, image_digests))
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class RowKeys:
     rows: np.ndarray
     images: np.ndarray
     owners: np.ndarray
-    """For each image, its row's place in `rows`."""
+    """For each image, its row's index in `rows`."""
 
     @property
     def all(self) -> np.ndarray:
@@ -55,24 +54,18 @@ class DataHistory:
         return keys.share_content_with(self.trained)
 
     def was_held_out(self, keys: RowKeys) -> np.ndarray:
-        return np.isin(keys.rows, self.held_out) | (
-            keys.share_content_with(self.held_out) & ~self.was_seen(keys)
-        )
+        is_related = keys.share_content_with(self.held_out) & ~self.was_seen(keys)
+        return np.isin(keys.rows, self.held_out) | is_related
 
     def must_stay_out(self, keys: RowKeys) -> np.ndarray:
         return self.was_held_out(keys) & ~np.isin(keys.rows, self.trained)
 
     def after(self, trained: RowKeys, held_out: RowKeys | None) -> "DataHistory":
         """The record once another run has used these rows."""
-        still_out = np.setdiff1d(self.held_out, trained.all)
-        return DataHistory(
-            np.union1d(self.trained, trained.all),
-            still_out if held_out is None else np.union1d(still_out, held_out.all),
-            self.is_complete,
-        )
+        return self.joined(DataHistory(trained.all, held_out.all) if held_out else DataHistory(trained.all))
 
     def joined(self, later: "DataHistory") -> "DataHistory":
-        """The record of an adapter on a model that was itself fine-tuned."""
+        """This record followed by `later`, as for an adapter on a fine-tuned model."""
         still_out = np.setdiff1d(self.held_out, later.trained)
         return DataHistory(
             np.union1d(self.trained, later.trained),
@@ -89,9 +82,8 @@ class DataHistory:
     @classmethod
     def from_json(cls, saved: Any) -> "DataHistory | None":
         try:
-            trained, held_out = (
-                np.frombuffer(base64.b64decode(saved[k]), _KEY) for k in ("trained", "held_out")
-            )
+            trained = np.frombuffer(base64.b64decode(saved["trained"]), _KEY)
+            held_out = np.frombuffer(base64.b64decode(saved["held_out"]), _KEY)
             return cls(trained, held_out, bool(saved["complete"]))
         except (TypeError, KeyError, ValueError):
             return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlx_stable.core.errors import BadRow, InputError, Problem
+from mlx_stable.core.errors import BadRow, InputError
 from mlx_stable.core.wording import plural
 from mlx_stable.data import images, limits, text_files
 from mlx_stable.data.tables import SpooledTable, Table
@@ -13,7 +13,7 @@ from mlx_stable.data.values import composed
 
 
 def visible_entries(folder: Path) -> list[Path]:
-    """Sorted, and without what macOS and Office leave behind: .DS_Store, ._*, __MACOSX and ~$*."""
+    """The sorted entries, without macOS and Office litter: .DS_Store, ._*, __MACOSX and ~$*."""
     entries = (entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX", "~$")))
     return sorted(entries, key=lambda entry: composed(entry.name))
 
@@ -25,15 +25,15 @@ def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
 
 
 def pictures_among(files: list[Path]) -> list[Path]:
-    """Beside photos, a PDF is more likely their licence than one of them."""
+    """The photos, or else the PDFs. A PDF beside photos is probably their licence."""
     photos = [file for file in files if file.suffix.lower() in images.SUFFIXES]
     return photos or [file for file in files if file.suffix.lower() == ".pdf"]
 
 
 def read_folder(folder: Path, files: list[Path], encoding: str | None) -> Table:
     pictures = pictures_among(files)
-    texts = {_stem(file): file for file in files if file.suffix.lower() == ".txt"}
-    captions = [texts.get(_stem(picture)) or texts.get(_name(picture)) for picture in pictures]
+    texts = {_key(file.with_suffix("")): file for file in files if file.suffix.lower() == ".txt"}
+    captions = [texts.get(_key(file.with_suffix(""))) or texts.get(_key(file)) for file in pictures]
     homes = {picture.relative_to(folder).parent.parts for picture in pictures} - {()}
     if not (has_captions := any(captions)) and not homes:
         found = "images but no answers" if pictures else "no data files and no images"
@@ -41,7 +41,7 @@ def read_folder(folder: Path, files: list[Path], encoding: str | None) -> Table:
             f"{folder} has {found}. It needs a train.jsonl, a metadata.csv, a subfolder of images for each "
             "class, or a .txt beside each image."
         )
-    # The classes are where the folders first branch, below any that only wrap them.
+    # The classes are at the level where the folder tree first branches.
     deepest = list(homes - {home[:length] for home in homes for length in range(len(home))})
     level = min(len(os.path.commonprefix(deepest)), max(map(len, deepest), default=1) - 1)  # noqa: RUF071
 
@@ -57,26 +57,18 @@ def read_folder(folder: Path, files: list[Path], encoding: str | None) -> Table:
         return {"image": str(relative), "label": names[0]} | ({"subfolder": names[-1]} if names[1:] else {})
 
     table = SpooledTable(str(folder), folder, enumerate(map(record, pictures, captions), 1))
-    table.categories = frozenset(
-        () if has_captions else (composed(home[level]) for home in deepest if home[level:])
-    )
+    if not has_captions:
+        table.categories = frozenset(composed(home[level]) for home in deepest if home[level:])
     if unused := sorted(set(files) - set(pictures) - set(captions)):
-        count = plural(len(unused), "file")
-        table.warnings.append(
-            Problem(str(folder), None, f"left out {count} of no known use, such as {unused[0]}.")
-        )
+        table.warn(folder, f"left out {plural(len(unused), 'file')} of no known use, such as {unused[0]}.")
     if not has_captions and len(classes := {home[level] for home in deepest}) == 1:
-        message = (
+        table.warn(
+            folder,
             f"every image has the one class {classes.pop()!r}, so the adapter would learn to say nothing "
-            "else. Add a subfolder for each class."
+            "else. Add a subfolder for each class.",
         )
-        table.warnings.append(Problem(str(folder), None, message))
     return table
 
 
-def _name(path: Path) -> str:
+def _key(path: Path) -> str:
     return composed(str(path))
-
-
-def _stem(path: Path) -> str:
-    return _name(path.with_suffix(""))

@@ -21,7 +21,7 @@ class CheckedImage:
     orientation: int = 1
 
     def verified_bytes(self) -> bytes:
-        """The bytes that `digest` describes, so that nothing is ever cached under another content's key."""
+        """The image's bytes, checked against `digest` so that no cache entry gets the wrong key."""
         if storage.digest(content := images.read_bytes(self.source)) != self.digest:
             raise self.changed()
         return content
@@ -34,13 +34,11 @@ class CheckedImage:
 
 class ImageIndex:
     def __init__(self, cache_dir: Path) -> None:
-        path, columns = (
-            cache_dir / f"images-v{images.DECODER_VERSION}.sqlite",
-            "digest TEXT, height INT, width INT, orientation INT",
-        )
+        path = cache_dir / f"images-v{images.DECODER_VERSION}.sqlite"
+        columns = "digest TEXT, height INT, width INT, orientation INT"
         self._known = LookupTable(path, "oriented_images", columns, "every image is checked anew")
         self._faults: dict[tuple[str, str], str] = {}
-        """So that a broken image is decoded once, however many rows use it."""
+        """Decoding errors, kept so that a broken image is decoded only once."""
 
     def check(self, source: ImageSource) -> CheckedImage:
         if known := self._known.get(key := _key(source) + (f"#{source.page}" if source.page else "")):
@@ -70,7 +68,7 @@ def _key(source: ImageSource) -> str:
         status = source.content.stat()
     except OSError as error:
         raise images.unreadable(source, error) from error
-    # The change time moves on every write, even one that puts the modification time back.
+    # The change time moves on every write, even if the modification time is put back.
     return storage.digest_values(
         str(source.content.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
     )

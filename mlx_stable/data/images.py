@@ -22,10 +22,9 @@ SUFFIXES = (
     *(".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".jp2"),
 )
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
-_TOO_LARGE = f"is over the limit of {limits.IMAGE_PIXELS // 10**6} megapixels. Scale it down."
 
 pillow_heif.register_heif_opener()
-# Our own limit applies instead, with a message that names the row.
+# limits.IMAGE_PIXELS replaces Pillow's limit, with a message that names the row.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
@@ -36,9 +35,8 @@ def read_bytes(source: ImageSource) -> bytes:
         return source.content
     try:
         if source.content.stat().st_size > limits.IMAGE_BYTES:
-            raise BadRow(
-                f"{source.label} is over the limit of {limits.IMAGE_BYTES // 10**6} MB. Scale it down."
-            )
+            most = limits.IMAGE_BYTES // 10**6
+            raise BadRow(f"{source.label} is over the limit of {most} MB. Scale it down.")
         return source.content.read_bytes()
     except OSError as error:
         raise unreadable(source, error) from error
@@ -49,7 +47,7 @@ def unreadable(source: ImageSource, error: OSError) -> BadRow:
 
 
 def decode(content: bytes, label: str) -> np.ndarray:
-    """(height, width, 3) uint8."""
+    """The pixels, as uint8 of shape (height, width, 3)."""
     with _opened(content, label) as image:
         return np.asarray(to_rgb(image))
 
@@ -61,7 +59,7 @@ def verified_size(content: bytes, label: str) -> tuple[int, int]:
             return to_rgb(image).size[::-1]
         width, height = image.size
         is_sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        image.draft(None, (1, 1))  # An eighth of the size still reads every byte.
+        image.draft(None, (1, 1))  # Decoding at 1/8 scale still reads every byte.
         image.load()
         return (width, height) if is_sideways else (height, width)
 
@@ -103,7 +101,8 @@ def _opened(content: bytes, label: str) -> Iterator[Image.Image]:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise BadRow(f"{label} {_TOO_LARGE}") from None
+        most = limits.IMAGE_PIXELS // 10**6
+        raise BadRow(f"{label} is over the limit of {most} megapixels. Scale it down.") from None
     except UnidentifiedImageError:
         raise BadRow(f"{label} is not an image of a known format. Save it again as JPEG or PNG.") from None
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error) as error:

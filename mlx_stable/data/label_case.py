@@ -18,7 +18,7 @@ def variants(labels: Iterable[str]) -> list[list[str]]:
 
 
 def kept_apart(labels: Collection[str], *declared: Collection[str]) -> set[str]:
-    """The labels whose case counts: short ones, and those that one `declared` list has in several cases."""
+    """The labels whose case counts: short labels, and labels that a `declared` list has in two cases."""
     has_yes = any(label.casefold() == "yes" for label in labels)
 
     def is_short(label: str) -> bool:
@@ -33,7 +33,7 @@ def kept_apart(labels: Collection[str], *declared: Collection[str]) -> set[str]:
 
 
 def merge_warnings(labels: Iterable[str], key: Callable[[str], str]) -> list[str]:
-    """A warning, if a task's `key` takes some of these labels for one."""
+    """A warning, if a task's `key` merges labels that differ only in case."""
     if not (merged := [spellings for spellings in variants(labels) if len(set(map(key, spellings))) == 1]):
         return []
     listed = "; ".join(" and ".join(map(excerpt, spellings)) for spellings in merged[:_MOST_LISTED])

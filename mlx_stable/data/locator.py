@@ -9,7 +9,6 @@ import unicodedata
 import urllib.parse
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ class ImageLocator:
 
     @contextmanager
     def remembering(self) -> Iterator[dict[tuple[str, Path], list[ImageSource]]]:
-        """Look up each path or URL once. Yields what was found, by its text and the row's folder."""
+        """Look up each path or URL once. Yields the images found, keyed by name and the row's folder."""
         self._named = {}
         try:
             yield self._named
@@ -68,10 +67,10 @@ class ImageLocator:
         if media.is_url(text):
             return [ImageSource(f"the image {excerpt(text, 200)}", self._download(text), name=text)]
         name = urllib.parse.unquote(text[len("file://") :]) if text[:7].lower() == "file://" else text
-        if document := media.PDF_NAME.fullmatch(name):
-            path = self._find(document[1], self._image_root or folder)
+        document = media.PDF_NAME.fullmatch(name)
+        path = self._find(document[1] if document else name, self._image_root or folder)
+        if document:
             return _pages(ImageSource(str(path), path, name=document[1]), document[2])
-        path = self._find(name, self._image_root or folder)
         return [ImageSource(f"the image {path}", path, name=text)]
 
     def _from_memory(self, image: Image.Image) -> ImageSource:
@@ -113,21 +112,18 @@ class ImageLocator:
                     storage.write_atomically(path, content)
                 except (OSError, ValueError, httpx2.HTTPError, httpx2.InvalidURL) as error:
                     self._failed_downloads[url] = str(error)
-        if url in self._failed_downloads:
-            raise BadRow(
-                f"the image {quoted} did not download ({self._failed_downloads[url]}). Check the URL."
-            )
+        if (cause := self._failed_downloads.get(url)) is not None:
+            raise BadRow(f"the image {quoted} did not download ({cause}). Check the URL.")
         return path
 
 
 def _pages(document: ImageSource, chosen: str | None) -> list[ImageSource]:
-    pages = range(1, pdf.page_count(document.content, document.label) + 1)
+    label = document.label
+    pages = range(1, pdf.page_count(document.content, label) + 1)
     if chosen is not None and int(chosen) not in pages:
-        raise BadRow(f"{document.label} has no page {chosen}. Count its pages from 1 to {len(pages)}.")
+        raise BadRow(f"{label} has no page {chosen}. Count its pages from 1 to {len(pages)}.")
     return [
-        replace(
-            document, label=f"page {page} of {document.label}", page=page, name=f"{document.name}#page={page}"
-        )
+        ImageSource(f"page {page} of {label}", document.content, page, f"{document.name}#page={page}")
         for page in (pages if chosen is None else [int(chosen)])
     ]
 
@@ -135,8 +131,9 @@ def _pages(document: ImageSource, chosen: str | None) -> list[ImageSource]:
 def _fetch(url: str) -> bytes:
     import httpx2
 
-    deadline, content = time.monotonic() + limits.DOWNLOAD_SECONDS, bytearray()
-    headers, timeout = {"User-Agent": "mlx_stable"}, limits.DOWNLOAD_SECONDS
+    timeout = limits.DOWNLOAD_SECONDS
+    deadline, content = time.monotonic() + timeout, bytearray()
+    headers = {"User-Agent": "mlx_stable"}
     with httpx2.stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
         if response.is_error:
             raise ValueError(f"HTTP error {response.status_code}: {response.reason_phrase}")
@@ -145,5 +142,5 @@ def _fetch(url: str) -> bytes:
             if len(content) > limits.DOWNLOAD_BYTES:
                 raise ValueError(f"it is over the limit of {limits.DOWNLOAD_BYTES // 10**6} MB")
             if time.monotonic() > deadline:
-                raise TimeoutError(f"it took over {limits.DOWNLOAD_SECONDS} s")
+                raise TimeoutError(f"it took over {timeout} s")
     return bytes(content)

@@ -13,7 +13,7 @@ _LEARN = (
 _SKIP = ("mask", "masked", "ignore", "skip", "exclude", "no_loss")
 NAMES = frozenset([*WEIGHTS, *_LEARN, *_SKIP, "label"])
 PARTIAL = ("train_detail", "train_details")
-"""These mark stretches of a turn."""
+"""Keys that mark only a part of a turn."""
 
 _NO = re.compile(r"false|no|0+(\.0*)?|-\d.*")
 _YES = re.compile(r"true|yes|1(\.0*)?")
@@ -21,13 +21,13 @@ _POOR = ("bad", "undesirable", "rejected", "incorrect", "wrong", "negative")
 
 
 def is_buried(key: str, value: Any) -> bool:
-    """Whether a value inside a list or an object says not to learn. A label there may be a box's."""
+    """Whether a nested value says not to learn. A nested `label` may be a box's, so it is no mark."""
     key = key if key in NAMES else key.removesuffix("s")
     return key in (*WEIGHTS, *_LEARN) and says_learn(key, value, False) is False
 
 
 def says_learn(key: str, value: Any, label_judges: bool) -> bool | None:
-    """None if this is no such mark. Unless `label_judges`, a label other than true or false is a class."""
+    """What a mark says, or None for no mark. Without `label_judges`, only a true or false label counts."""
     if key not in NAMES or not isinstance(value, str | int | float | np.generic):
         return None
     word = str(value).strip().lower()

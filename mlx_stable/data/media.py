@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from PIL import Image
@@ -54,8 +54,16 @@ def is_recording(value: Any) -> bool:
     )
 
 
+def is_media(value: Any) -> bool:
+    return is_image(value) or is_recording(value)
+
+
+def holds(value: Any, test: Callable[[Any], bool]) -> bool:
+    return any(test(leaf) for _, leaf in leaves("", value))
+
+
 def holds_images(value: Any) -> bool:
-    return any(is_image(leaf) for _, leaf in leaves("", value))
+    return holds(value, is_image)
 
 
 def names_an_image(key: str) -> bool:
@@ -67,7 +75,7 @@ def names_a_recording(key: str) -> bool:
 
 
 def leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Every value inside `value` that is no list or object, with the nearest key above it."""
+    """Every value inside `value` except lists and objects, with the nearest key above it."""
     if isinstance(value, dict):
         for name, item in value.items():
             yield from leaves(canonical(name), item)

@@ -33,7 +33,7 @@ class BoxReading:
     frame: str = "auto"
 
     def applies_to(self, row: Fields) -> bool:
-        """A row that has an answer of its own keeps it, unless --task says detection."""
+        """Whether to learn the row's boxes. An answer column wins, unless --task is detection."""
         value = unpacked(row.values.get(COLUMN))
         if isinstance(value, Annotation) and self.task not in ("auto", "detection"):
             raise BadRow(f"the row has boxes, which --task {self.task} cannot use. Leave out --task.")
@@ -59,15 +59,13 @@ class BoxReading:
                 "boxes are taken as COCO's x, y, width and height. Look with check --preview, and set "
                 "--box-format to xywh, xyxy or cxcywh."
             )
-        boxes = tuple(
-            Box.from_numbers(
-                one.take(*_LABEL), own, layout or "xywh", str(one.take("iscrowd")) in ("1", "True")
-            )
-            for one, own in zip(objects, numbers, strict=True)
-        )
+        boxes = []
+        for one, own in zip(objects, numbers, strict=True):
+            is_crowd = str(one.take("iscrowd")) in ("1", "True")
+            boxes.append(Box.from_numbers(one.take(*_LABEL), own, layout or "xywh", is_crowd))
         size = declared_size(row.take("height"), row.take("width"))
         are_fractions = bool(numbers) and max(map(max, numbers)) <= 1
-        return Annotation(boxes, size, are_fractions, self.frame, "Correct it, or set --box-format")
+        return Annotation(tuple(boxes), size, are_fractions, self.frame, "Correct it, or set --box-format")
 
 
 def _holds_boxes(value: Any) -> bool:
@@ -86,7 +84,7 @@ def _fields(item: Any, ledger: Ledger) -> Fields:
 
 
 def _layout_by_area(boxes: list[list[float]], areas: list[Any]) -> str | None:
-    """Data sets on the Hub use both, and an area tells them apart."""
+    """Data sets on the Hub use both xywh and xyxy. The stated areas tell which."""
     if not all(map(is_number, areas)):
         return None
     computed = {"xywh": [c * d for _, _, c, d in boxes], "xyxy": [(c - a) * (d - b) for a, b, c, d in boxes]}

@@ -14,7 +14,7 @@ SIGNATURE = b"%PDF-"
 _SCALE = 2
 """Pixels to a point, which makes 144 dpi."""
 _LONGEST_SIDE = 4096
-_PDFIUM = threading.Lock()  # It is not thread-safe, even across documents.
+_PDFIUM = threading.Lock()  # PDFium is not thread-safe, even across documents.
 
 
 def page_count(content: Path | bytes, label: str) -> int:
@@ -23,7 +23,7 @@ def page_count(content: Path | bytes, label: str) -> int:
 
 
 def render(content: Path | bytes, page: int, label: str) -> bytes:
-    """An image file's bytes."""
+    """One page, as a PPM file."""
     with _opened(content, label) as document, closing(document[page - 1]) as sheet:
         with closing(sheet.render(scale=min(_SCALE, _LONGEST_SIDE / max(sheet.get_size())))) as bitmap:
             bitmap.to_pil().convert("RGB").save(buffer := io.BytesIO(), "PPM")
@@ -38,7 +38,7 @@ def _opened(content: Path | bytes, label: str) -> Iterator[Any]:
         raise BadRow(f"{label} is a PDF, which needs an extra. {install_hint('pdf')}") from None
     try:
         with _PDFIUM, closing(pypdfium2.PdfDocument(content)) as document:
-            document.init_forms()  # Or what was typed into a form is not drawn.
+            document.init_forms()  # Filled-in form fields are drawn only after this call.
             yield document
     except (pypdfium2.PdfiumError, OSError) as error:
         raise BadRow(f"{label} cannot be read ({error}). Save it again, without a password.") from error

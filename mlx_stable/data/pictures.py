@@ -9,7 +9,7 @@ from mlx_stable.data.fields import Fields, Ledger
 from mlx_stable.data.values import LISTS, is_blank, is_empty, unpacked
 
 SOURCE_KEYS = ("bytes", "data", "base64", "b64_json", "image", "image_url", "path", "url", "src", "source")
-"""Where an object holds its one image. With several, the later ones only say where it came from."""
+"""The keys under which an object holds its image, best first. Later keys then only give its origin."""
 _FILE_FACTS = ("type", "media_type", "mime_type", "mimetype", "format", "width", "height")
 _TEXT_COLUMNS = frozenset(
     columns.CHAT + columns.QUESTION + columns.ANSWER + columns.CHOSEN + columns.REJECTED + columns.TOOLS
@@ -17,14 +17,14 @@ _TEXT_COLUMNS = frozenset(
 
 
 def image_keys(fields: Fields, reserved: str | None = None) -> list[str]:
-    """The keys that hold the images. `reserved` is the answer's."""
+    """The keys that hold the images. `reserved` is the answer's key."""
     values = fields.values
     likely = (k for k in fields.present(columns.IMAGE_IF_IT_LOOKS_LIKE_ONE) if media.holds_images(values[k]))
     single = fields.filled(columns.IMAGE) or next(likely, None)
     numbered = sorted(filter(None, map(columns.NUMBERED_IMAGE.fullmatch, values)), key=lambda m: int(m[1]))
     if keys := [*([single] if single else []), *(match[0] for match in numbered)]:
         return keys
-    # Under any other name, a bare file name may be mere text. Pixels and objects are not.
+    # In other columns, a bare file name may be text. Only embedded or nested images count.
     others = [key for key in fields.left() if key not in _TEXT_COLUMNS and key != reserved]
     holders = [key for key in others if _surely_holds_images(unpacked(values[key]))]
     return holders if len(holders) == 1 else []
@@ -38,7 +38,7 @@ def _surely_holds_images(value: Any) -> bool:
 
 
 def take_pictures(fields: Fields, keys: list[str], ledger: Ledger) -> list[Any]:
-    """Paths, URLs and embedded images. A `page` beside a PDF's name chooses among its pages."""
+    """The paths, URLs and embedded images under `keys`. A `page` key chooses a PDF's pages."""
     found = [one for key in keys for one in _flatten(fields.take(key), f"in {fields.describe(key)}", ledger)]
     is_whole_pdf = len(found) == 1 and isinstance(found[0], str) and found[0].lower().endswith(".pdf")
     if is_whole_pdf and (key := fields.filled(columns.PAGE)):
@@ -60,7 +60,7 @@ def _flatten(value: Any, place: str, ledger: Ledger) -> list[Any]:
 
 
 def own_keys(fields: Fields) -> list[str]:
-    """Those that hold the images of an object that stands for one, or for several."""
+    """The keys that hold the images of an image object, such as {"url": ...}."""
     holders = [key for key in fields.left() if media.holds_images(fields.values[key])]
     key = next((key for key in SOURCE_KEYS if key in holders), None)
     if key is None and holders:

@@ -7,17 +7,10 @@ from typing import Any
 
 from mlx_stable.core.errors import BadRow, UnwantedRow
 from mlx_stable.core.wording import excerpt, plural
-from mlx_stable.data import chats, columns, objects, pictures, tools
+from mlx_stable.data import chats, columns, limits, objects, pictures, tools
 from mlx_stable.data.boxes import Annotation
 from mlx_stable.data.content import read_content
-from mlx_stable.data.drafts import (
-    Draft,
-    fill_slots,
-    require_answers,
-    require_few_images,
-    require_text,
-    slots_in,
-)
+from mlx_stable.data.drafts import Draft, fill_slots, require_answers, require_few_images, slots_in
 from mlx_stable.data.example import Example, ImageSource, Turn
 from mlx_stable.data.fields import Ledger
 from mlx_stable.data.locator import ImageLocator
@@ -32,6 +25,7 @@ _NEEDS_PROMPT = (
     "the row has an answer but no question. Give one with --prompt, such as --prompt 'What is this?'."
 )
 _ASKS_OF_AN_IMAGE = re.compile(r"\b(this|these|the) (image|picture|photo|photograph|screenshot)s?\b", re.I)
+_NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
 _BOX_PLACEHOLDER = re.compile("<(bbox|ref-object)>")
 
 
@@ -44,19 +38,19 @@ class RowFormat:
     answer_column: str | None = None
     image_column: str | None = None
     saved: Mapping[str, str] = field(default_factory=dict)
-    """The three settings above, from an adapter's training. Each applies to the rows that it suits."""
+    """The prompt and column settings saved with an adapter. Each applies only to rows that suit it."""
     ignored: tuple[str, ...] = ()
     supervision: Supervision = field(default_factory=Supervision)
     only_checking: bool = False
-    """Takes labelled images before their prompt is chosen, and pairs before the objective is."""
+    """For `check`: accept labelled images with no prompt, and pairs under any objective."""
     answers_are_optional: bool = False
     usual: UsualPrompt | None = None
-    """Given when rows are only asked. Whatever a row says of its own answer then has no effect."""
+    """The training prompt, given when rows are only to be answered. Their own answers are ignored."""
     boxes: objects.BoxReading = field(default_factory=objects.BoxReading)
     classes: tuple[str, ...] = ()
-    """The labels, or the classes of boxes, to keep. All, if empty."""
+    """The labels or box classes to keep. Empty keeps all."""
     cased_labels: tuple[str, ...] = ()
-    """Labels that are kept only if `classes` has them in this very case."""
+    """Labels that must match `classes` in case too."""
 
     def example(self, record: Record, holds_lists: Callable[[str], bool]) -> Example:
         if isinstance(record.values, BadRow):
@@ -88,11 +82,8 @@ def _pair(chosen: Example, rejected: Example) -> Example:
         raise BadRow("the chosen and rejected answers are identical. Change one, or remove the row.")
     both = list(zip(chosen.turns, rejected.turns, strict=False))
     first = next((index for index, (one, other) in enumerate(both) if one != other), None)
-    if (
-        first is None
-        or {turn.role for turn in both[first]} != {"assistant"}
-        or chosen.images != rejected.images
-    ):
+    differ_at_answer = first is not None and {turn.role for turn in both[first]} == {"assistant"}
+    if not differ_at_answer or chosen.images != rejected.images:
         raise BadRow("the chosen and rejected chats differ in more than their answers. Give them one prompt.")
     prompt = tuple(replace(turn, is_context=True) for turn in chosen.turns[:first])
     if not all(any(turn.is_learned for turn in side.turns[first:]) for side in (chosen, rejected)):
@@ -110,16 +101,30 @@ def _as_in_training(drafts: list[Draft], usual: UsualPrompt) -> list[Draft]:
     for turn in drafts[:-1]:
         turn.is_context = True
     drafts[-1].reasoning = "?" if usual.reasons else ""
-    return (
-        [Draft("system", [usual.system]), *drafts] if usual.system and drafts[0].role != "system" else drafts
-    )
+    needs_system = usual.system and drafts[0].role != "system"
+    return [Draft("system", [usual.system]), *drafts] if needs_system else drafts
+
+
+def _require_valid_text(drafts: list[Draft], definitions: tuple[Any, ...]) -> None:
+    structures = [*definitions, *([c.name, c.id, c.arguments] for turn in drafts for c in turn.calls)]
+    text = "".join(turn.reasoning + turn.text for turn in drafts)
+    text += as_json(structures, "a tool") if structures else ""
+    if len(text) > (most := limits.ROW_TEXT_CHARACTERS):
+        raise BadRow(f"the row's text is over the limit of {most:,} characters. Split it up.")
+    if found := _NOT_TEXT.search(text):
+        raise BadRow(
+            f"{excerpt(text[max(found.start() - 30, 0) :], 70)} is not valid UTF-8 text. Save the file as "
+            "UTF-8 (in Excel: CSV UTF-8), or name its encoding, as in --encoding cp1252."
+        )
 
 
 class _RowReader:
     def __init__(self, row_format: RowFormat, record: Record, holds_lists: Callable[[str], bool]) -> None:
-        self.format, self.record, self.ledger = row_format, record, Ledger(frozenset(row_format.ignored))
+        self.format, self.record = row_format, record
+        self.ledger = Ledger(frozenset(row_format.ignored))
         self.row = self.ledger.open(record.values)
-        self.table = TableRow(self.row, self.ledger, holds_lists)
+        saved_prompt = row_format.saved.get("prompt")
+        self.table = TableRow(self.row, self.ledger, row_format.prompt, saved_prompt, holds_lists)
         self.answer_column = row_format.answer_column or self._saved_column("answer_column")
         self.image_column = row_format.image_column or self._saved_column("image_column")
         self.annotation: Annotation | None = None
@@ -132,7 +137,9 @@ class _RowReader:
     def example(self, side: str | None = None) -> Example:
         """`side` is the column with one answer of a preference pair."""
         found = self._pictures()
-        drafts = self._side(side) if side else self._boxes() or self._chat() or self._table_row(bool(found))
+        drafts = (
+            self._side(side) if side else self._boxes() or self._chat() or self._from_columns(bool(found))
+        )
         last, usual = drafts[-1], self.format.usual
         if (usual or self.format.supervision.questions_only) and last.role == "text":
             raise BadRow(
@@ -159,36 +166,29 @@ class _RowReader:
         fill_slots(drafts, found)
         found = [slot.value for slot in slots_in(drafts)]
         self._require_nothing_missing(drafts, bool(found))
-        self.ledger.settle(
-            found, bool(found) or self.table.has_own_text, self.format.supervision.other_columns
-        )
+        has_own_input = bool(found) or self.table.has_own_text
+        self.ledger.settle(found, has_own_input, self.format.supervision.other_columns)
+        unused = {n: v for n, v in self.record.values.items() if columns.canonical(n) not in self.row.used}
         example = Example(
             tuple(map(self._turn, drafts)),
             tuple(dict.fromkeys(self.ledger.remarks)),
             tools=definitions,
             accepted=tuple(self.table.accepted),
             has_answer=has_answer,
-            columns={
-                n: v for n, v in self.record.values.items() if columns.canonical(n) not in self.row.used
-            },
+            columns=unused,
             annotation=self.annotation,
             is_desirable=is_desirable,
         )
-        require_few_images(len(example.images))
-        if self.annotation and len(example.images) != 1:
-            raise BadRow(
-                f"the row has boxes and {plural(len(example.images), 'image')}. Give it exactly one."
-            )
+        require_few_images(count := len(example.images))
+        if self.annotation and count != 1:
+            raise BadRow(f"the row has boxes and {plural(count, 'image')}. Give it exactly one.")
         return example
 
     def _turn(self, draft: Draft) -> Turn:
         parts: list[str | ImageSource] = []
+        locate = self.format.locator.locate
         for part in draft.parts:
-            parts += (
-                [part]
-                if isinstance(part, str)
-                else self.format.locator.locate(part.value, self.record.folder)
-            )
+            parts += [part] if isinstance(part, str) else locate(part.value, self.record.folder)
         return Turn(draft.role, tuple(parts), draft.reasoning.strip(), tuple(draft.calls), draft.is_context)
 
     def _pictures(self) -> list[Any]:
@@ -208,7 +208,7 @@ class _RowReader:
                 return answer
             if context := self._messages():
                 return context[: -1 if context[-1].role == "assistant" else None] + answer
-        if (question := self.table.question(self.format.prompt, self.format.saved.get("prompt"))) is None:
+        if (question := self.table.question()) is None:
             raise BadRow(_NEEDS_PROMPT)
         return self.table.exchange(question, column)
 
@@ -219,7 +219,7 @@ class _RowReader:
             self.row.take(objects.COLUMN)
             return []
         self.annotation = self.format.boxes.annotation(self.row, self.ledger).keeping(self.format.classes)
-        if (question := self.table.question(self.format.prompt, self.format.saved.get("prompt"))) is None:
+        if (question := self.table.question()) is None:
             raise BadRow(
                 "the row has boxes, and the first row has none. Put such rows in a file of their own."
             )
@@ -240,10 +240,10 @@ class _RowReader:
         self.table.has_own_text = True
         return drafts
 
-    def _table_row(self, has_images: bool) -> list[Draft]:
+    def _from_columns(self, has_images: bool) -> list[Draft]:
         named = self.answer_column and named_column(self.row, self.answer_column, "--answer-column")
         self.row.used |= {named} if named else set()
-        question = self.table.question(self.format.prompt, self.format.saved.get("prompt"))
+        question = self.table.question()
         answer = named or self.table.answer_column(question is not None or has_images)
         if answer is None and question is None and not has_images and self.row.filled(["text"]):
             self.table.has_own_text = True
@@ -258,11 +258,8 @@ class _RowReader:
                 )
             if not is_caption and not self.format.only_checking:
                 raise BadRow(_NEEDS_PROMPT)
-            self.ledger.remarks.append(
-                f"captions get the prompt {CAPTION_PROMPT!r}. --prompt sets another."
-                if is_caption
-                else _NEEDS_PROMPT
-            )
+            default = f"captions get the prompt {CAPTION_PROMPT!r}. --prompt sets another."
+            self.ledger.remarks.append(default if is_caption else _NEEDS_PROMPT)
             question = [Draft("user", [CAPTION_PROMPT])]
         return self.table.exchange(question, answer)
 
@@ -277,7 +274,7 @@ class _RowReader:
     def _judgement(self, drafts: list[Draft]) -> bool:
         """Whether the answer is marked good. Bad answers are left out, unless the objective uses them."""
         wants_bad = self.format.supervision.judgements
-        # Beside a completion, a label judges it. Elsewhere a label of 0 is more likely a class.
+        # A label beside a completion judges the completion. Elsewhere a label of 0 is more likely a class.
         key = self.row.take_mark(label_judges="completion" in self.row.used or wants_bad)
         for turn in drafts[:-1] if wants_bad else ():  # A judgement is about the last answer.
             turn.is_context = True
@@ -309,11 +306,7 @@ class _RowReader:
         tools.pair_replies(drafts)
         value = self.row.take(*columns.TOOLS)
         definitions = () if is_empty(value) else tools.read_tools(value)
-        structures = [*definitions, *([c.name, c.id, c.arguments] for turn in drafts for c in turn.calls)]
-        require_text(
-            "".join(turn.reasoning + turn.text for turn in drafts)
-            + (as_json(structures, "a tool") if structures else "")
-        )
+        _require_valid_text(drafts, definitions)
         system = drafts[0].text if drafts[0].role == "system" else ""
         is_written_out = all(f'"{tool["function"]["name"]}"' in system for tool in definitions)
         return () if is_written_out else definitions

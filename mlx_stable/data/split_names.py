@@ -28,12 +28,12 @@ def of_file(file: Path) -> str:
 
 
 def in_name(name: str) -> str | None:
-    """The split that a name such as `instances_val2017` is of."""
+    """The split in a name such as `instances_val2017`."""
     return found[0] if (found := _parse(name)) else None
 
 
 def of_folders(folders: list[Path], loose: set[Path]) -> dict[str, list[Path]]:
-    """The folders of each split, or nothing if they are classes. `loose` ones hold images and no table."""
+    """The folders of each split, or {} if they are classes. `loose` folders hold images and no table."""
     parsed = {folder: found for folder in folders if (found := _parse(folder.name))}
     rests = [rest for _, rest in parsed.values()]
     # `train_station` is a class. `flowers_train` is a split, if there is a `flowers_test`.

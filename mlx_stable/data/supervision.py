@@ -6,12 +6,12 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Supervision:
     pairs: bool = False
-    """A rejected answer beside the chosen one."""
+    """Each row needs a rejected answer beside the chosen answer."""
     prompts: bool = False
-    """The chosen answer's prompt among the supervised tokens."""
+    """The chosen answer's prompt is supervised too."""
     judgements: bool = False
-    """Answers that are marked as bad too, which other objectives leave out."""
+    """Answers marked as bad are kept. Other objectives leave them out."""
     questions_only: bool = False
-    """A question, and no answer, since the model's own answers are learned."""
+    """Rows need no answer, since the model's own answers are learned."""
     other_columns: bool = False
-    """The remaining columns, which go to a function of the user's."""
+    """Unused columns go to the user's reward function."""

@@ -1,4 +1,4 @@
-"""A row that is no chat: its question, context, choices and answer -> turns."""
+"""The question, context, choices and answer columns of a row -> turns."""
 
 import re
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from mlx_stable.data.fields import Fields, Ledger
 from mlx_stable.data.values import LISTS, as_json, as_list, as_text, is_blank, is_empty, unpacked
 
 _SEVERAL = (*columns.ACCEPTED, "caption", "captions")
-"""In these, a list holds answers that are each right. Anywhere else it is one answer, in JSON."""
+"""In these columns, a list holds several right answers. In others, a list is one JSON answer."""
 
 
 def column_list(row: Fields) -> str:
@@ -32,22 +32,24 @@ def named_column(row: Fields, name: str, flag: str) -> str:
 class TableRow:
     row: Fields
     ledger: Ledger
+    prompt: str | None
+    saved_prompt: str | None
     holds_lists: Callable[[str], bool]
     """Whether other rows have a list of several items, or of none, in this column."""
     accepted: list[str] = field(default_factory=list)
     has_own_text: bool = False
     """Whether any of the prompt comes from this row."""
     _choices: Choices | None = None
-    _is_laid_out: bool = False
+    _prompt_has_fields: bool = False
 
-    def question(self, prompt: str | None, saved_prompt: str | None) -> list[Draft] | None:
+    def question(self) -> list[Draft] | None:
         column = self.row.filled(columns.QUESTION)
-        if text := prompt or saved_prompt:
-            self._is_laid_out = any(match[1] for match in columns.PROMPT_FIELD.finditer(text))
-            if column is None or self._is_laid_out:
-                self.has_own_text = self._is_laid_out
+        if text := self.prompt or self.saved_prompt:
+            self._prompt_has_fields = any(match[1] for match in columns.PROMPT_FIELD.finditer(text))
+            if column is None or self._prompt_has_fields:
+                self.has_own_text = self._prompt_has_fields
                 return [Draft("user", split_text("user", columns.PROMPT_FIELD.sub(self._prompt_field, text)))]
-            if prompt:
+            if self.prompt:
                 raise BadRow(
                     f"--prompt would replace the column {column!r}. Put {{{column}}} in it, or leave it out."
                 )
@@ -77,10 +79,10 @@ class TableRow:
         return None
 
     def exchange(self, question: list[Draft], column: str | None) -> list[Draft]:
-        """Any history, the question with all that it is about, and the answer in `column`."""
+        """Any history, the question with its context and choices, and the answer in `column`."""
         value = self.row.take(column) if column else None
         asked = next((turn for turn in reversed(question) if turn.role == "user"), None)
-        if asked and not self._is_laid_out:
+        if asked and not self._prompt_has_fields:
             self._add_context(asked)
             self._add_choices(asked, value)
         history = chats.read_history(self.row.take("history"), self.ledger)
@@ -95,8 +97,8 @@ class TableRow:
             self.accepted = self._alternatives(self.row.take(key), key)
         if self._choices and (forms := self._choices.spell_out(value, column in columns.ANSWER_INDEX)):
             value, self.accepted = forms[0], [*forms[1:], *self.accepted]
-        is_one_of_many = isinstance(value, LISTS) and len(value) == 1 and not isinstance(value[0], dict)
-        if is_one_of_many:  # Alone it is the answer. Among longer lists, it is a list like them.
+        if isinstance(value, LISTS) and len(value) == 1 and not isinstance(value[0], dict):
+            # A list of one item stays a list only if other rows have lists of other lengths.
             value = as_json(value, "the answer") if self.holds_lists(column) else value[0]
         return read_content("assistant", value, self.ledger, in_chat=False)
 
@@ -137,12 +139,13 @@ class TableRow:
             asked.parts.append(f"\n{choices}")
             self._join_text(asked)
         elif isinstance(answer, str) and answer.strip("().").isalpha():
-            return  # The row is complete as it stands.
+            return  # The question lists the choices, and the answer needs no spelling out.
         self._choices = choices
 
     def _join_text(self, asked: Draft) -> None:
-        """Templates trim each part, or put a space after it."""
-        self.has_own_text, parts, asked.parts = True, asked.parts, []
+        """Join adjacent text parts, since templates trim each part or put a space after it."""
+        self.has_own_text = True
+        parts, asked.parts = asked.parts, []
         for part in parts:
             if isinstance(part, str) and asked.parts and isinstance(asked.parts[-1], str):
                 asked.parts[-1] += part
@@ -150,10 +153,7 @@ class TableRow:
                 asked.parts.append(part)
 
     def _is_media(self, key: str) -> bool:
-        return any(
-            (media.is_image(leaf) or media.is_recording(leaf)) and " " not in str(leaf)[:200]
-            for _, leaf in media.leaves(key, self.row.values[key])
-        )
+        return media.holds(self.row.values[key], lambda v: media.is_media(v) and " " not in str(v)[:200])
 
     def _text(self, column: str) -> str:
         value = self.row.take(column)

@@ -5,7 +5,7 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -24,28 +24,33 @@ class Record:
     values: Any
     """The row's columns, or the `BadRow` that says why they could not be read."""
     folder: Path
-    """Where its relative image paths start."""
+    """Where the row's relative image paths start."""
 
 
 class Table(Protocol):
-    digest: str | None
-    """Of its records. None where they are not ours to read ahead, as in a data set with a transform."""
-    warnings: list[Problem]
-    """About the file or folder as a whole."""
-    categories: frozenset[str]
-    """The classes that the data declares, as folders or in a list. Labels that were typed are not."""
+    digest: str | None = None
+    """A hash of the records, or None if they cannot be read ahead, as with a user's transform."""
+    warnings: tuple[Problem, ...] = ()
+    """Findings about a whole file or folder."""
+    categories: frozenset[str] = frozenset()
+    """The classes that the data declares, as folders or in a list, and not merely uses as labels."""
 
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Record: ...
 
+    def warn(self, path: Path, *messages: str) -> None:
+        self.warnings += tuple(Problem(str(path), None, message) for message in messages)
 
-class SpooledTable:
+
+Splits = dict[str, Callable[[], Table]]
+
+
+class SpooledTable(Table):
     """Records parsed once into a private temporary file. Editing the original mid-run changes nothing."""
 
     def __init__(self, file: str, folder: Path, records: Iterable[tuple[int, Any]]) -> None:
-        self._file, self._folder, self.warnings = file, folder, list[Problem]()
-        self.categories = frozenset[str]()
+        self._file, self._folder = file, folder
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the table
         weakref.finalize(self, self._spool.close)
         self._offsets, content = array("q", [0]), xxhash.xxh3_128()
@@ -57,7 +62,7 @@ class SpooledTable:
             content.update(record := pickle.dumps((row, values)))
             self._offsets.append(self._offsets[-1] + self._spool.write(record))
         self._spool.flush()
-        self.digest: str | None = storage.digest_values(file, folder, content.hexdigest())
+        self.digest = storage.digest_values(file, folder, content.hexdigest())
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -68,15 +73,12 @@ class SpooledTable:
         return Record(self._file, row, values, self._folder)
 
 
-class SequenceTable:
+class SequenceTable(Table):
     """A list of dicts, or anything else that can be indexed."""
 
-    digest: str | None = None
-
     def __init__(self, file: str, folder: Path, rows: Sequence[Any]) -> None:
-        self._file, self._folder, self._rows = file, folder, rows
-        self.warnings: list[Problem] = []
-        self.categories = frozenset[str]()
+        self._file, self._folder = file, folder
+        self._rows = rows
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -93,7 +95,8 @@ class ArrowTable(SequenceTable):
             dataset = dataset.with_format(None)  # A copy, so the caller's features stay as they were.
             _stop_decoding(dataset.features)
         super().__init__(file, folder, dataset)
-        self._features = {name: kind for name, kind in dataset.features.items() if _has_classes(name, kind)}
+        features = dataset.features.items()
+        self._features = {name: f for name, f in features if hasattr(f, "names") or name == "objects"}
         self.categories = frozenset(_class_names(self._features))
 
     def __getitem__(self, index: int) -> Record:
@@ -101,10 +104,6 @@ class ArrowTable(SequenceTable):
         for column in self._features.keys() & record.values.keys():
             record.values[column] = _with_names(record.values[column], self._features[column])
         return record
-
-
-def _has_classes(column: str, feature: Any) -> bool:
-    return hasattr(feature, "names") or column == "objects"
 
 
 def _class_names(feature: Any) -> list[str]:
@@ -133,12 +132,10 @@ def _stop_decoding(feature: Any) -> None:
         feature.decode = False
 
 
-class ChosenRows:
-    digest: str | None = None
-
+class ChosenRows(Table):
     def __init__(self, table: Table, rows: Sequence[int]) -> None:
-        self._table, self._rows, self.warnings = table, rows, table.warnings
-        self.categories = table.categories
+        self._table, self._rows = table, rows
+        self.warnings, self.categories = table.warnings, table.categories
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -147,12 +144,12 @@ class ChosenRows:
         return self._table[self._rows[index]]
 
 
-class JoinedTable:
+class JoinedTable(Table):
     """Ranges of other tables, end to end."""
 
     def __init__(self, pieces: list[tuple[Table, range]]) -> None:
         self._pieces = pieces
-        self.warnings = list(dict.fromkeys(found for table, _ in pieces for found in table.warnings))
+        self.warnings = tuple(dict.fromkeys(found for table, _ in pieces for found in table.warnings))
         self.categories = frozenset(name for table, _ in pieces for name in table.categories)
         known = [(table.digest, rows) for table, rows in pieces if table.digest]
         self.digest = storage.digest_values(known) if len(known) == len(pieces) else None

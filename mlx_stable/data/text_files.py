@@ -1,6 +1,6 @@
 """JSONL, JSON and CSV files -> numbered records.
 
-These use the standard parsers and not Arrow's, which would turn `007` into 7, refuse a file that mixes
+The standard library parses them. Arrow would turn `007` into 7, refuse a file that mixes
 string and typed content, and stop at the first bad line.
 """
 
@@ -24,7 +24,7 @@ _TOO_LONG = f"the row is over the limit of {limits.ROW_BYTES // 10**6} MB. Keep 
 
 
 def suffix_of(path: Path) -> str:
-    """Of the text inside, if the file is gzipped."""
+    """The file's suffix, ignoring a final .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -43,9 +43,8 @@ def open_text(path: Path, encoding: str | None) -> TextIO:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rb") as file:
         marked = json.detect_encoding(file.read(4))
-    return opener(
-        path, "rt", encoding=encoding if encoding and marked == "utf-8" else marked, errors="surrogateescape"
-    )
+    encoding = encoding if encoding and marked == "utf-8" else marked
+    return opener(path, "rt", encoding=encoding, errors="surrogateescape")
 
 
 def _json(path: Path, file: TextIO) -> Records:
@@ -53,8 +52,7 @@ def _json(path: Path, file: TextIO) -> Records:
     file.seek(0)
     is_array = first_line is not None and first_line.lstrip().startswith("[")
     if suffix_of(path) == ".json" or is_array:
-        document = _json_document(path, file)
-        if document is not None:
+        if (document := _json_document(path, file)) is not None:
             yield from enumerate(document, 1)
             return
         file.seek(0)
@@ -97,7 +95,7 @@ def _json_document(path: Path, file: TextIO) -> list[Any] | None:
 
 
 def _lines(file: TextIO) -> Iterator[str | None]:
-    """Lines, with None in place of one that is too long to hold."""
+    """The file's lines, with None for each line over the size limit."""
     while line := file.readline(limits.ROW_BYTES):
         if len(line) < limits.ROW_BYTES:
             yield line
@@ -123,13 +121,8 @@ def _cells(file: TextIO, delimiter: str, strict: bool) -> Iterator[list[str]]:
 def _csv(path: Path, file: TextIO) -> Records:
     number = 0
     try:
-        candidates = [
-            (score, index, delimiter)
-            for delimiter in ",;\t|"
-            for score, index in grids.header_candidates(
-                list(islice(_cells(file, delimiter, strict=False), grids.HEADER_WITHIN))
-            )
-        ]
+        heads = {d: list(islice(_cells(file, d, strict=False), grids.HEADER_WITHIN)) for d in ",;\t|"}
+        candidates = [(*found, d) for d, lines in heads.items() for found in grids.header_candidates(lines)]
         _, skipped, delimiter = max(candidates, key=lambda candidate: candidate[0], default=((), 0, ","))
         fix = f"Give it a cell for each column, and put quotes around text that contains {delimiter!r}."
         for number, record in grids.records(path, _cells(file, delimiter, strict=True), skipped, fix):

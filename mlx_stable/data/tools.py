@@ -43,7 +43,7 @@ def read_calls(value: Any, ledger: Ledger) -> list[ToolCall]:
 
 
 def pair_replies(drafts: list[Draft]) -> None:
-    """Give each call an id, and each reply its call. Some templates need them, and Mistral's nine letters."""
+    """Give each call an id, and each reply its call. Some templates need ids; Mistral's, 9 characters."""
     waiting: list[ToolCall] = []
     for place, turn in enumerate(drafts):
         if turn.role == "assistant":
@@ -70,7 +70,7 @@ def _objects(value: Any, what: str) -> list[dict[str, Any]]:
 
 
 def _without_padding(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others, as nulls."""
+    """Drop nulls: Arrow pads each object with the keys of all the others."""
     if isinstance(value, dict):
         return {k: _without_padding(v) for k, v in value.items() if v is not None or k == "default"}
     return value

@@ -1,4 +1,4 @@
-"""What an adapter's rows all asked, so that new photos can be asked the same."""
+"""The prompt that all of an adapter's training rows shared, kept for new images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -10,7 +10,7 @@ from mlx_stable.data.example import Turn
 @dataclass(frozen=True)
 class UsualPrompt:
     question: str = ""
-    """With `<image>` for each image, unless one image comes first. Empty if the rows differ."""
+    """The question, or "" if rows differ. `<image>` marks each image, except a lone leading image."""
     system: str = ""
     reasons: bool = False
     """Whether the answers begin with reasoning."""

@@ -16,7 +16,6 @@ from mlx_stable.core.wording import excerpt
 from mlx_stable.data import limits
 
 LISTS = (list, tuple, np.ndarray)
-_CONTAINERS = (dict, list, tuple)
 _TOO_DEEP = f"the row nests more than {limits.NESTING} levels deep. Flatten it."
 
 
@@ -47,7 +46,7 @@ def parse_json(text: str) -> Any:
 
 
 def require_shallow(value: Any, depth: int = 0) -> None:
-    if isinstance(value, _CONTAINERS):
+    if isinstance(value, (dict, list, tuple)):
         if depth >= limits.NESTING:
             raise BadRow(_TOO_DEEP)
         for item in value.values() if isinstance(value, dict) else value:
@@ -62,7 +61,7 @@ def is_blank(value: Any) -> bool:
 
 
 def is_empty(value: Any) -> bool:
-    """Blank, or a list or object that holds nothing else."""
+    """Whether a value is blank, or is a list or object of only empty values."""
     if isinstance(value, (*LISTS, dict)):
         return all(map(is_empty, value.values() if isinstance(value, dict) else value))
     return is_blank(value) or (isinstance(value, str) and value in ("[]", "{}"))
@@ -88,7 +87,7 @@ def as_text(value: Any, what: str) -> str:
 
 
 def composed(text: str) -> str:
-    """An accent can be written in two ways, and a Mac's file names use the other."""
+    """The text in Unicode NFC. A Mac's file names may have decomposed accents."""
     return unicodedata.normalize("NFC", text)
 
 
@@ -106,7 +105,7 @@ def as_json(value: Any, what: str) -> str:
 
 
 def with_real_numbers(value: Any) -> Any:
-    """For a user's code, which knows nothing of `Number`."""
+    """Turn each `Number` into an int or a float, for a user's code."""
     if isinstance(value, dict):
         return {key: with_real_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -115,7 +114,7 @@ def with_real_numbers(value: Any) -> Any:
 
 
 def unpacked(value: Any) -> Any:
-    """The list or object that a CSV cell spells, as JSON or as Python prints it. Any other value as it is."""
+    """The list or object that a CSV cell spells, in JSON or Python. Other values are unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (parse_json, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):

@@ -16,18 +16,18 @@ from mlx_stable.data import columns, grids
 
 _NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 _ERROR = "\0"
-"""Opens the text of a cell that shows an error. No cell of a workbook can hold it."""
+"""The prefix for a cell that shows an error. No real cell can hold this character."""
 
 
 def read_records(path: Path, remarks: list[str]) -> grids.Records:
     import openpyxl
 
-    warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and extensions, which do not matter.
+    warnings.filterwarnings("ignore", module="openpyxl")  # Its warnings concern styles and extensions.
     try:
         with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
             visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             sheets = [sheet for sheet in visible if any(map(any, _lines(sheet)))]
-            sheets.sort(key=lambda sheet: not _has_known_column(sheet))  # The first may be a cover.
+            sheets.sort(key=lambda sheet: not _has_known_column(sheet))  # The first sheet may be a cover.
             if len(sheets) > 1:
                 remarks.append(
                     f"only the sheet {sheets[0].title!r} is read, and not {sheets[1].title!r}. "

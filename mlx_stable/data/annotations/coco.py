@@ -18,7 +18,7 @@ _TRIED_NAMES = 20
 
 
 def load(path: Path) -> dict[str, Any] | None:
-    """None for any other kind of JSON."""
+    """The COCO document, or None for other JSON."""
     try:
         document = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -27,25 +27,26 @@ def load(path: Path) -> dict[str, Any] | None:
 
 
 def read_folder(folder: Path, files: list[Path], pictures: list[Path], encoding: str | None) -> Rows:
-    rows, found = Rows(folder), [file for file in files if file.suffix.lower() == ".json"]
-    # COCO itself has captions and keypoints for the same images.
+    rows = Rows(folder)
+    found = [file for file in files if file.suffix.lower() == ".json"]
+    # Prefer `instances` files: COCO also ships captions and keypoints for the same images.
     for path in [file for file in found if file.name.startswith("instances")] or found:
         if document := load(path):
-            add(rows, path, document, split_names.in_name(path.stem) or rows.split_of(path) or "train")
-    if all(isinstance(row, dict) for own in rows.by_split.values() for row in own):
-        listed = {folder / row["image"] for own in rows.by_split.values() for row in own}
+            _add(rows, path, document, split_names.in_name(path.stem) or rows.split_of(path) or "train")
+    records = [row for own in rows.by_split.values() for row in own]
+    if all(isinstance(row, dict) for row in records):
+        listed = {folder / row["image"] for row in records}
         rows.remark_on(set(pictures) - listed, "an image that no annotation file lists is left out.")
     return rows
 
 
 def read_file(path: Path, document: dict[str, Any]) -> Rows:
-    """Its images are looked for around it."""
     rows = Rows(path.parent.parent if path.parent.name.casefold() == "annotations" else path.parent)
-    add(rows, path, document, "train")
+    _add(rows, path, document, "train")
     return rows
 
 
-def add(rows: Rows, path: Path, document: dict[str, Any], split: str) -> None:
+def _add(rows: Rows, path: Path, document: dict[str, Any], split: str) -> None:
     try:
         names = {_key(category["id"]): category["name"] for category in document.get("categories", ())}
         rows.categories.update(map(str, names.values()))
@@ -65,12 +66,12 @@ def add(rows: Rows, path: Path, document: dict[str, Any], split: str) -> None:
         rows.remarks.append(f"{path.name} has boxes for {count} that it does not list. They are left out.")
     if any(entry.get("segmentation") or entry.get("keypoints") for entry in document["annotations"]):
         rows.remarks.append(f"only the boxes of {path.name} are learned, and not its masks or keypoints.")
-    home = _home(rows, path, files[:_TRIED_NAMES])
+    home = _image_folder(rows, path, files[:_TRIED_NAMES])
     for image, name, number in zip(document["images"], files, numbers, strict=True):
         source = f"{path.name}, image {excerpt(image['id'])}"
         places = (home / own for own in (name.lstrip("/"), Path(name).name) if home)
         picture = next(filter(Path.is_file, places), name)
-        rows.add(split, source, picture, partial(_annotation, image, by_image[number], names, source))
+        rows.add(split, source, picture, partial(_annotation, image, by_image[number], names))
 
 
 def _key(number: Any) -> str:
@@ -78,30 +79,26 @@ def _key(number: Any) -> str:
     return str(int(number) if isinstance(number, float) and number.is_integer() else number)
 
 
-def _annotation(image: Any, entries: list[dict[str, Any]], names: dict[str, Any], source: str) -> Annotation:
+def _annotation(image: Any, entries: list[dict[str, Any]], names: dict[str, Any]) -> Annotation:
     boxes = []
     for entry in entries:
         if _key(number := entry.get("category_id")) not in names:
             raise BadRow(f"the category {excerpt(number)} is not among 'categories'. Add it.")
-        boxes.append(
-            Box.from_numbers(names[_key(number)], entry.get("bbox"), "xywh", entry.get("iscrowd") == 1)
-        )
-    size = declared_size(image.get("height"), image.get("width"))
-    return Annotation(tuple(boxes), size, fix=f"Correct it in {source}")
+        label = names[_key(number)]
+        boxes.append(Box.from_numbers(label, entry.get("bbox"), "xywh", entry.get("iscrowd") == 1))
+    return Annotation(tuple(boxes), declared_size(image.get("height"), image.get("width")))
 
 
-def _home(rows: Rows, path: Path, names: list[str]) -> Path | None:
-    """The folder that has most of these images. Splits may share names, so the file's own wins a tie."""
+def _image_folder(rows: Rows, path: Path, names: list[str]) -> Path | None:
+    """The folder with most of `names`. Splits may share names, so the split of `path` wins a tie."""
     split = split_names.in_name(path.stem) or rows.split_of(path)
     folders = [path.parent, rows.folder, *sorted(rows.folder.glob("*/")), *sorted(rows.folder.glob("*/*/"))]
     folders += sorted(path.parent.parent.glob("*/")) if path.parent != rows.folder else []
 
     def fit(home: Path) -> tuple[int, int, bool]:
-        whole, bare = (sum((home / spell(name)).is_file() for name in names) for spell in (str, _last_part))
+        whole = sum((home / name).is_file() for name in names)
+        bare = sum((home / Path(name).name).is_file() for name in names)
         return max(whole, bare), whole, rows.split_of(home / "image") == split
 
-    return best if fit(best := max(folders, key=fit))[0] else None
-
-
-def _last_part(name: str) -> str:
-    return Path(name).name
+    best = max(folders, key=fit)
+    return best if fit(best)[0] else None

@@ -1,12 +1,12 @@
-"""What the readers of detection folders share: rows, their splits, and their tables."""
+"""The rows of a detection folder, by split."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from mlx_stable.core.errors import BadRow, Problem
+from mlx_stable.core.errors import BadRow
 from mlx_stable.core.wording import plural
 from mlx_stable.data import objects, split_names
 from mlx_stable.data.boxes import Annotation
@@ -21,10 +21,11 @@ class Rows:
     categories: set[str] = field(default_factory=set)
 
     def add(self, split: str, source: str, image: Path | str, read: Callable[[], Annotation]) -> None:
-        """`source` says where the boxes are written."""
+        """Add an image's row. Errors name `source` as the place of its boxes."""
         name = image.relative_to(self.folder) if isinstance(image, Path) else image
         try:
-            self.by_split[split].append({"image": str(name), objects.COLUMN: read()})
+            annotation = replace(read(), fix=f"Correct it in {source}")
+            self.by_split[split].append({"image": str(name), objects.COLUMN: annotation})
         except BadRow as error:
             self.by_split[split].append(BadRow(f"in {source}, {error}"))
 
@@ -34,13 +35,13 @@ class Rows:
             self.remarks.append(f"{what} This goes for {plural(len(found), 'image')}, such as {example}.")
 
     def split_of(self, file: Path) -> str | None:
-        """By the innermost folder that is named as one."""
+        """The innermost folder with a split's name decides."""
         folders = reversed(file.relative_to(self.folder).parent.parts)
         return next(filter(None, map(split_names.in_name, folders)), None)
 
     def table(self, split: str) -> Table:
         name = str(self.folder) if len(self.by_split) == 1 else f"{self.folder} ({split})"
         table = SpooledTable(name, self.folder, enumerate(self.by_split[split], 1))
-        table.warnings += [Problem(str(self.folder), None, remark) for remark in self.remarks]
+        table.warn(self.folder, *self.remarks)
         table.categories = frozenset(self.categories)
         return table

@@ -14,15 +14,17 @@ _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
 def read_folder(folder: Path, files: list[Path], pictures: list[Path], encoding: str | None) -> Rows:
-    rows, by_stem, listed = Rows(folder), defaultdict(list), _listed_splits(files, encoding)
+    rows = Rows(folder)
+    listed = _listed_splits(files, encoding)
     pictures = [one for one in pictures if not one.parent.name.startswith("Segmentation")]
+    by_stem = defaultdict(list)
     for picture in pictures:
         by_stem[picture.stem].append(picture)
     unlabelled, unlisted = set(pictures), []
     for path in (file for file in files if file.suffix.lower() == ".xml"):
-        source, root = str(path.relative_to(folder)), _parse(path, encoding)
+        root = _parse(path, encoding)
         named = PureWindowsPath("" if isinstance(root, BadRow) else root.findtext("filename") or "")
-        # The name inside is often stale, since renaming the files does not change it.
+        # Try the XML file's own name first: <filename> goes stale when files are renamed.
         found = by_stem.get(path.stem) or by_stem.get(named.stem) or []
         found.sort(key=lambda one: (one.parent != path.parent, rows.split_of(one) != rows.split_of(path)))
         unlabelled -= set(found[:1])
@@ -31,7 +33,7 @@ def read_folder(folder: Path, files: list[Path], pictures: list[Path], encoding:
             continue
         split = listed.get(path.stem) or next(filter(None, map(rows.split_of, [path, *found[:1]])), "train")
         image = found[0] if found else named.name or f"{path.stem}.jpg"
-        rows.add(split, source, image, partial(_annotation, root, source))
+        rows.add(split, str(path.relative_to(folder)), image, partial(_annotation, root))
     rows.remark_on(unlisted, "an image that no list in ImageSets names is left out.")
     rows.remark_on(unlabelled, "an image with no XML file is left out. One with no object in it is a row.")
     return rows
@@ -60,12 +62,11 @@ def _parse(path: Path, encoding: str | None) -> ElementTree.Element | BadRow:
     return root if root.tag == "annotation" else BadRow("there is no <annotation>. Move the file elsewhere.")
 
 
-def _annotation(root: ElementTree.Element | BadRow, source: str) -> Annotation:
+def _annotation(root: ElementTree.Element | BadRow) -> Annotation:
     if isinstance(root, BadRow):
         raise root
     boxes = tuple(
         Box.from_numbers(one.findtext("name"), [one.findtext(f"bndbox/{name}") for name in _CORNERS], "xyxy")
         for one in root.findall("object")
     )
-    size = declared_size(root.findtext("size/height"), root.findtext("size/width"))
-    return Annotation(boxes, size, fix=f"Correct it in {source}")
+    return Annotation(boxes, declared_size(root.findtext("size/height"), root.findtext("size/width")))

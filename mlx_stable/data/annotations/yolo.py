@@ -18,27 +18,29 @@ SETTINGS_SUFFIXES = (".yaml", ".yml")
 
 
 def read_folder(folder: Path, files: list[Path], pictures: list[Path], encoding: str | None) -> Rows:
-    rows, settings, present = Rows(folder), _settings(files), set(files)
+    rows = Rows(folder)
+    settings = _settings(files)
     names = _names(settings, files, encoding)
     rows.categories.update(map(str, names.values()))
     if not names:
         rows.remarks.append("the classes have only numbers. Name them in a data.yaml or a classes.txt.")
-    places, by_split = _places(settings, files, encoding), dict[str, list[tuple[Path, Path | None]]]()
+    places = _splits_by_path(settings, files, encoding)
+    present = set(files)
+    by_split: dict[str, dict[Path, Path | None]] = {}
     for picture in pictures:
         parts = picture.relative_to(folder).parts
         tails = (own[start:] for own in (parts, parts[:-1]) for start in range(len(own)))
         split = next(filter(None, map(places.get, tails)), None) or rows.split_of(picture) or "train"
-        by_split.setdefault(split, []).append((picture, _label_file(folder, picture, present)))
+        by_split.setdefault(split, {})[picture] = _label_file(folder, picture, present)
     bare: list[Path] = []
-    for split, pairs in by_split.items():
-        if not any(path for _, path in pairs):
-            rows.remark_on(dict(pairs), f"the split {split!r} has no label files, so it is left out.")
+    for split, labels in by_split.items():
+        if not any(labels.values()):
+            rows.remark_on(labels, f"the split {split!r} has no label files, so it is left out.")
             continue
-        for picture, path in pairs:
+        for picture, path in labels.items():
             bare += [] if path else [picture]
-            source = str((path or picture).relative_to(folder))
-            reader = partial(_annotation, path, source, names, "kpt_shape" in settings, encoding)
-            rows.add(split, source, picture, reader)
+            reader = partial(_annotation, path, names, "kpt_shape" in settings, encoding)
+            rows.add(split, str((path or picture).relative_to(folder)), picture, reader)
     rows.remark_on(bare, "an image with no label file is taken to show no object, as YOLO does.")
     return rows
 
@@ -46,11 +48,10 @@ def read_folder(folder: Path, files: list[Path], pictures: list[Path], encoding:
 def _settings(files: list[Path]) -> dict[str, Any]:
     for path in sorted((f for f in files if f.suffix in SETTINGS_SUFFIXES), key=lambda f: len(f.parts)):
         try:
-            content = yaml.load(path.read_bytes(), yaml.BaseLoader)  # So that the class "no" stays text.
+            content = yaml.load(path.read_bytes(), yaml.BaseLoader)  # BaseLoader keeps a class "no" as text.
         except (yaml.YAMLError, RecursionError) as error:
-            raise InputError(
-                f"{path} is not valid YAML ({' '.join(str(error).split())}). Mend it."
-            ) from error
+            cause = " ".join(str(error).split())
+            raise InputError(f"{path} is not valid YAML ({cause}). Mend it.") from error
         if isinstance(content, dict) and isinstance(content.get("names"), list | dict):
             return content
     return {}
@@ -62,13 +63,13 @@ def _names(settings: dict[str, Any], files: list[Path], encoding: str | None) ->
     return names if isinstance(names, dict) else {str(number): name for number, name in enumerate(names)}
 
 
-def _places(settings: dict[str, Any], files: list[Path], encoding: str | None) -> dict[tuple[str, ...], str]:
-    """The split of each folder or image that is named, by its path's end: the start is someone's disk."""
-    lists, places = {f.name: f for f in files if f.suffix == ".txt"}, dict[tuple[str, ...], str]()
+def _splits_by_path(settings: dict[str, Any], files: list[Path], encoding: str | None) -> dict[Any, str]:
+    """The split of each listed folder or image, keyed by its path's end: roots differ by machine."""
+    lists = {file.name: file for file in files if file.suffix == ".txt"}
+    places: dict[tuple[str, ...], str] = {}
     for key, split in split_names.SPLITS.items():
-        given = settings.get(key) or [
-            name for name in (f"{key}.txt", f"autosplit_{key}.txt") if name in lists
-        ]
+        usual = [name for name in (f"{key}.txt", f"autosplit_{key}.txt") if name in lists]
+        given = settings.get(key) or usual
         for entry in map(str, given if isinstance(given, list) else [given]):
             listing = lists.get(PureWindowsPath(entry).name)
             for name in _lines(listing, encoding) if listing else [entry]:
@@ -80,10 +81,8 @@ def _places(settings: dict[str, Any], files: list[Path], encoding: str | None) -
 
 def _label_file(folder: Path, picture: Path, present: set[Path]) -> Path | None:
     parts = picture.relative_to(folder).with_suffix(".txt").parts
-    swapped = (
-        folder.joinpath(*parts[:n], "labels", *parts[n + 1 :]) for n in reversed(range(len(parts) - 1))
-    )
-    return next((path for path in (folder.joinpath(*parts), *swapped) if path in present), None)
+    swapped = ((*parts[:n], "labels", *parts[n + 1 :]) for n in reversed(range(len(parts) - 1)))
+    return next((path for own in (parts, *swapped) if (path := folder.joinpath(*own)) in present), None)
 
 
 def _lines(path: Path, encoding: str | None) -> list[str]:
@@ -95,7 +94,7 @@ def _lines(path: Path, encoding: str | None) -> list[str]:
 
 
 def _annotation(
-    path: Path | None, source: str, names: dict[str, Any], has_keypoints: bool, encoding: str | None
+    path: Path | None, names: dict[str, Any], has_keypoints: bool, encoding: str | None
 ) -> Annotation:
     boxes = []
     for line in _lines(path, encoding) if path else ():
@@ -109,4 +108,4 @@ def _annotation(
         points = [four_numbers(values[start : start + 2] * 2) for start in range(0, len(values), 2)]
         across, down, *_ = zip(*points, strict=True)
         boxes.append(Box.from_numbers(label, [min(across), min(down), max(across), max(down)], "xyxy"))
-    return Annotation(tuple(boxes), are_fractions=True, fix=f"Correct it in {source}")
+    return Annotation(tuple(boxes), are_fractions=True)
