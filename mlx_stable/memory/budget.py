@@ -25,7 +25,7 @@ def of_idle_machine(options: MemoryOptions) -> int:
 
 
 def now(options: MemoryOptions) -> int:
-    """Less what other programs are using, unless the user has named a figure."""
+    """The budget less other programs' memory, unless --max-memory-gb sets it."""
     if options.max_memory_gb is not None:
         return of_idle_machine(options)
     free = _SAFE_FRACTION * available_bytes() + mx.get_active_memory() + mx.get_cache_memory()
@@ -44,12 +44,13 @@ def available_bytes() -> int:
 
 
 def require_room_for_weights(options: Options, folder: ModelFolder) -> None:
-    """A floor for a model that must be loaded whole. Float32 files may halve, and quantizing shrinks them."""
+    """Refuses a fallback model too large to load whole. Float32 files may halve, and quantizing shrinks."""
     if not folder.family.is_fallback:
         return
     stored = sum(file.stat().st_size for file in folder.weight_files)
     is_wide = (folder.config.get("dtype") or folder.config.get("torch_dtype")) == "float32"
-    if (size := stored / (1 + is_wide) * (options.quantize or 16) / 16) > (room := of_idle_machine(options)):
+    size = stored / (1 + is_wide) * (options.quantize or 16) / 16
+    if size > (room := of_idle_machine(options)):
         raise InputError(
             f"The model's weights alone need {gigabytes(size)}, and {gigabytes(room)} is "
             "safe to use. Pass --quantize 4, raise --max-memory-gb, or choose a family in docs/models.md."

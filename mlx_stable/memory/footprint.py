@@ -23,16 +23,16 @@ from mlx_stable.processing.split import Split
 _MARGIN, _TRANSIENT_MARGIN = 1.05, 0.08
 _BUCKET_PADDING = 1.125
 LARGEST_AUTOMATIC_BATCH = 32
-"""Past this a laptop's GPU is already full, and a larger batch only means fewer updates."""
+"""Past this size a laptop's GPU is full, and a larger batch only means fewer updates."""
 
 
 @dataclass(frozen=True)
 class Peak:
     total: int
     transient: int
-    """The part of it that comes and goes within a layer, a block or the optimizer."""
+    """The part of the total that comes and goes within a layer, a block or the optimizer."""
     cause: str
-    """What sets it: "row", "image" or "adapter"."""
+    """What sets the peak: "row", "image" or "adapter"."""
 
 
 @dataclass(frozen=True)
@@ -41,65 +41,64 @@ class Workload:
 
     loader: Loader
     answer_limit: int
-    """The longest answer that is generated. 0 if none is."""
+    """The most tokens in a generated answer. 0 if nothing is generated."""
     trained: Trainable | None = None
     """None if the rows are only scored and answered."""
     others: Sequence[Split] = ()
     """Further rows, which are only scored and answered."""
     answers_per_row: int = 0
-    """How many are sampled for each row, if those are what is trained on."""
+    """Answers sampled for each row, if the objective trains on samples."""
     may_compile: bool = False
 
 
 class Footprint:
     def __init__(self, work: Workload, options: Options, ranks: int) -> None:
-        loader, trained, others, new_tokens = work.loader, work.trained, work.others, work.answer_limit
-        self.work, self.features, self.model = work, loader.features, loader.features.model
-        model, split, rows = self.model, loader.split, loader.split.stats.rows
+        self.work, self.features = work, work.loader.features
+        self.model = model = self.features.model
+        split, trained = work.loader.split, work.trained
+        rows, splits = split.stats.rows, [split, *work.others]
         self.trains_images = trained is not None and trained.reaches_images
         self.tokens, self._scored = int(rows["tokens"].max()), int(rows["scored"].max())
-        self.shared_tokens, self._sampled_rows, supervised = 0, 0, int(rows["supervised"].max())
+        supervised, self._images = int(rows["supervised"].max()), int(rows["images"].max())
+        self.shared_tokens = self._sampled_rows = 0
         if work.answers_per_row:
-            self._sampled_rows = (
-                LARGEST_AUTOMATIC_BATCH if options.batch_size == "auto" else options.batch_size
-            )
-            self.shared_tokens, self.tokens = self.tokens, self.tokens + new_tokens
-            self._scored = supervised = new_tokens
-        self.longest_row = split.examples.problem(rows["index"][rows["tokens"].argmax()], "")
-        self._images = int(rows["images"].max())
-        longest = max(int(one.stats.rows["tokens"].max()) for one in [split, *others])
-        self._scoring_scale = longest / self.tokens if others or not trained else 0
-        self._generation_scale = (longest + new_tokens) / self.tokens if new_tokens else 0
-        extra_copies = bool(others) + (options.lora_plus_ratio != 1)
+            size = options.batch_size
+            self._sampled_rows = LARGEST_AUTOMATIC_BATCH if size == "auto" else size
+            self.shared_tokens, self.tokens = self.tokens, self.tokens + work.answer_limit
+            self._scored = supervised = work.answer_limit
+        longest_index = int(rows["index"][rows["tokens"].argmax()])
+        self.longest_row = self.largest_image = split.examples.problem(longest_index, "")
+        longest = max(int(one.stats.rows["tokens"].max()) for one in splits)
+        self._scoring_scale = longest / self.tokens if work.others or not trained else 0
+        self._generation_scale = (longest + work.answer_limit) / self.tokens if work.answer_limit else 0
+        extra_copies = bool(work.others) + (options.lora_plus_ratio != 1)
         self._training = trained.training_bytes(ranks, extra_copies) if trained else TrainingBytes(0, 0, 0)
         self._head = cache(partial(measure.measure_head, model, trained))
-        self._image, self._resizing, self.largest_image = measure.ImageFootprint(), 0, self.longest_row
 
-        worst = int(rows["index"][np.lexsort((rows["tokens"], rows["images"]))[-1]])
         self._of_rows: Callable[[int], measure.RowFootprint]
         if model.layers:
-            shape = split.tokenize(worst), self.tokens, supervised
-            self._of_rows = cache(partial(measure.measure_rows, model, trained, *shape))
+            worst = split.tokenize(int(rows["index"][np.lexsort((rows["tokens"], rows["images"]))[-1]]))
+            of_worst = partial(measure.measure_rows, model, trained, worst)
+            self._of_rows = cache(partial(of_worst, self.tokens, supervised))
         else:
-            batch = loader.load([int(rows["index"][rows["tokens"].argmax()])])
+            batch = work.loader.load([longest_index])
             one_row = measure.measure_forward_as_one(model, trained, batch)
             self._of_rows = lambda _: one_row
         self.frozen_tokens = 0
-        """The most that follow a frozen prefix."""
+        """The most tokens that follow a frozen prefix."""
         if trained and options.freeze_image_tokens:
-            every = np.concatenate([one.stats.rows for one in [split, *others]])
-            frozen = every[every["prefix"] > 0]
+            frozen = np.concatenate([one.stats.rows[one.stats.rows["prefix"] > 0] for one in splits])
             self.frozen_tokens = int((frozen["tokens"] - frozen["prefix"]).max())
             prefix = int(frozen["prefix"].max())
-            shape = shape[0], prefix + self.frozen_tokens, shape[2]
-            self._of_frozen_rows = cache(partial(measure.measure_rows, model, trained, *shape, prefix=prefix))
-        distinct = np.unique(np.concatenate([one.stats.images["content"] for one in [split, *others]]))
-        self._distinct_images, self._patches = len(distinct), 1
-        self._measure_images(trained if self.trains_images else None, loader, [split, *others])
+            self._of_frozen = cache(partial(of_worst, prefix + self.frozen_tokens, supervised, prefix=prefix))
+        self._distinct_images = len(np.unique(np.concatenate([s.stats.images["content"] for s in splits])))
+        self._image = measure.ImageFootprint()
+        self._resizing, self._patches = 0, 1
+        self._measure_images(trained if self.trains_images else None, splits)
         self._base = measure.in_use() - model.weights.unpinned_bytes
 
-    def _measure_images(self, trained: Trainable | None, loader: Loader, splits: list[Split]) -> None:
-        recipe, found = loader.features.recipe, dict[Size, tuple[Split, int]]()
+    def _measure_images(self, trained: Trainable | None, splits: list[Split]) -> None:
+        recipe, found = self.features.recipe, dict[Size, tuple[Split, int]]()
         for split in splits if recipe else ():
             sizes, first = np.unique(split.stats.images[["height", "width"]], return_index=True)
             found |= {size: (split, at) for size, at in zip(sizes.tolist(), first, strict=True)}
@@ -113,16 +112,16 @@ class Footprint:
 
     @property
     def encodes_images(self) -> bool:
-        """Whether a frozen tower of ours has work to do."""
+        """Whether there are images for a frozen tower to encode. Never so for a fallback model."""
         return self._image.features > 0 and not self.trains_images
 
     @property
     def feature_bytes(self) -> float:
-        """At most, for all the images."""
+        """An upper bound on the size of all images' features."""
         return self._distinct_images * self._image.features
 
     def most_images_at_once(self, rows: int) -> int:
-        """A CPU is kept busy by one, and a GPU by a few thousand patches. More would only take memory."""
+        """One image keeps a CPU busy, and a few thousand patches a GPU. More would only take memory."""
         if ops.takes_cpu_routes() or not (self.encodes_images and self.model.batches_images):
             return 1
         return min(rows * self._images, self._distinct_images, measure.MOST_MEASURED_PATCHES // self._patches)
@@ -136,19 +135,21 @@ class Footprint:
 
     @cached_property
     def parts(self) -> list[list[nn.Module]]:
-        """What can be left on disk, in the order that it is: first what is needed for the shortest time."""
+        """The decoder's parts, in the order that they are left on disk: the most briefly used first."""
         head, layers = self.model.output_modules, self.model.layers
         inputs = [module for module in self.model.input_modules if not any(module is one for one in head)]
         return [part for part in (inputs, head, *([layer] for layer in layers)) if part] if layers else []
 
     def peak(self, strategy: Strategy) -> Peak:
-        image, rows, row = self._image, strategy.rows_at_once, self._row(strategy.rows_at_once)
+        image, rows = self._image, strategy.rows_at_once
+        row = self._of_rows(self._measured_count(rows))
         decoder = self.decoder_bytes - self.bytes_on_disk(strategy)
         tower = self._tower_bytes if strategy.keeps_tower else image.block_weights
         keeps_tower = strategy.keeps_tower and not strategy.encodes_first
         resident = self._base + self._training.state + decoder + (tower if keeps_tower else 0)
-        reading, ends = self._reading[: strategy.parts_on_disk], len(self.parts) - len(self.model.layers)
-        # The next layer is read while this one runs.
+        reading = self._reading_bytes[: strategy.parts_on_disk]
+        ends = len(self.parts) - len(self.model.layers)
+        # Two layers are in memory: the next is read while the current layer runs.
         end, layer = max(reading[:ends], default=0), 2 * max(reading[ends:], default=0)
 
         gradients, transients = self._training.gradients, list[float]()
@@ -170,31 +171,27 @@ class Footprint:
         encoding = max(images * image.encoding, self._resizing + (images - 1) * image.tiles)
         batch = max(rows * self._images, images) * image.features
         scoring = self._scoring_scale * rows * (row.inputs + row.forward)
-        # Besides the slots, generation holds the last prompt's past.
+        # Generation holds a past for each answer, plus the last prompt's.
         pasts = self._generation_scale * (strategy.answers_at_once + 1) * row.key_value_cache
         logits = 3 * mx.float32.size * strategy.answers_at_once * self.model.vocabulary_size
         generating = pasts + self._generation_scale * (row.inputs + row.key_value_cache + row.forward)
-        # What sets each moment's peak, the weights that it adds, and its activations.
+        # A moment is a candidate peak: its cause, the weights that it adds, and its activations.
         moments = training(row, rows, strategy.backward)
         if self.frozen_tokens:
             count = strategy.frozen_rows_at_once
-            frozen = self._of_frozen_rows(self._measured_count(count))
+            frozen = self._of_frozen(self._measured_count(count))
             moments += training(frozen, count, strategy.way(frozen=True))
             batch = max(batch, count * (frozen.key_value_cache + self._images * image.features))
-            moments.append(
-                ("row", max(layer, end), batch + max(self._scoring_scale, 1) * (row.inputs + row.forward))
-            )
+            prefill = max(self._scoring_scale, 1) * (row.inputs + row.forward)
+            moments.append(("row", max(layer, end), batch + prefill))
         moments += [
             ("row", max(layer, end), max(scoring, generating + logits if self.work.answer_limit else 0)),
             ("image", 0 if keeps_tower else image.block_weights, batch + pasts + encoding),
-            ("image", tower - decoder, images * image.features + encoding)
-            if strategy.encodes_first
-            else ("image", 0, 0),
             ("adapter", self._training.optimizer, batch),
         ]
-        extra, cause = max(
-            (weights + _MARGIN * activations, cause) for cause, weights, activations in moments
-        )
+        if strategy.encodes_first:
+            moments.append(("image", tower - decoder, images * image.features + encoding))
+        extra, cause = max((weights + _MARGIN * active, cause) for cause, weights, active in moments)
         transient = max(*transients, encoding, 3 * gradients)
         return Peak(int(resident + extra + _TRANSIENT_MARGIN * transient), int(transient), cause)
 
@@ -204,37 +201,28 @@ class Footprint:
 
     @cached_property
     def _tower_bytes(self) -> int:
-        return (
-            sum(leaf.nbytes for leaf in self._leaves(self.model.visual_modules))
-            if self._image.features
-            else 0
-        )
+        modules = self.model.visual_modules
+        return sum(leaf.nbytes for leaf in self._leaves(modules)) if self._image.features else 0
 
     @cached_property
-    def _reading(self) -> list[int]:
-        return [self._reading_bytes(part) for part in self.parts]
+    def _reading_bytes(self) -> list[int]:
+        """The peak of reading each part. A tensor that is cast or quantized briefly exists in both forms."""
+        return [
+            sum(max(leaf.nbytes, leaf.stored_bytes) for leaf in leaves)
+            + max((leaf.stored_bytes for leaf in leaves if leaf.stored_bytes != leaf.nbytes), default=0)
+            for leaves in map(self._leaves, self.parts)
+        ]
 
     def _leaves(self, modules: list[nn.Module]) -> list[Leaf]:
-        """Without the pinned ones, which are in memory already."""
+        """The modules' tensors, less the pinned tensors, which are already in memory."""
         return [leaf for leaf in self.model.weights.leaves(modules) if not leaf.is_pinned]
 
-    def _reading_bytes(self, modules: list[nn.Module]) -> int:
-        """A tensor that is cast or quantized as it is read exists in both forms for a moment."""
-        leaves = self._leaves(modules)
-        converted = max((leaf.stored_bytes for leaf in leaves if leaf.stored_bytes != leaf.nbytes), default=0)
-        return sum(max(leaf.nbytes, leaf.stored_bytes) for leaf in leaves) + converted
-
-    def _row(self, rows: int) -> measure.RowFootprint:
-        return self._of_rows(self._measured_count(rows))
-
     def _measured_count(self, rows: int) -> int:
-        """As large a batch as is safe, so that what a batch needs only once is not multiplied."""
+        """How many rows to measure: as many as is safe, so that per-batch costs are not multiplied."""
         count = max(min(rows, measure.MOST_MEASURED_TOKENS // self.tokens), 1)
         return 2 ** (count.bit_length() - 1)
 
     def _head_bytes(self, rows: int) -> float:
         tokens, chunk = rows * self._scored, chunk_tokens(self.model.vocabulary_size)
-        return (
-            self._head(min(2 ** (tokens - 1).bit_length(), 2 * chunk))
-            + 4 * mx.float32.size * tokens * self.model.text["hidden_size"]
-        )
+        measured = self._head(min(2 ** (tokens - 1).bit_length(), 2 * chunk))
+        return measured + 4 * mx.float32.size * tokens * self.model.text["hidden_size"]

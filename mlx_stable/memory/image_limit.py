@@ -12,7 +12,7 @@ _WORTH_MENTIONING = 0.15
 
 
 def is_needed(planner: Planner) -> bool:
-    """Whether to impose the limit. Says so, or else says what it would save."""
+    """Whether images must shrink to fit. Announces the limit, or else what it would save."""
     options, recipe = planner.options, planner.work.loader.features.recipe
     if recipe is None or options.max_image_tokens or options.max_image_size:
         return False

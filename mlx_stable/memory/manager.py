@@ -1,4 +1,4 @@
-"""Carries out a plan, and goes to a smaller one if memory runs short all the same."""
+"""Carries out a plan, and steps down to a smaller plan if memory runs short."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -27,7 +27,7 @@ class MemoryManager:
     planner: Planner
     plan: Plan
     peak_bytes: int = field(default=0, init=False)
-    """Of the plans before this one."""
+    """The peak under earlier plans."""
     planned_bytes: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
@@ -42,7 +42,7 @@ class MemoryManager:
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        """Until `load_decoder`, only the tower may stay in memory."""
+        """Applies the plan's limits. If images are encoded first, the decoder waits for `load_decoder`."""
         model, plan = self.planner.footprint.model, self.plan
         if plan.strategy.encodes_first:
             model.weights.keep(model.visual_modules if plan.strategy.keeps_tower else [])
@@ -75,17 +75,16 @@ class MemoryManager:
         self.load_decoder()
 
     def load_decoder(self) -> None:
-        model, strategy = self.planner.footprint.model, self.plan.strategy
-        decoder = [
-            module for part in self.planner.footprint.parts[strategy.parts_on_disk :] for module in part
-        ]
+        footprint, strategy = self.planner.footprint, self.plan.strategy
+        model = footprint.model
+        decoder = [module for part in footprint.parts[strategy.parts_on_disk :] for module in part]
         keeps_tower = strategy.keeps_tower and not strategy.encodes_first
         model.weights.keep(decoder + model.visual_modules if keeps_tower else decoder)
-        # A frozen tower waits for the first image that is not in the cache, which may never come.
-        model.weights.load_resident([model.module] if self.planner.footprint.trains_images else decoder)
+        # A frozen tower is loaded only at the first cache miss, which may never come.
+        model.weights.load_resident([model.module] if footprint.trains_images else decoder)
 
     def retrying(self, work: Callable[[], _Result]) -> _Result:
-        """`work` must go by the plan as it stands when it is called."""
+        """Retries `work` under smaller plans while memory runs out. Each call must read the plan anew."""
         while True:
             try:
                 result = fast_paths.with_fallback(work)
@@ -97,7 +96,7 @@ class MemoryManager:
                 if (peak := mx.get_peak_memory()) > max(self.plan.planned_bytes, self.plan.budget_bytes):
                     self._step_down(f"Memory reached {gigabytes(peak)}, which is over the plan")
                 return result
-            # Out here, the failed attempt's arrays are no longer held by its traceback.
+            # Outside `except`, the traceback no longer holds the failed attempt's arrays.
             if not self._step_down(cause):
                 raise InputError(
                     f"{cause}, and no smaller plan is left. Close other programs, then pass --resume."
@@ -123,7 +122,7 @@ class MemoryManager:
 
 
 def _wire(size: int, undo: ExitStack) -> None:
-    """Keep `size` bytes from being paged out. That has been tied to kernel panics, so it is opt-in."""
+    """Keeps `size` bytes from being paged out. Wiring has been tied to kernel panics, so it is opt-in."""
     if not mx.metal.is_available():
         return events.warn("--wired-memory has no effect here: only macOS wires a GPU's memory.")
     most = int(mx.device_info()["max_recommended_working_set_size"])

@@ -46,34 +46,33 @@ class Usage:
     peak: float = 0
 
     def then(self, kept: float, peak: float) -> "Usage":
-        """With one more layer on top."""
+        """The usage with one more layer on top."""
         return Usage(self.kept + kept, peak=max(self.peak, self.kept + peak))
 
 
 @dataclass(frozen=True)
 class RowFootprint:
-    """In bytes, for one row."""
+    """One row's memory, in bytes."""
 
     inputs: float
     plain: Usage
-    """Of all the layers, in a plain backward pass."""
     checkpointed: Usage
-    """The same when only each layer's input is kept."""
+    """All the layers' usage, without and with gradient checkpointing."""
     layer: float
     """The peak of the largest layer, forward and back."""
     forward: float
-    """The same, forward only."""
+    """The largest layer's peak in a forward pass."""
     key_value_cache: float
 
 
 @dataclass(frozen=True)
 class ImageFootprint:
-    """In bytes, for one image."""
+    """One image's memory, in bytes."""
 
     features: float = 0
     encoding: float = 0
     block_weights: float = 0
-    """Those that must be loaded together when the tower is read from disk."""
+    """The weights that are loaded together when the tower is read from disk."""
     activations: float = 0
     """What the backward pass keeps, if the tower or the projector is trained."""
     tiles: float = 0
@@ -130,14 +129,15 @@ def measure_rows(
     count: int,
     prefix: int = 0,
 ) -> RowFootprint:
-    """For each of `count` rows with `row`'s images and these many tokens. Unless `trained`, forward only.
+    """The footprint of each of `count` rows with `row`'s images. Forward only, unless `trained`.
 
-    With a `prefix`, that many of the tokens are frozen. If the device has no room for `count` rows, fewer
-    are measured, which can only overstate a row.
+    The first `prefix` tokens are frozen. If `count` rows do not fit, fewer are measured, which can only
+    overstate a row.
     """
+    stand_in = _stand_in(row, min(tokens, MOST_MEASURED_TOKENS), supervised)
     while True:
         try:
-            return _measure_rows(model, trained, row, tokens, supervised, count, prefix)
+            return _measure_rows(model, trained, stand_in, tokens, count, prefix)
         except InputError as error:
             if count == 1 or not device_errors.is_out_of_memory(error):
                 raise
@@ -146,16 +146,9 @@ def measure_rows(
 
 @_measuring
 def _measure_rows(
-    model: Model,
-    trained: Trainable | None,
-    row: TokenizedRow,
-    tokens: int,
-    supervised: int,
-    count: int,
-    prefix: int,
+    model: Model, trained: Trainable | None, stand_in: TokenizedRow, tokens: int, count: int, prefix: int
 ) -> RowFootprint:
-    length = min(tokens, MOST_MEASURED_TOKENS)
-    stand_in = _stand_in(row, length, supervised)
+    length = len(stand_in.token_ids) - 1
     start = in_use()
     features = {placed.image.digest: _blank_features(model, placed.plan) for placed in stand_in.images}
     batch, past = Batch(range(count), [stand_in] * count, features), _blank_past(model, stand_in, features)
@@ -172,45 +165,38 @@ def _measure_rows(
     held = in_use() - start + (count - 1) * sum(one.nbytes for one in shared)
     stages = Stages.of(model, trained.tensors(trained.installed) if trained else {})
     constant = () if stages.before else tuple(context.states)
+
+    def run(index: int, arrays: Inputs, cotangents: Inputs) -> tuple[Any, Any]:
+        if not trained or index < stages.first_trained_layer:
+            return run_layer(model, context, index, arrays), []
+        wanted = stages.layers[index] | {name: arrays[name] for name in arrays if name not in constant}
+        return differentiate_layer(model, trained, context, index, arrays, wanted, cotangents)
+
     kinds: dict[Any, Usage] = {}
     plain = checkpointed = Usage()
+    # The residual stream and its cotangent come on top of what a layer allocates.
+    stream = 2 * hidden.nbytes
     for index, layer in enumerate(model.layers):
-        blank = {
-            name: mx.zeros_like(value) for name, value in run_layer(model, context, index, arrays).items()
-        }
+        blank = {name: mx.zeros_like(out) for name, out in run_layer(model, context, index, arrays).items()}
         mx.eval(blank)
-        build: Callable[[], tuple[Any, Any]] = partial(
-            _forward_only, partial(run_layer, model, context, index, arrays)
-        )
-        if is_trained := trained and index >= stages.first_trained_layer:
-            wanted = stages.layers[index] | {
-                name: value for name, value in arrays.items() if name not in constant
-            }
-            build = partial(differentiate_layer, model, trained, context, index, arrays, wanted, blank)
-        kind = (
-            _shapes(layer),
-            model.window(index),
-            bool(is_trained),
-            tuple(value.shape for value in blank.values()),
-        )
+        is_trained = bool(trained) and index >= stages.first_trained_layer
+        kind = _shapes(layer), model.window(index), is_trained, tuple(out.shape for out in blank.values())
         if kind not in kinds:
-            kinds[kind] = model.weights.run([layer], partial(usage, build))
-        # The stream and its cotangent come on top of what a layer allocates.
-        own, outputs = kinds[kind].peak + 2 * hidden.nbytes, sum(value.nbytes for value in blank.values())
+            kinds[kind] = model.weights.run([layer], partial(usage, partial(run, index, arrays, blank)))
+        own, outputs = kinds[kind].peak + stream, sum(out.nbytes for out in blank.values())
         plain = plain.then(kinds[kind].kept if is_trained else 0, own)
         checkpointed = checkpointed.then(outputs if is_trained else 0, own)
         arrays = arrays | blank
     scale = tokens / length / count
-    largest = [
-        max(getattr(one, name) for one in kinds.values()) + 2 * hidden.nbytes for name in ("peak", "forward")
-    ]
-    sums = [Usage(one.kept * scale, peak=one.peak * scale) for one in (plain, checkpointed)]
-    return RowFootprint(held * scale, sums[0], sums[1], largest[0] * scale, largest[1] * scale, cache)
+    plain, checkpointed = (Usage(one.kept * scale, peak=one.peak * scale) for one in (plain, checkpointed))
+    peak = max(one.peak for one in kinds.values()) + stream
+    forward = max(one.forward for one in kinds.values()) + stream
+    return RowFootprint(held * scale, plain, checkpointed, peak * scale, forward * scale, cache)
 
 
 @_measuring
 def measure_forward_as_one(model: Model, trained: Trainable | None, batch: Batch) -> RowFootprint:
-    """For a fallback model, whose layers cannot be run apart."""
+    """Measures a whole pass, since a fallback model's layers cannot be run apart."""
     inputs, own = collate(model, batch), trained.tensors(trained.installed) if trained else {}
 
     def loss(tensors: Inputs) -> mx.array:
@@ -219,8 +205,9 @@ def measure_forward_as_one(model: Model, trained: Trainable | None, batch: Batch
         hidden = model.hidden_states(inputs, inputs["logit_positions"])
         return target_log_probs(model, hidden, inputs["targets"], trained is not None).sum()
 
+    function = mx.value_and_grad(loss) if trained else loss
     with trained.using(trained.installed) if trained else nullcontext():
-        peak = usage(partial(_forward_only, partial(mx.value_and_grad(loss) if trained else loss, own))).peak
+        peak = usage(lambda: (function(own), [])).peak
     return RowFootprint(0, Usage(peak=peak), Usage(peak=peak), peak, peak, 0)
 
 
@@ -237,8 +224,8 @@ def measure_head(model: Model, trained: Trainable | None, tokens: int) -> float:
 
     function = mx.value_and_grad(loss) if trained else loss
     with trained.using(trained.installed) if trained else nullcontext():
-        build = partial(_forward_only, partial(function, after | {HIDDEN: hidden}))
-        peak = model.weights.run(model.output_modules, partial(usage, build)).peak
+        given = after | {HIDDEN: hidden}
+        peak = model.weights.run(model.output_modules, partial(usage, lambda: (function(given), []))).peak
         if trained:
             trained.assign(own)
     return peak
@@ -246,20 +233,19 @@ def measure_head(model: Model, trained: Trainable | None, tokens: int) -> float:
 
 @_measuring
 def measure_image(model: Model, trained: Trainable | None, recipe: ImageRecipe, size: Size) -> ImageFootprint:
-    """Only the first block of each kind is run. `trained` is an adapter that reaches into the tower."""
+    """Measures an image, running one block of each kind. `trained` is given if images get gradients."""
     plan = full_size = recipe.plan(size)
     while patches(model, plan) > MOST_MEASURED_PATCHES and plan.tiles == 1 and min(size) > 1:
         plan = recipe.plan(size := (size[0] * 3 // 4 or 1, size[1] * 3 // 4 or 1))
     kinds: dict[Any, Usage] = {}
-    peaks, kept, weights, start = [0.0], [0.0], [0], in_use()
+    peaks, kept, weights = [0.0], [0.0], [0]
+    start = in_use()
 
     def around(module: nn.Module, block: Block, x: mx.array) -> mx.array:
         mx.eval(x, blank := mx.zeros_like(block(x)))
         held = in_use() - start - tables
         if (kind := (_shapes(module), x.shape)) not in kinds:
-            build: Any = (
-                partial(_with_gradients, module, block, x, blank) if trained else lambda: (block(x), [])
-            )
+            build = partial(_run_block, module, block, x, blank if trained else None)
             kinds[kind] = model.weights.run([module], partial(usage, build))
             weights.append(sum(leaf.nbytes + leaf.stored_bytes for leaf in model.weights.leaves([module])))
         peaks.append(held + kinds[kind].peak + x.nbytes)
@@ -273,20 +259,13 @@ def measure_image(model: Model, trained: Trainable | None, recipe: ImageRecipe, 
         mx.eval(model.image_features(tiles, plan))
     scale = patches(model, full_size) / patches(model, plan)
     activations = sum(kept) * scale if trained else 0
-    return ImageFootprint(
-        _blank_features(model, full_size).nbytes,
-        max(peaks) * scale,
-        max(weights) + tables,
-        activations,
-        tiles.nbytes * scale,
-    )
+    features, encoding = _blank_features(model, full_size).nbytes, max(peaks) * scale
+    return ImageFootprint(features, encoding, max(weights) + tables, activations, tiles.nbytes * scale)
 
 
-def _forward_only(run: Callable[[], Any]) -> tuple[Any, Any]:
-    return run(), []
-
-
-def _with_gradients(module: nn.Module, block: Block, x: mx.array, cotangent: mx.array) -> tuple[Any, Any]:
+def _run_block(module: nn.Module, block: Block, x: mx.array, cotangent: mx.array | None) -> tuple[Any, Any]:
+    if cotangent is None:
+        return block(x), []
     own = module.trainable_parameters()
 
     def loss(x: mx.array, parameters: Any) -> mx.array:
@@ -309,13 +288,13 @@ def patches(model: Model, plan: ImagePlan) -> int:
 
 
 def _blank_features(model: Model, plan: ImagePlan) -> mx.array:
-    """MLX is lazy, so this learns their shape without running the tower."""
+    """Zeros in the shape of an image's features. MLX is lazy, so the tower does not run."""
     shape = model.encode_image(mx.zeros((plan.tiles, *plan.tile, 3)), plan).shape
     return mx.zeros(shape, model.precision.compute_dtype)
 
 
 def _stand_in(row: TokenizedRow, length: int, supervised: int) -> TokenizedRow:
-    """`row`'s images that fit in `length`, and then a token of its answer over and over."""
+    """A row of `length` tokens: the images of `row` that fit, then one answer token repeated."""
     images = tuple(placed for placed in row.images if placed.end < length)
     token_ids = np.full(length + 1, row.token_ids[row.supervised][-1])
     end = images[-1].end if images else 0
@@ -326,7 +305,7 @@ def _stand_in(row: TokenizedRow, length: int, supervised: int) -> TokenizedRow:
 
 
 def _blank_past(model: Model, row: TokenizedRow, features: dict[str, mx.array]) -> Past:
-    """Lazy zeros in the shapes of the row's past. No weight is read for them."""
+    """Lazy zeros in the shapes of the row's past, made without reading any weight."""
     length = len(row.token_ids) - 1
     sequences = Batch([0], [replace(row, rejected=None)], features).encode(model, [length])
     layout = layout_of(inputs := model.prepare(sequences, np.arange(length, dtype=np.int32)[None], None))

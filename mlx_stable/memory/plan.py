@@ -12,23 +12,23 @@ _WAYS = {"checkpointing": "recomputing layers", "layer_by_layer": "a layer at a 
 @dataclass(frozen=True)
 class Strategy:
     rows_at_once: int
-    """On each rank."""
+    """Rows in one pass, on each rank."""
     backward: Way = "plain"
     keeps_tower: bool = True
-    """While images are being encoded. Otherwise the tower is read from disk, a block at a time."""
+    """Whether the tower stays loaded to encode images, or is read from disk a block at a time."""
     encodes_first: bool = False
     """Every image goes into the feature cache before the decoder is loaded. The tower is then released."""
     parts_on_disk: int = 0
-    """How many of the decoder's parts are read as they are needed: the embedding, the head, then layers."""
-    # The rest only use the room that is left, so they do not make it another strategy.
+    """How many decoder parts are read from disk on use: the embedding, the head, then layers."""
+    # The fields below only use spare room, so comparisons ignore them.
     frozen_rows_at_once: int = field(default=1, compare=False)
     frozen_backward: Way | None = field(default=None, compare=False)
-    """For rows whose image tokens are frozen. None is the same way as for the others."""
+    """The backward pass for rows with frozen image tokens. None means `backward`."""
     images_at_once: int = field(default=1, compare=False)
     answers_at_once: int = field(default=1, compare=False)
 
     def as_recorded(self, recorded: dict[str, Any]) -> "Strategy":
-        """With run.json's fields. Earlier releases had one more, and called the plain way "whole"."""
+        """The strategy in run.json. Earlier releases had one more field, and called "plain" "whole"."""
         known = {name: value for name, value in recorded.items() if name in asdict(self)}
         known.update({name: "plain" for name, value in known.items() if value == "whole"})
         return replace(self, **known)
@@ -45,15 +45,15 @@ class Plan:
     batch_size: int
     strategy: Strategy
     planned_bytes: int
-    """MLX's peak will not be higher."""
+    """An upper bound on MLX's peak memory."""
     headroom_bytes: int
     """MLX is told to stop queueing work this far below `planned_bytes`."""
     budget_bytes: int
     bytes_on_disk: int
     relative_time: float
-    """An estimate, over the time of a step that has all the memory it wants."""
+    """A step's estimated time, relative to a step with unlimited memory."""
     answers_per_row: int = 0
-    """If sampled answers are trained on. The strategy's rows are then the answers to one prompt."""
+    """Sampled answers trained on for each row. If any, the strategy's rows are one prompt's answers."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self.strategy)

@@ -29,8 +29,10 @@ _MOST_ANSWERS, _SCORED_AT_ONCE = 32, 8
 class Planner:
     @events.phase("Measuring memory")
     def __init__(self, work: Workload, options: Options, group: ProcessGroup) -> None:
-        self.work, self.options, self.group = work, options, group
-        self.footprint, self.rows = Footprint(work, options, group.size), len(work.loader.split.stats.rows)
+        self.work, self.options = work, options
+        self.group = group
+        self.footprint = Footprint(work, options, group.size)
+        self.rows = len(work.loader.split.stats.rows)
         self._has_cache = bool((cache := work.loader.features.cache) and cache.is_accepting)
         self._is_in_place = bool(work.trained and work.trained.is_updated_in_place)
 
@@ -60,7 +62,7 @@ class Planner:
         raise self._refusal(batch_size, idle)
 
     def step_down(self, plan: Plan) -> Plan | None:
-        """The fastest plan that takes clearly less memory than this one, or else the smallest."""
+        """The fastest plan that needs clearly less memory than `plan`, or else the smallest plan."""
         needed = self.footprint.peak(plan.strategy.without_extras()).total
         smaller = self._fastest(plan.batch_size, int(_STEP_DOWN * needed))
         if smaller is None and astuple(least := self._least(plan.batch_size)) != astuple(plan.strategy):
@@ -76,16 +78,12 @@ class Planner:
     def _batch_size(self, room: int) -> int:
         if self.options.batch_size != "auto":
             return self.options.batch_size
-        # Recomputation costs half as much work again, which a larger batch does not win back.
+        # Gradient checkpointing adds half as much work again, which a larger batch does not win back.
         for way in self._ways:
             sizes = range(min(LARGEST_AUTOMATIC_BATCH, self.rows), 0, -1)
-            towers = [one for one in self._strategies(1) if one.backward == way]
-            rows_fit = (
-                n
-                for n in sizes
-                if any(self._fits(replace(one, rows_at_once=self._share(n)), room) for one in towers)
-            )
-            if size := min(self.group.gather(next(rows_fit, 0))):
+            pairs = product(sizes, (one for one in self._strategies(1) if one.backward == way))
+            fitting = (n for n, one in pairs if self._fits(replace(one, rows_at_once=self._share(n)), room))
+            if size := min(self.group.gather(next(fitting, 0))):
                 return size
         return 1
 
@@ -104,44 +102,42 @@ class Planner:
         if not self.work.trained:
             return ["plain", "layer_by_layer"]
         ways = list(_PASSES)[1:] if self.options.gradient_checkpointing else list(_PASSES)
-        # On a resume, "on" may only be what "auto" chose.
+        # On a resume, --compile on may only record what "auto" chose.
         return ways[:-1] if self.options.compile == "on" and not self.options.resume else ways
 
     def _strategies(self, batch_size: int, *more_sizes: int) -> Iterator[Strategy]:
-        """All that the options allow, with the whole decoder resident."""
-        share = self._share(batch_size)
-        sizes = _sizes(share) | set(more_sizes)
+        """Every strategy that the options allow, with the whole decoder resident."""
+        sizes = {1}
+        if self.footprint.model.batches_rows:
+            sizes = _sizes(self._share(batch_size)) | set(more_sizes)
         towers = [(True, False)]
         if self.footprint.encodes_images:
             can_go_first = self._has_cache and not self._is_in_place
             towers += [(True, True), (False, True)] if can_go_first else [(False, False)]
-        for size, way, tower in product(
-            sizes if self.footprint.model.batches_rows else [1], self._ways, towers
-        ):
+        for size, way, tower in product(sizes, self._ways, towers):
             yield Strategy(size, way, *tower)
 
     def _fastest(self, batch_size: int, room: int) -> Plan | None:
-        def variants(strategy: Strategy) -> Iterator[Strategy]:
-            counts = range(self._most_on_disk(strategy) + 1)
-            return (replace(strategy, parts_on_disk=count) for count in counts)
-
-        candidates = (variant for strategy in self._strategies(batch_size) for variant in variants(strategy))
+        candidates = (
+            replace(strategy, parts_on_disk=count)
+            for strategy in self._strategies(batch_size)
+            for count in range(self._most_on_disk(strategy) + 1)
+        )
         by_time = sorted(candidates, key=lambda strategy: self._time(batch_size, strategy))
-        if (fastest := next((one for one in by_time if self._fits(one, room)), None)) is None:
+        if (fastest := self._first_fit(by_time, room)) is None:
             return None
         return self.plan_for(batch_size, self._with_frozen_rows(batch_size, fastest, room), room)
 
     def _with_frozen_rows(self, batch_size: int, strategy: Strategy, room: int) -> Strategy:
-        """They need far less, so they get a size and a way of their own, around the same resident weights."""
+        """Rows with frozen image tokens need far less memory, so they get their own pass size and way."""
         if not self.footprint.frozen_tokens:
             return strategy
         share = self._share(batch_size)
 
         def time(one: Strategy) -> float:
             starts = -(-share // one.frozen_rows_at_once)
-            return _PASSES[one.way(frozen=True)] * (
-                share * self.footprint.frozen_tokens + starts * _TOKENS_A_START
-            )
+            tokens = share * self.footprint.frozen_tokens + starts * _TOKENS_A_START
+            return _PASSES[one.way(frozen=True)] * tokens
 
         ways = [strategy.backward] if strategy.parts_on_disk else self._ways
         candidates = (
@@ -151,21 +147,20 @@ class Planner:
         return next(one for one in sorted(candidates, key=time) if self._fits(one, room))
 
     def _with_extras(self, batch_size: int, strategy: Strategy, room: int) -> Strategy:
-        footprint, room = self.footprint, room - (0 if on_cpu() else _GPU_QUEUE_BYTES)
+        room -= 0 if on_cpu() else _GPU_QUEUE_BYTES
         rows = max(strategy.rows_at_once, strategy.frozen_rows_at_once, batch_size * strategy.encodes_first)
         answers = self.rows
         if self.work.answers_per_row:
             answers = batch_size * self.work.answers_per_row
         elif self.work.trained:
             answers = max(self.options.samples, min(self.options.score_rows, _SCORED_AT_ONCE))
-        wishes: dict[str, Iterable[Any]] = {
-            "images_at_once": range(footprint.most_images_at_once(rows), 1, -1),
-            "answers_at_once": range(min(answers, _MOST_ANSWERS) if self.work.answer_limit else 1, 1, -1),
-        }
-        for name, values in wishes.items():
-            candidates = (replace(strategy, **{name: value}) for value in values)
-            strategy = next((one for one in candidates if self._fits(one, room)), strategy)
-        return strategy
+        images = range(self.footprint.most_images_at_once(rows), 1, -1)
+        strategy = self._first_fit((replace(strategy, images_at_once=n) for n in images), room) or strategy
+        counts = range(min(answers, _MOST_ANSWERS) if self.work.answer_limit else 1, 1, -1)
+        return self._first_fit((replace(strategy, answers_at_once=n) for n in counts), room) or strategy
+
+    def _first_fit(self, candidates: Iterable[Strategy], room: int) -> Strategy | None:
+        return next((one for one in candidates if self._fits(one, room)), None)
 
     def _least(self, batch_size: int) -> Strategy:
         *_, last = (one for one in self._strategies(batch_size) if one.rows_at_once == 1)
@@ -184,46 +179,32 @@ class Planner:
         shared = footprint.shared_tokens
         tokens = share * (footprint.tokens - shared) + starts * (shared + _TOKENS_A_START)
         passes = _PASSES[strategy.backward] if self.work.trained else 2 + (strategy.backward != "plain") / 100
-        # A layer is read twice a pass. Most of a read hides behind the layer before, if that takes as long.
-        read = 2 * starts * _TOKENS_A_READ * on_disk / (footprint.decoder_bytes or 1)
-        tower = (0.002 if strategy.encodes_first else 0) + (
-            0 if strategy.keeps_tower else 0.02 if self._has_cache else 0.1
-        )
-        return (passes * tokens + max(read / 4, read - tokens)) * (1 + tower)
+        # A layer is read twice a pass. Most of a read overlaps the previous layer's computing.
+        reading = 2 * starts * _TOKENS_A_READ * on_disk / (footprint.decoder_bytes or 1)
+        tower_reading = 0 if strategy.keeps_tower else 0.02 if self._has_cache else 0.1
+        tower = (0.002 if strategy.encodes_first else 0) + tower_reading
+        return (passes * tokens + max(reading / 4, reading - tokens)) * (1 + tower)
 
     def plan_for(self, batch_size: int, strategy: Strategy, room: int) -> Plan:
         peak, share = self.footprint.peak(strategy), self._share(batch_size)
         queue = 0 if on_cpu() else min(max(room - peak.total, 0), _GPU_QUEUE_BYTES, peak.total // 8)
         time = self._time(batch_size, strategy) / self._time(batch_size, Strategy(share))
-        return Plan(
-            batch_size,
-            strategy,
-            peak.total + queue,
-            peak.transient,
-            room,
-            self.footprint.bytes_on_disk(strategy),
-            time,
-            self.work.answers_per_row,
-        )
+        on_disk, answers = self.footprint.bytes_on_disk(strategy), self.work.answers_per_row
+        return Plan(batch_size, strategy, peak.total + queue, peak.transient, room, on_disk, time, answers)
 
     def _refusal(self, batch_size: int, room: int) -> InputError:
         peak, footprint = self.footprint.peak(self._least(batch_size)), self.footprint
-        row, image = footprint.longest_row, footprint.largest_image
-        subject, fix = {
-            "row": (
-                f"{row}this row of {footprint.tokens:,} tokens",
-                "Lower --max-seq-length or --max-image-tokens",
-            ),
-            "image": (f"{image}encoding this row's image", "Lower --max-image-size or --max-image-tokens"),
-        }["image" if peak.cause == "image" else "row"]
         if self.work.trained and (peak.cause == "adapter" or self._is_in_place):
             subject, fix = self.work.trained.too_large
-        hindrances = {
-            "--compile on": self.options.compile == "on",
-            "--train-vision": self.options.train_vision,
-        }
+        elif peak.cause == "image":
+            subject = f"{footprint.largest_image}encoding this row's image"
+            fix = "Lower --max-image-size or --max-image-tokens"
+        else:
+            subject = f"{footprint.longest_row}this row of {footprint.tokens:,} tokens"
+            fix = "Lower --max-seq-length or --max-image-tokens"
         fix += ", lower --max-new-tokens" if self.work.answers_per_row else ""
-        fix += "".join(f", leave out {flag}" for flag, is_set in hindrances.items() if is_set)
+        fix += ", leave out --compile on" if self.options.compile == "on" else ""
+        fix += ", leave out --train-vision" if self.options.train_vision else ""
         return InputError(
             f"{subject} needs at least {gigabytes(peak.total)} of memory however it is run, and "
             f"{gigabytes(room)} is safe to use. {fix}, or raise --max-memory-gb."
@@ -231,5 +212,5 @@ class Planner:
 
 
 def _sizes(rows: int) -> set[int]:
-    """The smallest size for each number of parts."""
+    """The smallest pass size for each number of passes over `rows`."""
     return {-(-rows // count) for count in range(1, rows + 1)}

@@ -1,4 +1,4 @@
-"""The answers that a split's rows hold, and the task that they make."""
+"""The answers in a split's rows, and the task fitted to them."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -23,14 +23,15 @@ _MOST_LABELS = 5000
 
 
 def unanswered(split: Split, index: int, row: TokenizedRow | None = None) -> Answer | None:
-    """With the row's own answer and none of a model's. None for a row that is plain text."""
-    example, place, tokenizer = split.examples[index], split.examples.problem(index, ""), split.tokenizer
+    """A row's question and expected answer, with no model's answer yet. None for plain text."""
+    example, tokenizer = split.examples[index], split.tokenizer
+    place = split.examples.problem(index, "")
     images = split.checked_images(example)
     scene = box_answers.scene_of(example, images, tokenizer.recipe if tokenizer else None)
     turns = box_answers.with_boxes_written(example, scene, STYLES[split.box_style])
     if not (spoken := [n for n, turn in enumerate(turns) if turn.is_learned and turn.role != "text"]):
         return None
-    last = spoken[len(row.answer_starts) - 1 if row else -1]  # Truncation may have cut the later ones.
+    last = spoken[len(row.answer_starts) - 1 if row else -1]  # Truncation may have cut later answers.
     expected = turns[last].text if example.has_answer and example.is_desirable else None
     if turns[last].calls and row and tokenizer:  # Only the template knows how a call is written.
         expected = tokenizer.decode(row.last_answer[:-1]).strip()
@@ -43,8 +44,8 @@ def sample_answers(split: Split) -> list[Answer]:
     return [replace(row, expected=final_answer(row.expected)) for row in sample if row and row.expected]
 
 
-def answer_counts(split: Split, most: float) -> Counter[str]:
-    """Reads one row for each distinct answer. Empty if there are more than `most`."""
+def _answer_counts(split: Split, most: float) -> Counter[str]:
+    """Rows by answer, reading one row for each. Empty if there are more than `most` answers."""
     rows, counts = split.stats.rows, Counter[str]()
     _, firsts, sizes = np.unique(rows["answer"], return_index=True, return_counts=True)
     for index, size in zip(rows["index"][firsts], sizes.tolist(), strict=True) if len(firsts) <= most else ():
@@ -58,21 +59,18 @@ def rows_without_answers(split: Split) -> list[int]:
 
 
 def fit_task(split: Split, name: str, is_training: bool) -> Task:
-    """From the split's answers. For training, what is doubtful about them joins its warnings."""
+    """Fits a task to the split's answers. For training, the task's warnings join the split's."""
     kept, found = split.examples.row_format.classes, split.examples.box_classes
     name = "label" if kept and name == "auto" and found is None else name
     declared = split.examples.table.categories, kept
-    counts = answer_counts(split, np.inf if name == "label" else _MOST_LABELS)
+    counts = _answer_counts(split, np.inf if name == "label" else _MOST_LABELS)
     answers = TrainingAnswers(sample_answers(split), counts, split.box_style, kept or found or (), declared)
     task = tasks.choose(name, answers)
     if is_training and answers.sample:
-        _require_classes(kept, found or [name for name in kept if _is_among(name, counts)])
+        folded = {answer.strip().casefold() for answer in counts}
+        _require_classes(kept, found or [name for name in kept if name.casefold() in folded])
         split.stats.warnings += [Problem(answers.sample[0].file, None, one) for one in task.warnings(answers)]
     return task
-
-
-def _is_among(name: str, answers: Collection[str]) -> bool:
-    return any(name.casefold() == answer.strip().casefold() for answer in answers)
 
 
 def _require_classes(kept: Collection[str], found: Collection[str]) -> None:

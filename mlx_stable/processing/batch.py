@@ -15,7 +15,7 @@ from mlx_stable.models.past import Past
 from mlx_stable.processing.tokens import TokenizedRow
 
 _WORTH_PACKING = 0.9
-"""Packing adds gathers around attention, which cost more than they save if it keeps more of the grid."""
+"""Packing adds gathers around attention, so it pays only if it keeps at most this share of the grid."""
 _WORTH_SPLITTING = 0.15
 _LEADER_STEP = 32
 TARGET_STEP = 32
@@ -26,10 +26,10 @@ class Batch:
     indices: Sequence[int]
     rows: list[TokenizedRow]
     images: dict[str, mx.array]
-    """Features by content hash; or tiles, while what encodes them is being trained."""
+    """Features by content hash, or tiles if the tower or projector is being trained."""
     is_encoded: bool = True
     prefixes: list[Past] | None = None
-    """If image tokens are frozen: each row's, in place of `images`. Only the text after them is run."""
+    """Each row's frozen prefix, in place of `images`. Only the text after a prefix is run."""
     loss_inputs: Mapping[str, Any] = field(default_factory=dict)
     """Numbers and NumPy arrays that the objective wants for its loss, by name."""
 
@@ -43,7 +43,7 @@ class Batch:
 
     @property
     def pasts(self) -> list[Past | None]:
-        """One for each sequence."""
+        """Each sequence's frozen prefix, if any."""
         prefixes: Sequence[Past | None] = self.prefixes or [None] * len(self.rows)
         return [past for row, past in zip(self.rows, prefixes, strict=True) for _ in row.sequences]
 
@@ -53,13 +53,11 @@ class Batch:
         features = self.images
         if not self.is_encoded:
             plans = {placed.image.digest: placed.plan for row in self.rows for placed in row.images}
-            encoders = {digest: partial(model.image_features, plan=plan) for digest, plan in plans.items()}
-            features = {
-                digest: (checkpoint(model.module, encode) if gradient_checkpointing else encode)(
-                    self.images[digest]
-                )
-                for digest, encode in encoders.items()
-            }
+            features = {}
+            for digest, plan in plans.items():
+                run: Any = partial(model.image_features, plan=plan)
+                run = checkpoint(model.module, run) if gradient_checkpointing else run
+                features[digest] = run(self.images[digest])
         return [
             EncodedSequence(
                 row.token_ids[: length if not row.extras else None],
@@ -74,7 +72,7 @@ class Batch:
 
 
 def round_up(size: int, least_step: int = 8) -> int:
-    """The next of eight sizes an octave, which bounds the number of shapes at 12.5% padding."""
+    """Rounds up to one of eight sizes per doubling: few shapes, and at most 12.5% padding."""
     step = max(1 << max(size.bit_length() - 4, 0), least_step)
     return -(-size // step) * step
 
@@ -84,7 +82,7 @@ def collate(
 ) -> Inputs:
     """The model's inputs, plus `logit_positions`, `targets` and `target_weights` for each supervised token.
 
-    `answers` marks which of those belong to each sequence's answer. With `bucket`, sizes are padded to a
+    `answers` marks the targets in each sequence's answer. With `bucket`, sizes are padded to a
     bounded set of shapes, for a compiled step.
     """
     if batch.prefixes:
@@ -103,25 +101,18 @@ def collate(
     sources, packed = np.arange(len(rows) * width, dtype=np.int32).reshape(-1, width), None
     if pack and model.packs_tokens:
         shared, cells = _pack(model, batch, scored, lengths, width)
-        # In eighths of the grid, so that each grid adds few shapes.
+        # Bucketing pads to eighths of the grid, so that each grid adds few shapes.
         count = len(cells) + -len(cells) % (sources.size // 8 if bucket else 1)
         if count <= _WORTH_PACKING * sources.size:
             sources, packed = shared, _pad(cells, count)
     inputs = model.prepare(sequences, sources, packed)
-    if (
-        packed is not None
-        and not batch.prefixes
-        and (leaders := _leaders(cells, sources.shape, bucket)) is not None
-    ):
+    leaders = None if packed is None or batch.prefixes else _leaders(cells, sources.shape, bucket)
+    if leaders is not None:
         inputs["leaders"] = mx.array(leaders)
     targets = np.concatenate([row.token_ids[at] for row, at in zip(rows, scored, strict=True)])
     logit_positions = np.concatenate([line[at - 1] for line, at in zip(sources, scored, strict=True)])
-    owners = np.concatenate(
-        [
-            (at >= row.answer_starts[0]) * number
-            for number, (row, at) in enumerate(zip(rows, scored, strict=True), 1)
-        ]
-    )
+    in_answer = [at >= row.answer_starts[0] for row, at in zip(rows, scored, strict=True)]
+    owners = np.concatenate([marks * number for number, marks in enumerate(in_answer, 1)])
     size = max(round_up(len(targets), TARGET_STEP) if bucket else len(targets), 1)
     inputs["logit_positions"] = mx.array(_pad(logit_positions, size))
     inputs["targets"] = mx.array(_pad(targets, size))
@@ -169,7 +160,7 @@ def _leaders(cells: np.ndarray, shape: tuple[int, int], bucket: bool) -> np.ndar
 
 
 def identities(model: Model, row: TokenizedRow) -> np.ndarray:
-    """Token ids, altered where an image or a later token matters, so equal prefixes have equal states."""
+    """Token ids, mixed with any image or later token that affects them: equal prefixes have equal states."""
     marks = row.token_ids.astype(np.int64)
     for number, placed in enumerate(row.images):
         start = 0 if model.images_reach_earlier_tokens else placed.start

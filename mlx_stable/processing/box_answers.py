@@ -31,13 +31,13 @@ def with_boxes_written(example: Example, scene: Scene | None, style: BoxStyle) -
 
 
 def remarks(example: Example, images: list[CheckedImage], recipe: ImageRecipe | None) -> list[str]:
-    image = images[0] if len(images) == 1 else None
-    found = (
-        example.annotation.upright(image.size, image.orientation)[1] if example.annotation and image else []
-    )
-    scene = scene_of(example, images, recipe) if example.annotation else None
-    if recipe is None or image is None:
+    if len(images) != 1:
+        return []
+    (image,) = images
+    found = example.annotation.upright(image.size, image.orientation)[1] if example.annotation else []
+    if recipe is None:
         return found
+    scene = scene_of(example, images, recipe) if example.annotation else None
     if scene and _is_cropped_away(scene, recipe.plan(scene.size)):
         found.append("a box lies mostly outside the square that this model sees. Pad the photos to squares.")
     has_pixels = not scene and _has_pixels(example.turns[-1].text, image.size)
@@ -50,10 +50,8 @@ def remarks(example: Example, images: list[CheckedImage], recipe: ImageRecipe | 
 
 
 def _is_cropped_away(scene: Scene, plan: ImagePlan) -> bool:
-    centres = (
-        ((box.top + box.bottom) / 2, (box.left + box.right) / 2)
-        for box in (box.scaled(*scene.resized) for box in scene.boxes or ())
-    )
+    boxes = (box.scaled(*scene.resized) for box in scene.boxes or ())
+    centres = (((box.top + box.bottom) / 2, (box.left + box.right) / 2) for box in boxes)
     return any(
         not 0 <= centre[axis] - plan.crop[axis] <= plan.grid[axis] * plan.tile[axis]
         for centre in centres
@@ -62,7 +60,7 @@ def _is_cropped_away(scene: Scene, plan: ImagePlan) -> bool:
 
 
 def _has_pixels(text: str, size: tuple[int, int]) -> bool:
-    """Numbers that lie beyond the photo are on some other scale, and so are fractions."""
+    """Whether `text` seems to hold pixel coordinates: not fractions, and not beyond the photo's size."""
     numbers = [float(number) for box in _PIXEL_BOX.findall(text) for number in box]
     numbers += map(float, keyed) if len(keyed := _PIXEL_KEY.findall(text)) > 1 else ()
     return bool(numbers) and 1 < max(numbers) <= max(size)

@@ -13,7 +13,7 @@ import jinja2
 from mlx_stable.core.errors import BadRow
 from mlx_stable.data.example import ToolCall, Turn
 
-# Private-use characters, which pass through any template filter.
+# Stands in for an answer. Its private-use characters pass through any template filter.
 MARK = "\ue000answer\ue001"
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _WITHOUT_TEMPLATE = (
@@ -29,13 +29,13 @@ Tools = Sequence[Mapping[str, Any]]
 
 class ChatFormat:
     def __init__(self, tokenizer: Any, today: date, image_token: str = "<image>") -> None:
-        """`today` is what templates that print the date get, so that rows do not change at midnight."""
+        """Templates that print the date get `today`, so that rows do not change at midnight."""
 
         def dated(template: str) -> str:
             return _CLOCK.sub(lambda call: json.dumps(today.strftime(call[2])), template)
 
         self.is_plain = not tokenizer.chat_template
-        """A base model has no template. Its rows are the prompt, the answer and EOS."""
+        """Whether the model has no template. A row is then the prompt, the answer and EOS."""
         self.bare_image = _WRAPPED_IMAGES.get(image_token, image_token)
         if self.is_plain:
             image = json.dumps(self.bare_image)
@@ -53,13 +53,7 @@ class ChatFormat:
 
     def render(self, turns: Sequence[Turn], tools: Tools = (), **variables: Any) -> str:
         """`variables` are the template's own, such as `add_generation_prompt` and `enable_thinking`."""
-        messages = [
-            _message(
-                turn,
-                self.wants_parts.get(turn.role) or not all(isinstance(part, str) for part in turn.parts),
-            )
-            for turn in turns
-        ]
+        messages = [_message(turn, self.wants_parts.get(turn.role, False)) for turn in turns]
         return self._apply(messages, tools, variables)
 
     def _takes_parts(self, role: str) -> bool:
@@ -69,7 +63,7 @@ class ChatFormat:
             turns = [Turn(each, (MARK if each == role else "?",)) for each in roles]
             with suppress(BadRow):
                 text = self._apply([_message(turn, turn.role == role or others) for turn in turns], (), {})
-                return MARK in text  # A list that is printed whole has the mark escaped.
+                return MARK in text  # A template that prints the list whole escapes the mark.
         return False
 
     def _apply(self, messages: list[dict[str, Any]], tools: Tools, variables: dict[str, Any]) -> str:
@@ -87,13 +81,14 @@ class ChatFormat:
 
 @cache
 def _compiled(template: str) -> jinja2.Template:
-    """In transformers' sandbox. Its `apply_chat_template` takes longer to copy a chat than to render it."""
+    """Compiles in transformers' sandbox. `apply_chat_template` takes longer to copy a chat than render it."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     return _compile_jinja_template(template)
 
 
-def _message(turn: Turn, as_parts: bool) -> dict[str, Any]:
+def _message(turn: Turn, wants_parts: bool) -> dict[str, Any]:
+    as_parts = wants_parts or not all(isinstance(part, str) for part in turn.parts)
     parts = [
         {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in turn.parts
     ]

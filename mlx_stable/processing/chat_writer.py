@@ -32,23 +32,23 @@ _DROPPED_THOUGHT = (
 class WrittenChat:
     text: str
     answers: list[Span]
-    """What is learned. A token that stops generation follows each."""
+    """The learned spans. A stop token follows each span."""
     prompts_stand_alone: bool = False
-    """Whether to tokenize what comes before an answer by itself, since the two could share a token."""
+    """Whether to tokenize a prompt apart from its answer, since the two could share a token."""
     remarks: tuple[str, ...] = ()
 
 
 class ChatWriter:
     def __init__(self, chat: ChatFormat, controls: ControlTokens) -> None:
-        self._chat, self._controls, self._thoughts = chat, controls, Thoughts(chat)
+        self._chat, self._controls = chat, controls
+        self._thoughts = Thoughts(chat)
         question = Turn("user", ("?",))
         prompt = chat.render([question], add_generation_prompt=True)
-        spaces = re.match(
-            re.escape(prompt) + "( *)" + MARK, chat.render([question, Turn("assistant", (MARK,))])
-        )
+        exchange = chat.render([question, Turn("assistant", (MARK,))])
+        spaces = re.match(re.escape(prompt) + "( *)" + MARK, exchange)
         self._lead_in = spaces[1] if spaces else ""
         """White space between the generation prompt and an answer. The model must learn to write it."""
-        self.unasked = self._thoughts.rest_of_prompted.strip()
+        self.forced_closing = self._thoughts.rest_of_prompted.strip()
 
     def write(self, turns: Sequence[Turn], tools: Tools = ()) -> WrittenChat:
         if self._is_formatted(turns):
@@ -63,7 +63,8 @@ class ChatWriter:
         text = render(bare)
         if tools and text == self._chat.render(bare, **thinking):
             raise BadRow(_NO_TOOLS.format("the row's tools"))
-        spans = {n: self._locate_calls(text, bare, n, render) for n, turn in enumerate(bare) if _calls(turn)}
+        calling = (place for place, turn in enumerate(bare) if turn.role == "assistant" and turn.calls)
+        spans = {place: self._locate_calls(text, bare, place, render) for place in calling}
         _require_all_text(text, bare)
         spans |= self._locate_answers(text, bare, render)
         text, answers = self._complete(text, [(turns[place], spans[place]) for place in sorted(spans)])
@@ -83,9 +84,8 @@ class ChatWriter:
         if (stop := self._controls.stop.search(answer)) and not answer[stop.end() :].strip():
             answer = answer[: stop.start()]
         self._controls.require_none(answer, is_formatted=False)
-        return WrittenChat(
-            prompt + answer + self._controls.closing, [(len(prompt), len(prompt + answer))], True
-        )
+        text = prompt + answer
+        return WrittenChat(text + self._controls.closing, [(len(prompt), len(text))], True)
 
     def _with_reasoning_apart(self, turns: Sequence[Turn]) -> tuple[Sequence[Turn], tuple[str, ...]]:
         if not self._thoughts.are_forgotten:
@@ -101,21 +101,21 @@ class ChatWriter:
         return parted, tuple(remarks)
 
     def _locate_answers(self, text: str, turns: Sequence[Turn], render: Render) -> dict[int, Span]:
-        """A second rendering, with a mark for each answer, shows what the template puts between them.
+        """Finds each answer's span, from a second rendering with a mark in place of each answer.
 
-        So an answer is found by position, even if the prompt quotes it or the template trims it.
+        Going by position works even if the prompt quotes an answer or the template trims it.
         """
         places = [place for place, turn in enumerate(turns) if turn.role == "assistant" and not turn.calls]
         if (spans := _locate(text, turns, places, render)) is not None:
             return spans
-        # A template may frame the last answer by what it says.
+        # A template may frame the last answer differently, depending on its text.
         if (spans := _locate(text, turns, places[:-1], render)) is None or places[-1] != len(turns) - 1:
             raise BadRow("the model's chat template rewrites an answer. Remove any markup from the answers.")
         start = text.rindex(answer := turns[-1].text.strip())
         return spans | {places[-1]: (start, start + len(answer))}
 
     def _locate_calls(self, text: str, turns: Sequence[Turn], place: int, render: Render) -> Span:
-        """From where the text parts from one with a plain answer in their place, to the next stop."""
+        """The span of a turn's tool calls: from where a plain answer would differ, to the next stop."""
         turn, plain = turns[place], [*turns[:place], Turn("assistant", (MARK,))]
         try:
             other = render([*plain, *turns[place + 1 :]])
@@ -130,16 +130,16 @@ class ChatWriter:
         if turn.text.strip() not in written:
             raise BadRow("the model's chat template has no place for text beside a tool call. Remove it.")
         if place + 1 < len(turns):
-            other = render(
-                [*turns[: place + 1], replace(turns[place + 1], parts=(MARK,)), *turns[place + 2 :]]
-            )
+            reply = replace(turns[place + 1], parts=(MARK,))
+            other = render([*turns[: place + 1], reply, *turns[place + 2 :]])
             if 0 <= other.find(MARK) < end:
                 raise BadRow(_NO_TOOLS.format("a token that ends a tool call"))
         return start, end
 
     def _complete(self, text: str, answers: list[tuple[Turn, Span]]) -> tuple[str, list[Span]]:
         """Add what the template leaves out: reasoning, the end of the generation prompt, and a stop."""
-        thoughts, written, spans, position = self._thoughts, "", [], 0
+        thoughts, spans = self._thoughts, []
+        written, position = "", 0
         last = max(start for turn, (start, _) in answers if turn.is_learned)
         for turn, (start, end) in answers:
             before, thought = text[position:start], ""
@@ -159,17 +159,11 @@ class ChatWriter:
         return written + text[position:], spans
 
 
-def _calls(turn: Turn) -> bool:
-    return turn.role == "assistant" and bool(turn.calls)
-
-
 def _require_all_text(text: str, turns: Sequence[Turn]) -> None:
     for turn in turns:
         for part in (part.strip() for part in turn.parts if isinstance(part, str)):
-            # Llama's template quotes a tool's reply.
-            if part not in text and (
-                turn.role != "tool" or json.dumps(part, ensure_ascii=False)[1:-1] not in text
-            ):
+            is_reply = turn.role == "tool"  # Llama's template writes a tool's reply as a JSON string.
+            if part not in text and not (is_reply and json.dumps(part, ensure_ascii=False)[1:-1] in text):
                 raise BadRow(
                     f"the model's chat template rewrites or drops the {turn.role}'s text. "
                     "Remove its markup, or move it to another turn."

@@ -1,4 +1,4 @@
-"""The tokens that end an answer, and those that a row's own text may not hold."""
+"""The tokens that end an answer, and the tokens that a row's own text may not hold."""
 
 import re
 from collections.abc import Iterable
@@ -24,11 +24,7 @@ class ControlTokens:
         tokenizer = folder.tokenizer
         added = tokenizer.added_tokens_decoder
         special = {token.content for token in added.values() if token.special}
-        ids = {
-            token.content: index
-            for index, token in added.items()
-            if token.special or token.content[:1] == "<"
-        }
+        tags = special | {token.content for token in added.values() if token.content[:1] == "<"}
         self.stop_ids = folder.stop_token_ids()
         stops = {added[index].content for index in self.stop_ids if index in added}
 
@@ -37,12 +33,11 @@ class ControlTokens:
         with suppress(BadRow):
             sample = chat.render(exchange * 2)
             sample = chat.render([Turn("system", ("?",)), *exchange * 2])
-        following = re.compile(rf"\s*({_any_of(ids).pattern})")
-        *earlier, last = [found and found[1] for found in map(following.match, sample.split(MARK)[1:])] or [
-            None
-        ]
+        following = re.compile(rf"\s*({_any_of(tags).pattern})")
+        endings = [found and found[1] for found in map(following.match, sample.split(MARK)[1:])]
+        *earlier, last = endings or [None]
         self.unheeded = last if last and last not in stops else None
-        """The template's end of an answer, if the model's settings do not stop generation there."""
+        """The token that ends an answer in the template, if the model's settings do not stop there."""
         # GLM ends an answer only by opening the next turn, and LLaVA 1.5 not at all.
         closing = last or next((token for token in earlier if token in stops), tokenizer.eos_token)
         if not closing or tokenizer.backend_tokenizer.token_to_id(closing) is None:
@@ -68,7 +63,7 @@ class ControlTokens:
         return bool(self._closed.match(text, position))
 
     def require_none(self, text: str, is_formatted: bool) -> None:
-        """Text that is already formatted has its own turns. Box tokens and the like may stand anywhere."""
+        """Refuses text with a control token. Formatted text may hold turn tokens, and any text box tokens."""
         if found := (self._of_media if is_formatted else self._reserved).search(text):
             raise BadRow(
                 f"the text contains {found[0]}, which this model reads as a control token. Reword it."

@@ -13,19 +13,20 @@ from mlx_stable.core import ownership, storage
 from mlx_stable.core.wording import gigabytes
 
 _FREE_SPACE_RESERVE = 2 * 10**9
-"""Left free for checkpoints and the system."""
+"""Disk space left for checkpoints and the system."""
 _CHECKSUM_LENGTH = 32
 
 
 class DiskCache:
     """An entry is a checksum, a line of JSON and the raw values. Any thread may read; one writes.
 
-    When it is full, entries that this run has not used make room, oldest first. Entries that it has used
-    stay: evicting those would rewrite the whole cache every epoch for few hits.
+    A full cache evicts the entries that this run has not used, oldest first. Evicting used entries would
+    rewrite the whole cache every epoch for few hits.
     """
 
     def __init__(self, folder: Path, capacity_bytes: float, suffix: str) -> None:
-        self.folder, self._capacity, self._suffix = folder, capacity_bytes, suffix
+        self.folder, self._suffix = folder, suffix
+        self._capacity = capacity_bytes
         self._evictable: list[tuple[int, int, Path]] = []
         with suppress(OSError):  # `write_entry` reports a folder that cannot be used.
             for path in folder.iterdir():
@@ -40,7 +41,7 @@ class DiskCache:
         self._make_room(0)
 
     def room(self) -> float:
-        """All that this run could keep here."""
+        """The most bytes that this run could keep in the cache."""
         with suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
             return min(self._capacity, self._size + shutil.disk_usage(self.folder).free - _FREE_SPACE_RESERVE)
@@ -81,10 +82,9 @@ class DiskCache:
             if shutil.disk_usage(self.folder).free < size + _FREE_SPACE_RESERVE:
                 return "is on a nearly full disk", "Free some space, or move --cache-dir"
             # The checksum catches a write lost to a power cut, so there is no need to wait for the disk.
-            # Only an earlier entry can hold this name, which is a hash of our own.
-            storage.write_atomically(
-                self.folder / (key + self._suffix), storage.digest(body).encode() + body, durable=False
-            )
+            # The name is our own hash, so only an earlier entry can be overwritten.
+            content = storage.digest(body).encode() + body
+            storage.write_atomically(self.folder / (key + self._suffix), content, durable=False)
         except OSError as error:
             return f"cannot be written ({error.strerror})", "Move --cache-dir"
         self._size += size

@@ -18,7 +18,7 @@ from mlx_stable.data.history import DataHistory
 from mlx_stable.models.folder import ModelFolder
 
 ValidateAgain = Callable[[Options, date], tuple[dict[str, str], DataHistory]]
-"""Gives the fingerprints and the record that a run with these options would have."""
+"""Gives the fingerprints and the data history that a run with these options would have."""
 
 
 def read_run(adapter: SavedWeights) -> dict[str, Any] | None:
@@ -47,16 +47,16 @@ def warn_if_base_changed(adapter: SavedWeights, folder: ModelFolder) -> None:
 
 
 def model_history(folder: ModelFolder | None) -> DataHistory:
-    """The record of a model that we wrote ourselves."""
+    """The data history of a model that we wrote. Empty for any other model."""
     record = folder and TrainingRecord.of_model(folder.path)
     return (record.data_history or DataHistory(is_complete=False)) if record else DataHistory()
 
 
 def adapter_history(options: Options, validate_again: ValidateAgain) -> DataHistory:
-    """The record of the adapter that `options` name.
+    """The data history of the adapter that `options` name.
 
-    Release 0.1.0 kept none. Its split is made again, from the run's own data set or the present one, and
-    counts only if it has the hashes in run.json.
+    Release 0.1.0 kept no history. The split is then made again, from the run's own data set or the present
+    data set, and counts only if its hashes match run.json.
     """
     if options.adapter_path is None:
         return DataHistory()
@@ -68,18 +68,15 @@ def adapter_history(options: Options, validate_again: ValidateAgain) -> DataHist
         for change in ({}, moved, moved | {"adapter_path": None}):
             with suppress(InputError, KeyError, ValueError):
                 then = replace(run_options(run), all_rows=True, cache_dir=options.cache_dir, **change)
-                if not _is_at_hand(then, options) or _is_same_folder(then.adapter_path, options.adapter_path):
+                # A missing path must not be taken for a Hub id.
+                has_data = then.dataset is options.dataset or is_on_disk(then)
+                if not has_data or _is_same_folder(then.adapter_path, options.adapter_path):
                     continue
                 fingerprints, history = validate_again(then, date.fromisoformat(run["date"]))
                 if fingerprints.items() <= run["fingerprints"].items():
                     lost_its_start = bool(run["options"]["adapter_path"]) and not then.adapter_path
                     return replace(history, is_complete=history.is_complete and not lost_its_start)
     return DataHistory(is_complete=False)
-
-
-def _is_at_hand(then: Options, now: Options) -> bool:
-    """A path that has gone must not be taken for a Hub id."""
-    return then.dataset is now.dataset or is_on_disk(then)
 
 
 def is_on_disk(options: Options) -> bool:

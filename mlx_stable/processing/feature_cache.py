@@ -43,7 +43,8 @@ class FeatureCache(DiskCache):
     def put(self, key: str, features: StoredArray) -> None:
         header = {"shape": features.bits.shape, "dtype": features.dtype}
         if self.is_accepting and (refusal := self.write_entry(key, header, features.bits.tobytes())):
-            self.is_accepting, (cause, fix) = False, refusal
+            self.is_accepting = False
+            cause, fix = refusal
             events.warn(
                 f"The feature cache in {self.folder} {cause}, "
                 f"so further images are encoded on every use. {fix}."

@@ -1,4 +1,4 @@
-"""An image's way to its features: from the cache, or by decoding, MLX preprocessing and the vision tower."""
+"""Gets an image's features: from the cache, or by decoding, MLX preprocessing and the vision tower."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,12 +48,13 @@ class FeatureSource:
         stopwatch: Stopwatch,
         encodes: bool = True,
     ) -> None:
-        """Unless it `encodes`, it stops at the tiles, for an adapter that reaches the tower or projector."""
-        self.model, self.recipe, self.encodes = model, recipe, encodes
+        """Without `encodes`, images stop at tiles, for an adapter that trains the tower or projector."""
+        self.model, self.recipe = model, recipe
+        self.encodes = encodes
         self.cache = cache if encodes else None
         self.encoded = self.hits = 0
         self.images_at_once = 1
-        """How many may go through the tower together. The memory plan sets it."""
+        """How many images go through the tower together. The memory plan sets this."""
         self.stopwatch = stopwatch
         self._quantized = [str(pair) for pair in model.quantized_at_load.items() if model.is_visual(pair[0])]
         self._settings = storage.digest_values(
@@ -62,7 +63,7 @@ class FeatureSource:
         )
 
     def fetch(self, placed: PlacedImage) -> FetchedImage:
-        """The part that a worker does."""
+        """Reads an image's cached features, or else decodes the image. Runs in a worker."""
         key, source = self.key(placed), placed.image.source
         with self.stopwatch("read"):
             if self.cache and (stored := self.cache.get(key)):
@@ -72,7 +73,7 @@ class FeatureSource:
             return FetchedImage(key, images.decode(content, source.label))
 
     def load(self, placed: PlacedImage, fetched: FetchedImage | None) -> mx.array | Tiles:
-        """The part on the device, up to the tower."""
+        """Puts a fetched image on the device, as cached features or as tiles."""
         # The key changes if a block of the tower has been promoted since the fetch.
         if fetched is None or fetched.key != self.key(placed):
             fetched = self.fetch(placed)
@@ -90,7 +91,7 @@ class FeatureSource:
         return Tiles(fetched.key, placed.plan, tiles) if self.encodes else tiles
 
     def encode(self, group: list[Tiles]) -> list[mx.array]:
-        """Images of one shape, in one pass through the tower."""
+        """Encodes images of one shape in one pass through the tower."""
         with self.stopwatch("vision_tower"):
             encoded, are_finite = fast_paths.with_fallback(partial(self._run_tower, group))
         self.encoded += len(group)
@@ -111,13 +112,13 @@ class FeatureSource:
         return [narrow[n] if is_exact else wide[n] for n, is_exact in enumerate(are_exact)], are_finite
 
     def keep_nothing(self) -> None:
-        """Add nothing to the cache. Photos that are seen once would push out those of training."""
+        """Stops writing to the cache, since photos seen once would evict the training photos."""
         if self.cache:
             self.cache.is_accepting = False
 
     @contextmanager
     def bypassing_cache(self) -> Iterator[None]:
-        """For checks that must see the tower run, or that run it in another precision."""
+        """Turns the cache off, for checks that must run the tower or that change its precision."""
         cache, self.cache = self.cache, None
         try:
             yield
@@ -125,7 +126,7 @@ class FeatureSource:
             self.cache = cache
 
     def decoder_key(self) -> str:
-        """Covers all of the base model that a result of the decoder depends on."""
+        """A hash of everything in the base model that the decoder's results depend on."""
         quantized = [str(pair) for pair in self.model.quantized_at_load.items()]
         return storage.digest_values(self._settings, quantized, sorted(self.model.precision.promoted))
 

@@ -8,10 +8,10 @@ from mlx_stable.data.history import DataHistory, RowKeys
 
 
 def choose_held_out(keys: RowKeys, fraction: float, seed: int, history: DataHistory) -> np.ndarray | None:
-    """Marks about `fraction` of the rows, or None if they cannot be parted.
+    """Marks about `fraction` of the rows, or gives None if the rows cannot be split.
 
-    Rows linked by any image stay on one side. What an earlier run held out is always taken, and what it
-    trained on only when there is nothing else.
+    Rows that share an image stay on one side. An earlier run's held-out rows are always taken, and its
+    training rows only when no others are left.
     """
     groups = _linked_groups(keys)
     distinct, sizes = np.unique(groups, return_counts=True)
@@ -30,7 +30,7 @@ def choose_held_out(keys: RowKeys, fraction: float, seed: int, history: DataHist
 def cover_classes(
     held: np.ndarray, keys: RowKeys, classes: list[set[str]], fraction: float, seed: int, history: DataHistory
 ) -> np.ndarray:
-    """`held`, and about `fraction` of each class that has no row among them. `classes` are each row's.
+    """Extends `held` by about `fraction` of each class that it lacks. `classes` has a set for each row.
 
     No class loses its last training photo, and no row that an earlier run trained on is taken.
     """

@@ -19,14 +19,14 @@ from mlx_stable.processing.tokens import TokenizedRow
 
 @dataclass(frozen=True)
 class FetchedBatch:
-    """What a worker hands over. It holds no MLX array, as those belong to the thread that made them."""
+    """A worker's result. It holds no MLX array, since an array belongs to the thread that made it."""
 
     indices: Sequence[int]
     rows: list[TokenizedRow]
     images: dict[str, FetchedImage]
-    """By content hash. Each is dropped once it is used, and fetched again if it is needed again."""
+    """Images by content hash. Each is dropped once used, and fetched again if needed."""
     prefixes: dict[str, StoredPrefix | bool] = field(default_factory=dict)
-    """The same, by their keys in the cache."""
+    """Frozen prefixes by cache key, likewise dropped once used."""
 
     def only(self, indices: Container[int]) -> "FetchedBatch":
         kept = [number for number, index in enumerate(self.indices) if index in indices]
@@ -39,7 +39,7 @@ class Loader:
     features: FeatureSource
     workers: int
     prefixes: PrefixSource | None = None
-    """Given when image tokens are frozen."""
+    """Set when image tokens are frozen."""
 
     def freezes(self, row: TokenizedRow) -> bool:
         return self.prefixes is not None and row.prefix_length > 0
@@ -62,7 +62,7 @@ class Loader:
         return batch
 
     def assemble(self, fetched: FetchedBatch) -> Batch:
-        """Image tokens are frozen only if those of every row can be."""
+        """Does a batch's MLX work. Image tokens are frozen only if every row allows it."""
         if self.prefixes and all(map(self.freezes, fetched.rows)):
             return Batch(fetched.indices, fetched.rows, {}, prefixes=self._pasts(self.prefixes, fetched))
         return Batch(fetched.indices, fetched.rows, self._images(fetched), self.features.encodes)
@@ -105,27 +105,26 @@ class Loader:
         rest = fetched.only(missing)
         batch = Batch(rest.indices, rest.rows, self._images(rest))
         for number, (index, row) in enumerate(zip(rest.indices, rest.rows, strict=True)):
-            sequence = batch.only(number).encode(
-                self.features.model, [row.prefix_length] * len(row.sequences)
-            )[0]
+            lengths = [row.prefix_length] * len(row.sequences)
+            sequence = batch.only(number).encode(self.features.model, lengths)[0]
             pasts[missing[index]] = prefixes.compute(missing[index], sequence)
         return [pasts[key] for key in keys]
 
     def load(self, indices: Sequence[int]) -> Batch:
-        """One batch, now, on this thread."""
+        """Loads one batch on the calling thread."""
         return self.assemble(self.fetch(indices))
 
     def prefetch_updates(
         self, schedule: Iterable[list[int]], own_batches: Callable[[list[int]], list[list[int]]]
     ) -> Generator[tuple[list[int], Iterable[FetchedBatch]], None, None]:
-        """Each update's rows, with the batches that `own_batches` gives this rank of them."""
+        """Yields each update's rows, with this rank's batches of them as chosen by `own_batches`."""
         current, ahead = tee(schedule)
         with closing(self.prefetch(batch for rows in ahead for batch in own_batches(rows))) as fetched:
             for rows in current:
                 yield rows, islice(fetched, len(own_batches(rows)))
 
     def prefetch(self, batches: Iterable[Sequence[int]]) -> Generator[FetchedBatch, None, None]:
-        """The batches in order, with at most `workers + 1` waiting. Close it to stop the workers."""
+        """Yields batches in order, with at most `workers + 1` waiting. Closing stops the workers."""
         upcoming, stopwatch = iter(batches), self.features.stopwatch
         if self.workers == 0:
             for indices in upcoming:

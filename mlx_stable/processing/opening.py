@@ -31,7 +31,7 @@ _MAIN = ("train", "validation")
 def open_examples(
     options: Options, folder: ModelFolder | None, purpose: Purpose, supervision: Supervision
 ) -> dict[str, Examples]:
-    # A new run on a fine-tuned model may have another job, so only its own adapter lends it a prompt.
+    # A new run on a fine-tuned model may learn another job, so only scoring uses the model's prompt.
     record = record_of(options, folder if purpose == "score" else None)
     box_style = options.box_style or (folder.box_style if folder else "plain")
     row_format, tables = make_row_format(options, record, purpose, supervision), _tables(options, purpose)
@@ -53,12 +53,11 @@ def open_container(dataset: object, options: Options) -> Container:
 def make_row_format(
     options: Options, record: TrainingRecord, purpose: Purpose, supervision: Supervision
 ) -> RowFormat:
-    cache_dir = options.cache_path
     if options.image_root is not None and not Path(options.image_root).expanduser().is_dir():
         raise InputError(f"--image-root {options.image_root} is not a folder. Check the path.")
     locator = ImageLocator(
         Path(options.image_root).expanduser() if options.image_root else None,
-        cache_dir / "downloads" if options.fetch_image_urls else None,
+        options.cache_path / "downloads" if options.fetch_image_urls else None,
     )
     asked = record.usual_prompt.as_option if purpose == "score" else ""
     return RowFormat(
@@ -77,13 +76,12 @@ def make_row_format(
 
 
 def _tables(options: Options, purpose: Purpose) -> dict[str, Table]:
-    """By role. Where several data sets have a role, their rows are joined."""
+    """The tables by role. Data sets that share a role are joined."""
     parts = [_tables_of(dataset, options, purpose) for dataset in options.datasets]
     if options.validation_dataset is not None:
         container = open_container(options.validation_dataset, options)
-        parts.insert(
-            1, {"validation": _with_rows(container, options.validation_split, "validation", "validation")}
-        )
+        table = _with_rows(container, options.validation_split, "validation", "validation")
+        parts.insert(1, {"validation": table})
     roles = sorted(dict.fromkeys(role for part in parts for role in part), key=lambda role: role not in _MAIN)
     by_role = {role: [part[role] for part in parts if role in part] for role in roles}
     return {role: own[0] if len(own) == 1 else JoinedTable.of(own) for role, own in by_role.items()}

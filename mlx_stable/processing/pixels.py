@@ -35,9 +35,8 @@ def preprocess(pixels: np.ndarray, plan: ImagePlan, recipe: ImageRecipe) -> mx.a
         image = resize(image, size, recipe.resample)
     (rows, columns), (height, width) = plan.grid, plan.tile
     canvas = image[plan.crop[0] :, plan.crop[1] :][: rows * height, : columns * width]
-    canvas = mx.pad(
-        canvas, [(0, rows * height - len(canvas)), (0, columns * width - canvas.shape[1]), (0, 0)]
-    )
+    padding = [(0, rows * height - len(canvas)), (0, columns * width - canvas.shape[1]), (0, 0)]
+    canvas = mx.pad(canvas, padding)
     tiles = canvas.reshape(rows, height, columns, width, 3).swapaxes(1, 2).flatten(0, 1)
     if plan.thumbnail:
         tiles = mx.concatenate([tiles, resize(image, plan.tile, recipe.resample)[None]])
@@ -47,9 +46,8 @@ def preprocess(pixels: np.ndarray, plan: ImagePlan, recipe: ImageRecipe) -> mx.a
 def working_bytes(size: Size, plan: ImagePlan) -> int:
     """The most that `preprocess` holds: the photo, its 8-bit results, and a strip or the float32 tiles."""
     passes = [(old, new) for old, new in pairwise([size, *plan.resizes]) if old != new]
-    result = 3 * max(
-        (max(old[0] * new[1], new[0] * old[1], math.prod(new)) for old, new in passes), default=0
-    )
+    areas = (max(old[0] * new[1], new[0] * old[1], math.prod(new)) for old, new in passes)
+    result = 3 * max(areas, default=0)
     photo, tiles = 3 * math.prod(size), 3 * plan.tiles * math.prod(plan.tile)
     return photo + max(3 * result + 3 * min(STRIP_BYTES, 8 * max(photo, result)), result + 10 * tiles)
 
@@ -57,7 +55,7 @@ def working_bytes(size: Size, plan: ImagePlan) -> int:
 def resize(image: mx.array, size: Size, resample: Resampling) -> mx.array:
     """Pillow's antialiased resize: one axis, then the other, each rounded to 8 bits."""
     height, width, _ = image.shape
-    # Each pass clips, so the order matters. Pillow takes the height first when that shrinks far more.
+    # Each pass clips, so order matters. Pillow resizes the height first when the height shrinks far more.
     if height - size[0] > max(2 * (width - size[1]), 0):
         image = _resize_first_axis(image, size[0], resample)
     if width != size[1]:

@@ -18,7 +18,7 @@ def is_possible(loader: Loader) -> bool:
 
 
 def pooled_features(loader: Loader, rows: list[int], only_cached: bool = False) -> dict[int, np.ndarray]:
-    """By row, for those that have images."""
+    """The vectors by row index, for rows that have images."""
     stats = loader.split.stats.rows[np.isin(loader.split.stats.rows["index"], rows)]
     stats = stats[stats["images"] > 0]
     groups, firsts = np.unique(stats["group"], return_index=True)
@@ -42,7 +42,8 @@ def _mean(features: mx.array) -> np.ndarray:
 
 
 def _is_cached(loader: Loader, index: int) -> bool:
-    cache, recipe, split = loader.features.cache, loader.features.recipe, loader.split
+    cache, recipe = loader.features.cache, loader.features.recipe
+    split = loader.split
     if cache is None or recipe is None:
         return False
     with split.examples.blaming(index):

@@ -1,6 +1,6 @@
-"""For --freeze-image-tokens: a row's past up to the end of its last image, with the adapter off.
+"""Frozen prefixes for --freeze-image-tokens: a row's past through its last image, with the adapter off.
 
-It never changes, so it is computed once with no backward pass, and kept in the feature cache.
+A prefix never changes, so it is computed once with no backward pass, and kept in the feature cache.
 """
 
 import math
@@ -19,9 +19,9 @@ from mlx_stable.processing.features import FeatureSource
 from mlx_stable.processing.tokens import TokenizedRow
 
 PREFIX_VERSION = 1
-"""Part of every key. Raise it when a decoder's forward changes its result."""
+"""Part of every cache key. Raise it when a decoder's forward changes its result."""
 _MOST_PREFETCHED_BYTES = 2**25
-"""A larger prefix is read when it is needed, as the workers hold several batches at a time."""
+"""A prefix above this size is read only on use, as the workers hold several batches at a time."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class PrefixSource:
         without_adapter: Callable[[], AbstractContextManager[None]],
         feature_bytes: float,
     ) -> None:
-        """The cache keeps room for the run's `feature_bytes`, which cost more to compute again."""
+        """Prefixes leave `feature_bytes` of the cache for image features, which cost more to recompute."""
         self._features, self._without_adapter = features, without_adapter
         self._room = features.cache.room() - feature_bytes if features.cache else 0
         self._counted: set[str] = set()
@@ -53,7 +53,7 @@ class PrefixSource:
         return storage.digest_values(PREFIX_VERSION, self._features.decoder_key(), tokens, images)
 
     def prefetch(self, key: str) -> StoredPrefix | bool:
-        """The part that a worker does. It gives the prefix, or else whether the cache seems to have it."""
+        """The stored prefix, or else whether the cache seems to have it. Runs in a worker."""
         cache = self._features.cache
         with self._features.stopwatch("read"):
             if (size := cache.entry_bytes(key) if cache else 0) > _MOST_PREFETCHED_BYTES:
@@ -68,7 +68,7 @@ class PrefixSource:
             return past
 
     def compute(self, key: str, sequence: EncodedSequence) -> Past:
-        """One row alone, so that the result never depends on its batch."""
+        """Runs the prefill of one row alone, so that a prefix never depends on its batch."""
         model, stopwatch = self._features.model, self._features.stopwatch
         with stopwatch("image_tokens"), self._without_adapter():
             _, past = model.prefill(sequence)
@@ -87,7 +87,8 @@ class PrefixSource:
     def _stored(self, key: str) -> StoredPrefix | None:
         if not self._features.cache or (entry := self._features.cache.read_entry(key)) is None:
             return None
-        (header, values), arrays, start = entry, {}, 0
+        header, values = entry
+        arrays, start = {}, 0
         for name, dtype, shape in header["arrays"]:
             bits = np.frombuffer(values, np.uint8, math.prod(shape), start)
             arrays[name], start = StoredArray(bits.reshape(shape), dtype), start + bits.size

@@ -1,10 +1,11 @@
-"""Tokens and pixels from a model's own processor, for a model without a family here."""
+"""Tokens and pixels from a fallback model's own processor."""
 
 import threading
 from dataclasses import replace
 from datetime import date
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
 from mlx_stable.core.errors import BadRow, InputError
@@ -21,11 +22,8 @@ class ProcessorTokenizer(RowTokenizer):
         self, folder: ModelFolder, options: ProcessingOptions, today: date, learns_prompts: bool = False
     ) -> None:
         super().__init__(folder, options, today, learns_prompts)
-        self._max_size, self._lock, self._processor = (
-            options.max_image_size,
-            threading.Lock(),
-            folder.processor,
-        )
+        self._max_size = options.max_image_size
+        self._processor, self._lock = folder.processor, threading.Lock()
         if options.no_image_splitting:
             resizer = self._processor.image_processor
             if not (switches := folder.splitting_switches):
@@ -43,13 +41,12 @@ class ProcessorTokenizer(RowTokenizer):
         token_ids = arrays.pop("input_ids")[0].astype(np.int32)
         arrays.pop("attention_mask", None)
         # The processor only expands image tokens, so each answer is found again, working back from the end.
-        supervised, starts, limit = np.zeros(len(token_ids), bool), list[int](), len(token_ids)
+        supervised, starts = np.zeros(len(token_ids), bool), list[int]()
+        limit = len(token_ids)
         ends = np.flatnonzero(np.diff(plain.supervised.astype(int), append=0) < 0) + 1
         for start, end in reversed(list(zip(plain.answer_starts, ends, strict=True))):
             wanted = plain.token_ids[max(start - 2, 0) : end]
-            windows = np.lib.stride_tricks.sliding_window_view(
-                token_ids[: max(limit, len(wanted))], len(wanted)
-            )
+            windows = sliding_window_view(token_ids[: max(limit, len(wanted))], len(wanted))
             if not len(found := np.flatnonzero((windows == wanted).all(axis=1))):
                 raise BadRow("the model's processor changes the answer's tokens. Choose another model.")
             limit = int(found[-1]) + len(wanted) - int(end - start)
@@ -60,9 +57,7 @@ class ProcessorTokenizer(RowTokenizer):
                 f"the row has {len(token_ids)} tokens, and this model cannot truncate a row with images. "
                 "Raise --max-seq-length."
             )
-        placed = tuple(
-            PlacedImage(image, ImagePlan.single_tile(image.size), 0, starts[-1]) for image in images
-        )
+        placed = tuple(PlacedImage(one, ImagePlan.single_tile(one.size), 0, starts[-1]) for one in images)
         return TokenizedRow(token_ids, supervised, placed, tuple(starts), extras=arrays)
 
     def _process(self, written: Written) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""What a row became, as text for people: the pieces that are learned, and those that are not."""
+"""Shows a row as text, in pieces that are learned or not."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -19,7 +19,7 @@ _LONG_RUN = 4
 
 
 def pieces(split: Split, index: int, brief: bool = False) -> list[Pieces]:
-    """Of the row, and then of any rejected answer. `brief` shows a long run of one token as its count."""
+    """The row's pieces, then any rejected answer's. `brief` shows a long run of one token as a count."""
     if split.tokenizer is None:
         example = split.examples[index]
         return [_of_turns(example, turns) for turns in (example.turns, example.rejected) if turns]
@@ -27,7 +27,7 @@ def pieces(split: Split, index: int, brief: bool = False) -> list[Pieces]:
 
 
 def marked(split: Split, index: int, kind: Literal["note", "result"]) -> Message:
-    """One line, with what is learned in double brackets."""
+    """The row on one line, with the learned text in double brackets."""
     line, learned = f"row {split.examples.problem(index, '').row}: ", []
     for piece, is_learned in pieces(split, index, brief=True)[0]:
         piece, half = printable(piece).replace("\n", "\\n"), _SHOWN_CHARACTERS // 2

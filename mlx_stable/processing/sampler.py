@@ -1,4 +1,4 @@
-"""Which rows make up each update. It depends on the seed and the data alone."""
+"""Chooses each update's rows, from the seed and the data alone."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from itertools import count, islice
 import numpy as np
 
 _WINDOW = 50
-"""Updates whose rows are sorted by length together."""
+"""How many updates' rows are sorted by length together."""
 _LENGTH_BLUR = 0.15
 """Lengths within about this fraction count as equal. Exact sorting would batch labelled photos by class."""
 
@@ -20,14 +20,14 @@ class Sampler:
     rows_per_update: int
     seed: int
     groups: np.ndarray | None = None
-    """When given, rows of one group stay together, in place of grouping by length."""
+    """If given, rows are batched by these groups and not by length."""
 
     @property
     def updates_per_epoch(self) -> int:
         return -(-len(self.rows) // self.rows_per_update)
 
     def updates(self, start: int = 0) -> Iterator[list[int]]:
-        """Endless, from the `start`th on. Each epoch has every row once, so one update in it may be short."""
+        """Yields updates endlessly from `start`. An epoch has every row once, so one update may be short."""
         first_epoch, skip = divmod(start, self.updates_per_epoch)
         for epoch in count(first_epoch):
             shuffled, starts = self._epoch(epoch)

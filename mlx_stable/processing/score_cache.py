@@ -1,4 +1,4 @@
-"""Scores that the decoder gave to rows under fixed weights, such as DPO's reference. Shared by runs."""
+"""Rows' scores under fixed weights, such as DPO's reference. Runs share the cache."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -17,7 +17,7 @@ from mlx_stable.processing.prefixes import PREFIX_VERSION
 
 class ScoreCache:
     def __init__(self, features: FeatureSource, folder: Path | None) -> None:
-        """With no `folder`, it lasts for this run."""
+        """With no `folder`, scores last only for this run."""
         self._features, self._folder = features, folder
 
     @cached_property
@@ -27,7 +27,7 @@ class ScoreCache:
 
     @cached_property
     def _kernels(self) -> tuple[object, ...]:
-        """Others would round differently from those that the scores are compared with."""
+        """Part of each key, since other kernels would round the scores differently."""
         return PREFIX_VERSION, device_name(), version("mlx")
 
     def get(self, adapter_key: str, row: Batch, compute: Callable[[], np.ndarray]) -> np.ndarray:
@@ -35,10 +35,7 @@ class ScoreCache:
         features = self._features
         key = storage.digest_values(
             (self._kernels, features.decoder_key(), adapter_key, row.prefixes is not None),
-            [
-                (part.token_ids.tobytes(), part.supervised.tobytes(), part.answer_starts)
-                for part in row.sequences
-            ],
+            [(one.token_ids.tobytes(), one.supervised.tobytes(), one.answer_starts) for one in row.sequences],
             [features.key(placed) for placed in row.rows[0].images],
             [storage.digest(value.tobytes()) for value in row.rows[0].extras.values()],
         )

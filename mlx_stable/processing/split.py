@@ -13,7 +13,7 @@ from mlx_stable.processing.tokens import RowTokenizer, TokenizedRow
 class Split:
     examples: Examples
     stats: DatasetStats
-    """Says which of the examples are usable, and belong to this split."""
+    """Lists the usable examples that belong to this split."""
     images: ImageIndex
     tokenizer: RowTokenizer | None
     """None when `check` was given no model."""

@@ -41,13 +41,13 @@ _ROW = np.dtype(
 )
 _IMAGE = np.dtype([("index", "i4"), ("height", "i4"), ("width", "i4"), ("content", "u8")])
 _CHUNK = 32
-"""Rows that a worker holds at once, with any images that are embedded in them."""
+"""How many rows a worker holds at once, with their embedded images."""
 
 
 @dataclass
 class DatasetStats:
     left_out: int
-    """Rows that the data marks as not to be learned."""
+    """How many rows the data marks as not to be learned."""
     rows: np.ndarray
     """A `_ROW` for each usable row. Rows with the same images have the same `group`.
 
@@ -66,7 +66,7 @@ class DatasetStats:
 
     @property
     def longest_answer(self) -> int:
-        """In tokens, with the one that ends it."""
+        """The longest answer's tokens, counting its stop token."""
         return int(self.rows["answer_tokens"].max(initial=0))
 
     def by_length(self) -> list[int]:
@@ -74,9 +74,8 @@ class DatasetStats:
 
     def spread(self, count: int) -> list[int]:
         """At most `count` rows, evenly spaced."""
-        return self.rows["index"][
-            np.linspace(0, len(self.rows) - 1, min(count, len(self.rows))).astype(int)
-        ].tolist()
+        places = np.linspace(0, len(self.rows) - 1, min(count, len(self.rows))).astype(int)
+        return self.rows["index"][places].tolist()
 
     def mean_supervised(self, indices: list[int]) -> float:
         return float(self.rows["supervised"][np.searchsorted(self._indices, indices)].mean())
@@ -93,7 +92,7 @@ class DatasetStats:
 
     @cached_property
     def _indices(self) -> np.ndarray:
-        # Contiguous, or every search would copy the column.
+        # A contiguous copy, or every search would copy the column.
         return self.rows["index"].astype(np.int64)
 
     @cached_property
@@ -102,28 +101,20 @@ class DatasetStats:
         return RowKeys(self.rows["key"], self.images["content"], owners)
 
     def to_entry(self) -> tuple[dict[str, Any], bytes]:
-        """Of data without problems."""
-        header = {"warnings": list(map(astuple, self.warnings)), "supervised_ids": list(self.supervised_ids)}
-        return header | {
-            "rows": len(self.rows),
-            "left_out": self.left_out,
-        }, self.rows.tobytes() + self.images.tobytes()
+        """The header and values of a disk cache entry. Problems are not stored."""
+        found = {"warnings": list(map(astuple, self.warnings)), "supervised_ids": list(self.supervised_ids)}
+        counts = {"rows": len(self.rows), "left_out": self.left_out}
+        return found | counts, self.rows.tobytes() + self.images.tobytes()
 
     @classmethod
     def from_entry(cls, header: dict[str, Any], values: memoryview) -> "DatasetStats":
         rows = np.frombuffer(values, _ROW, header["rows"])
-        images, warnings = np.frombuffer(values[rows.nbytes :], _IMAGE), header["warnings"]
-        return cls(
-            header["left_out"],
-            rows,
-            images,
-            [],
-            list(starmap(Problem, warnings)),
-            set(header["supervised_ids"]),
-        )
+        images = np.frombuffer(values[rows.nbytes :], _IMAGE)
+        warnings = list(starmap(Problem, header["warnings"]))
+        return cls(header["left_out"], rows, images, [], warnings, set(header["supervised_ids"]))
 
     def part(self, chosen: np.ndarray) -> "DatasetStats":
-        """The rows that `chosen` marks. What was found of the others still stands."""
+        """The rows that `chosen` marks. The problems and warnings of all rows are kept."""
         return replace(self, rows=self.rows[chosen], images=self.images[chosen[self.keys.owners]])
 
 
@@ -146,16 +137,16 @@ def collect_stats(
     """Without a tokenizer, only the rows' form and their images are checked."""
 
     def inspect(indices: list[int]) -> _Findings:
-        found, readable, faults = _Findings(), [], {}
+        found = _Findings()
+        readable, faults = [], {}
         for index in indices:
             try:
                 example = examples[index]
                 checked = [check(source) for source in example.images]
                 of_boxes = box_answers.remarks(example, checked, tokenizer.recipe if tokenizer else None)
                 example = replace(example, remarks=(*example.remarks, *of_boxes)) if of_boxes else example
-                readable.append(
-                    (index, example, checked, tokenizer.write(example, checked) if tokenizer else [])
-                )
+                written = tokenizer.write(example, checked) if tokenizer else []
+                readable.append((index, example, checked, written))
             except UnwantedRow as error:
                 found.remarks.append((index, str(error)))
                 found.left_out += 1
@@ -180,8 +171,8 @@ def collect_stats(
     first_rows: dict[str, int] = {}
     chunks = in_batches(range(len(examples)), _CHUNK)
     with ThreadPoolExecutor(max(workers, 1)) as pool, events.phase("Checking rows", len(examples)) as bar:
-        for window in in_batches(range(0, len(examples), _CHUNK), 4 * max(workers, 1)):
-            for found in pool.map(inspect, [next(chunks) for _ in window]):
+        while window := list(islice(chunks, 4 * max(workers, 1))):
+            for found in pool.map(inspect, window):
                 rows.append(np.array(found.rows, _ROW))
                 pictures.append(np.array(found.images, _IMAGE))
                 result.problems += found.problems
@@ -209,9 +200,8 @@ def _measure(
         found.rows.append((index, 0, 0, 0, 0, len(images), 0, 0, False, group, 0, *keys))
         return
     tokens = b"".join(part.token_ids.tobytes() + part.supervised.tobytes() for part in row.sequences)
-    content = short_hash(
-        storage.digest(tokens + "".join(digests).encode() + b"bad" * (not example.is_desirable))
-    )
+    verdict = b"" if example.is_desirable else b"bad"
+    content = short_hash(storage.digest(tokens + "".join(digests).encode() + verdict))
     length = max(len(part.token_ids) for part in row.sequences)
     supervised = [int(np.count_nonzero(part.supervised)) for part in row.sequences]
     tiles = sum(placed.plan.tiles for placed in row.images)
@@ -227,7 +217,6 @@ def _measure(
 
 def _image_is_last(example: Example) -> bool:
     asked = takewhile(lambda turn: turn.role != "assistant", example.turns)
-    parts = [
-        p for turn in asked if turn.role == "user" for p in turn.parts if not isinstance(p, str) or p.strip()
-    ]
+    of_user = (part for turn in asked if turn.role == "user" for part in turn.parts)
+    parts = [part for part in of_user if not isinstance(part, str) or part.strip()]
     return any(isinstance(part, str) for part in parts) and not isinstance(parts[-1], str)

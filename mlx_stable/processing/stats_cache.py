@@ -21,7 +21,7 @@ _CAPACITY_BYTES = 500e6
 def cached_stats(
     examples: Examples, images: ImageIndex, tokenizer: RowTokenizer | None, workers: int, cache_dir: Path
 ) -> DatasetStats:
-    """`collect_stats`. Data with problems is checked anew each time, as their cause may be gone."""
+    """`collect_stats`, cached. Data with problems is checked anew each time, as the cause may be gone."""
     entries, row_format = DiskCache(cache_dir / "checks", _CAPACITY_BYTES, ".rows"), examples.row_format
     layout = [getattr(row_format, field.name) for field in fields(row_format) if field.name != "locator"]
     key = storage.digest_values(
@@ -40,18 +40,18 @@ def cached_stats(
             names = [(text, Path(folder)) for text, folder in entry[0]["names"]]
             if contents(events.track(names, "Checking images", len(names))) == entry[0]["contents"]:
                 return DatasetStats.from_entry(*entry)
-        checked = images.remembering()
-        stats = collect_stats(examples, checked, tokenizer, workers)
+        check = images.remembering()
+        stats = collect_stats(examples, check, tokenizer, workers)
     if examples.table.digest and not stats.problems:
         header, values = stats.to_entry()
         header["names"] = [(text, str(folder)) for text, folder in named]
-        header["contents"] = storage.digest_values([checked(one).digest for one in chain(*named.values())])
+        header["contents"] = storage.digest_values([check(one).digest for one in chain(*named.values())])
         entries.write_entry(key, header, values)
     return stats
 
 
 @cache
 def _code() -> tuple[str, ...]:
-    """Any change to how rows are read, ours or a library's, makes what was remembered stale."""
+    """The versions of our code and its libraries. Any change to them makes the entries stale."""
     ours = storage.digest_files(sorted(Path(__file__).parents[1].rglob("*.py")))
     return ours, *map(version, ("transformers", "tokenizers", "mlx-vlm", "pillow"))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 DATA_STAGES = ("wait", "preprocess", "cache_read", "cache_write")
-"""Where the training thread turns files into its inputs. The vision tower and the step are compute."""
+"""The stages in which the training thread prepares inputs. The vision tower and the step are compute."""
 
 
 class Stopwatch:

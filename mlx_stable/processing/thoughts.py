@@ -1,4 +1,4 @@
-"""How a model's template writes reasoning, and what it prompts with where there is none."""
+"""How a model's template writes reasoning, and how it prompts when reasoning is off."""
 
 import re
 from contextlib import suppress
@@ -25,12 +25,12 @@ class Thoughts:
         opening = chat.render([_QUESTION, _ANSWER]).partition(MARK)[0]
         opening = opening.removesuffix(empty_thought_before(opening, len(opening)))
         self.header = opening.rpartition(_QUESTION.text)[2]
-        """What stands between a question and its answer, apart from any thought."""
+        """The template's text between a question and its answer, apart from any thought."""
         self.opening, self.closing = self._find_frame()
         self.prompted = self._find_prompted()
         """What a generation prompt adds to the header, with thinking turned off where it can be."""
         self.rest_of_prompted = self.closing if self.prompted.strip() == self.opening.strip() else ""
-        """What a model that does not reason must then write first."""
+        """The closing think tag, which starts the answer if the prompt opens a thought anyway."""
         self._rewritten = [
             re.compile(rf"\s*{re.escape(opening)}(.*?){re.escape(closing)}\s*(.*)", re.S)
             for opening, closing in MARKUP
@@ -40,7 +40,7 @@ class Thoughts:
         """Whether the template drops an answer's reasoning once another question follows."""
 
     def parted(self, turn: Turn) -> Turn:
-        """With reasoning moved out of the text, where the template would rewrite or drop it."""
+        """The turn with its reasoning moved out of the text, if the template would rewrite or drop it."""
         for pattern in self._rewritten if turn.role == "assistant" else ():
             if found := pattern.fullmatch(turn.text):
                 reasoning = "\n".join(filter(None, dict.fromkeys([turn.reasoning, found[1].strip()])))

@@ -27,7 +27,7 @@ class PlacedImage:
     plan: ImagePlan
     start: int
     end: int
-    """Its tokens, with the markers around them, are `token_ids[start:end]`."""
+    """The image's tokens, with the markers around them, are `token_ids[start:end]`."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class TokenizedRow:
     cut_tokens: int = 0
     cut_images: int = 0
     extras: dict[str, np.ndarray] = field(default_factory=dict)
-    """What the model's own processor gave, for a model without a family here."""
+    """The arrays from a fallback model's own processor."""
     rejected: "TokenizedRow | None" = None
     is_desirable: bool = True
 
@@ -50,37 +50,31 @@ class TokenizedRow:
 
     @property
     def prefix_length(self) -> int:
-        """The tokens up to the end of the last image. 0 if there is none, or if an answer comes before it."""
+        """How many tokens reach to the last image's end. 0 if no image exists, or an answer precedes it."""
         end = self.images[-1].end if self.images else 0
         return end if all(part.answer_starts[0] > end for part in self.sequences) else 0
 
     @property
     def last_answer(self) -> np.ndarray:
-        """The tokens of the last answer, with the one that ends it."""
+        """The last answer's tokens, with its stop token."""
         start = self.answer_starts[-1]
         return self.token_ids[start:][self.supervised[start:]]
 
     def with_answer(self, answer: Sequence[int] | np.ndarray) -> "TokenizedRow":
-        """The row's prompt followed by these tokens, which are the only supervised ones."""
+        """The row's prompt followed by `answer`, which alone is supervised."""
         start = self.answer_starts[-1]
         token_ids = np.concatenate([self.token_ids[:start], np.asarray(answer, np.int32)])
         images = tuple(placed for placed in self.images if placed.end <= start)
         extras = resized_extras(self.extras, len(self.token_ids), start, len(answer))
-        return TokenizedRow(
-            token_ids, np.arange(len(token_ids)) >= start, images, self.answer_starts, extras=extras
-        )
+        supervised = np.arange(len(token_ids)) >= start
+        return TokenizedRow(token_ids, supervised, images, self.answer_starts, extras=extras)
 
     def after(self, length: int) -> "TokenizedRow":
-        """Without its first tokens, which take in every image. The first one left is not predicted."""
+        """The row without its first `length` tokens, which hold every image. Token 0 is not predicted."""
         supervised = self.supervised[length:] & (np.arange(len(self.supervised) - length) > 0)
         starts = tuple(start - length for start in self.answer_starts)
-        return TokenizedRow(
-            self.token_ids[length:],
-            supervised,
-            (),
-            starts,
-            rejected=self.rejected and self.rejected.after(length),
-        )
+        rejected = self.rejected and self.rejected.after(length)
+        return TokenizedRow(self.token_ids[length:], supervised, (), starts, rejected=rejected)
 
 
 @dataclass(frozen=True)
@@ -89,7 +83,7 @@ class Written:
 
     text: str
     answers: list[Span] | None
-    """None for plain text, all of which is learned."""
+    """The learned spans. None for plain text, all of which is learned."""
     images: Sequence[CheckedImage] = ()
     plans: Sequence[ImagePlan] = ()
     placeholders: Sequence[Span] = ()
@@ -98,7 +92,7 @@ class Written:
 
     @property
     def pieces(self) -> list[Span]:
-        """The stretches that are tokenized apart."""
+        """The spans of text that are tokenized separately."""
         starts = [start for start, _ in self.answers or () if self.prompts_stand_alone]
         return list(pairwise([0, *starts, len(self.text)]))
 
@@ -115,11 +109,10 @@ class RowTokenizer:
     def __init__(
         self, folder: ModelFolder, options: ProcessingOptions, today: date, learns_prompts: bool = False
     ) -> None:
-        self.recipe, self.max_length = (
-            folder.image_recipe(options),
-            options.max_seq_length or folder.context_length,
-        )
-        self.box_style, self._answer_ids = options.box_style or folder.box_style, dict[str, np.ndarray]()
+        self.recipe = folder.image_recipe(options)
+        self.max_length = options.max_seq_length or folder.context_length
+        self.box_style = options.box_style or folder.box_style
+        self._answer_ids: dict[str, np.ndarray] = {}
         self.takes_images = bool(self.recipe or folder.needs_processor)
         # A prompt that attends both ways can see the very tokens that it would be asked to predict.
         self.learns_prompts = learns_prompts and not folder.family.two_way_prompt
@@ -153,7 +146,7 @@ class RowTokenizer:
         return replace(self.to_row(written, self.encode(written)), is_desirable=example.is_desirable)
 
     def write(self, example: Example, images: list[CheckedImage]) -> list[Written]:
-        """The row's chat, and any rejected one. `encode` takes those of many rows at once."""
+        """The row's chat and any rejected chat, as text. `encode` takes many rows' texts at once."""
         if images and not self.takes_images:
             raise BadRow(
                 "the row has an image, and this model reads only text. Choose a vision-language model."
@@ -163,7 +156,7 @@ class RowTokenizer:
         return [self._write(turns, example.tools, images) for turns in chats if turns]
 
     def answer_ids(self, text: str) -> np.ndarray:
-        """The tokens that are learned for this answer, with the one that ends it."""
+        """The tokens that are learned for this answer, with its stop token."""
         if text not in self._answer_ids:
             written = self._write((Turn("user", ("?",)), Turn("assistant", (text,))), (), [])
             row = self._untruncated_row(written, *self.encode([written]))
@@ -186,26 +179,19 @@ class RowTokenizer:
     def _join(self, pieces: list[Span], encodings: list[Any]) -> Encoded:
         token_ids, places = [], []
         for (start, _), encoding in zip(pieces, encodings, strict=True):
-            ids, offsets = (
-                encoding.ids,
-                np.fromiter(chain.from_iterable(encoding.offsets), int).reshape(-1, 2),
-            )
+            ids = encoding.ids
+            offsets = np.fromiter(chain.from_iterable(encoding.offsets), int).reshape(-1, 2)
             # Some tokenizers report a token of white space as empty, at the end of that space.
             offsets[:, 0] -= offsets[:, 1] <= offsets[:, 0]
             if len(pieces) > 1 and len(ids) > 1 and ids[-1] in self.stop_ids and offsets[-1, 1] == 0:
-                ids, offsets = (
-                    ids[:-1],
-                    offsets[:-1],
-                )  # A tokenizer that adds EOS has put it after the prompt.
+                ids, offsets = ids[:-1], offsets[:-1]  # Drop the EOS that a tokenizer adds after the prompt.
             token_ids += ids
             places.append(np.maximum(offsets, (0, 1)) + start if start else offsets)
         starts, ends = np.concatenate(places).T
         return Encoded(np.array(token_ids, np.int32), starts, ends)
 
     def to_row(self, written: list[Written], encodings: list[Encoded]) -> TokenizedRow:
-        row, *others = (
-            self._truncate(self._untruncated_row(*pair)) for pair in zip(written, encodings, strict=True)
-        )
+        row, *others = map(self._truncate, map(self._untruncated_row, written, encodings))
         if not others:
             return row
         (rejected,) = others
@@ -217,16 +203,16 @@ class RowTokenizer:
             supervised[1 : row.answer_starts[0]] = True
             for placed in row.images:
                 supervised[placed.start : min(placed.end, row.answer_starts[0])] = False
-        return replace(
-            row, supervised=supervised, rejected=rejected, cut_tokens=row.cut_tokens + rejected.cut_tokens
-        )
+        cut_tokens = row.cut_tokens + rejected.cut_tokens
+        return replace(row, supervised=supervised, rejected=rejected, cut_tokens=cut_tokens)
 
     def decode(self, token_ids: np.ndarray) -> str:
         return self._backend.decode(token_ids.tolist(), skip_special_tokens=False)
 
     def answer_text(self, token_ids: list[int]) -> str:
-        """Without the end of an empty thought that the prompt opened."""
-        return self.decode(np.array(token_ids, np.int32)).strip().removeprefix(self._writer.unasked).strip()
+        """A generated answer as text, without the tag that closes a thought opened by the prompt."""
+        text = self.decode(np.array(token_ids, np.int32)).strip()
+        return text.removeprefix(self._writer.forced_closing).strip()
 
     def _write(self, turns: tuple[Turn, ...], tools: Tools, images: list[CheckedImage]) -> Written:
         if turns[0].role == "text":
@@ -236,16 +222,18 @@ class RowTokenizer:
             stops = list(self.controls.stop.finditer(text))
             return Written(text.rstrip() if stops and stops[-1].end() == len(text.rstrip()) else text, None)
         chat = self._writer.write(turns, tools)
-        text, answers, plans, placeholders = chat.text, chat.answers, [], list[Span]()
+        text, answers = chat.text, chat.answers
+        plans, placeholders = [], list[Span]()
         if self.recipe:
             plans = [self.recipe.plan(image.size) for image in images]
             text, answers, placeholders = _insert_placeholders(self.recipe, text, answers, plans)
-        # A model's own processor tokenizes the whole text at once.
+        # A fallback model's processor tokenizes the whole text at once.
         stand_alone = chat.prompts_stand_alone and not (images and self.recipe is None)
         return Written(text, answers, images, plans, placeholders, stand_alone, chat.remarks)
 
     def _needs_bos(self, written: Written) -> bool:
-        if written.answers is None or written.prompts_stand_alone:  # Where EOS is BOS, it comes later too.
+        # If BOS is also EOS, a later BOS proves nothing, so look only at the start.
+        if written.answers is None or written.prompts_stand_alone:
             return not (self._bos and written.text.lstrip().startswith(self._bos))
         return not (self._bos and self._bos in written.text)
 
@@ -283,7 +271,7 @@ class RowTokenizer:
         return TokenizedRow(token_ids.repeat(repeats), supervised.repeat(repeats), placed, answer_starts)
 
     def _end_of_turn(self, token_ids: np.ndarray, last: int) -> int:
-        """The token that stops generation, after the answer that ends at `last`."""
+        """The position of the stop token after the answer that ends at `last`."""
         for position in range(last + 1, len(token_ids)):
             if token_ids[position] in self.stop_ids:
                 return position
@@ -293,7 +281,7 @@ class RowTokenizer:
 
     def _truncate(self, row: TokenizedRow) -> TokenizedRow:
         length = min(self.max_length, len(row.token_ids))
-        # An image goes whole or not at all.
+        # An image is kept whole or dropped.
         length = min([length, *(image.start for image in row.images if image.end > length)])
         if not row.supervised[1:length].any():
             if len(row.token_ids) <= self.max_length:
@@ -305,21 +293,11 @@ class RowTokenizer:
         if length == len(row.token_ids):
             return row
         images = tuple(image for image in row.images if image.end <= length)
-        cut = (
-            len(row.token_ids) - length
-            if row.supervised[length:].any() or len(images) < len(row.images)
-            else 0
-        )
+        cut_images = len(row.images) - len(images)
+        cut_tokens = len(row.token_ids) - length if row.supervised[length:].any() or cut_images else 0
         starts = tuple(start for start in row.answer_starts if start < length)
-        return TokenizedRow(
-            row.token_ids[:length],
-            row.supervised[:length],
-            images,
-            starts,
-            cut,
-            len(row.images) - len(images),
-            row.extras,
-        )
+        token_ids, supervised = row.token_ids[:length], row.supervised[:length]
+        return TokenizedRow(token_ids, supervised, images, starts, cut_tokens, cut_images, row.extras)
 
 
 def resized_extras(
@@ -347,9 +325,7 @@ def _insert_placeholders(
     for plan, following in zip(plans, rest, strict=True):
         placeholder = recipe.placeholder(plan)
         growth = len(placeholder) - len(token)
-        answers = [
-            (start + growth, end + growth) if start > len(text) else (start, end) for start, end in answers
-        ]
+        answers = [(a + growth, b + growth) if a > len(text) else (a, b) for a, b in answers]
         placeholders.append((len(text), len(text) + len(placeholder)))
         text += placeholder + following
     return text, answers, placeholders

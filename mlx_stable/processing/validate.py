@@ -1,4 +1,4 @@
-"""Checks every row of the data that the options name. `check` reports it; training requires it."""
+"""Checks every row of the data that the options name, for `check` and before any training."""
 
 from dataclasses import dataclass, replace
 from datetime import date
@@ -36,16 +36,16 @@ _UNKNOWN_TASK = Text((), "")
 @dataclass
 class ValidatedData:
     splits: dict[str, Split]
-    """By role: "train" for the split that the command works on, any "validation", then any other."""
+    """The splits by role: "train" is the one that the command works on, then "validation", then any other."""
     history: DataHistory
-    """Of the adapter: as it was given, or as it will be after training on this data."""
+    """The adapter's data history: as given when scoring, or else as it will be after training."""
     task: Task = _UNKNOWN_TASK
-    """What the training rows make. Data that is only scored has none of its own."""
+    """The task fitted to the training rows. Data that is only scored has no task of its own."""
     left_unscored: Split | None = None
-    """The rows of that data which the adapter was trained on."""
+    """When scoring, the rows left out because the adapter was trained on them."""
 
     def seen_in_training(self, role: str) -> int | None:
-        """How many of these rows the adapter is trained on. None if that is not known."""
+        """How many of a split's rows the adapter is trained on. None if unknown."""
         count = int(self.history.was_seen(self.splits[role].stats.keys).sum())
         return count if count or self.history.is_complete else None
 
@@ -79,16 +79,14 @@ class ValidatedData:
 
 
 def list_problems(problems: list[Problem]) -> str:
-    """A line for each problem. Where many rows have the very same one, the later rows share a line."""
+    """A line for each problem. Where many rows have the same problem, the later rows share a line."""
     alike: dict[tuple[str, str], list[Problem]] = {}
     for problem in problems:
         alike.setdefault((problem.file, problem.message), []).append(problem)
     lines = []
-    for first_few, rest in (
-        (same[:_LISTED_PER_MESSAGE], same[_LISTED_PER_MESSAGE:]) for same in alike.values()
-    ):
-        lines += [f"  {problem}" for problem in first_few]
-        if rest:
+    for same in alike.values():
+        lines += [f"  {problem}" for problem in same[:_LISTED_PER_MESSAGE]]
+        if rest := same[_LISTED_PER_MESSAGE:]:
             rows = ", ".join(str(problem.row) for problem in rest[:20]) + (", ..." if len(rest) > 20 else "")
             lines.append(f"    and the same in {plural(len(rest), 'more row')}: {rows}")
     return "\n".join(lines)
@@ -101,7 +99,7 @@ def validate(
     purpose: Purpose = "train",
     supervision: Supervision = _ANSWERS,
 ) -> ValidatedData:
-    """To "check" takes in every split, and to "score" just one, whose rows may lack answers."""
+    """The purpose "check" opens every split. "score" opens one split, whose rows may lack answers."""
     examples = open_examples(options, folder, purpose, supervision)
     tokenizer = make_tokenizer(options, folder, today, supervision.prompts) if folder else None
     images = ImageIndex(options.cache_path)
@@ -123,23 +121,18 @@ def validate(
     if options.holdout_rule > 1:
         history = model_history(folder).joined(history)
     if purpose != "score":
-        held = _rows_to_hold_out(options, stats["train"], history)
-        if (
-            held.any()
-            and options.holdout_rule > 1
-            and (options.validation_fraction or "validation" not in stats)
-        ):
-            held = _with_every_class(
-                options, Split(examples["train"], everything, images, tokenizer), held, history
-            )
+        held = _rows_to_hold_out(options, everything, history)
+        needs_validation = options.validation_fraction or "validation" not in stats
+        if held.any() and options.holdout_rule > 1 and needs_validation:
+            whole = Split(examples["train"], everything, images, tokenizer)
+            held = _with_every_class(options, whole, held, history)
         if held.any():
             held_out = replace(stats["train"].part(held), problems=[], warnings=[], left_out=0)
             stats["train"] = stats["train"].part(~held)
-            if options.validation_fraction or "validation" not in stats:
+            if needs_validation:
                 stats["validation"], examples["validation"] = held_out, examples["train"]
-        history = history.after(
-            stats["train"].keys, stats["validation"].keys if "validation" in stats else None
-        )
+        validation_keys = stats["validation"].keys if "validation" in stats else None
+        history = history.after(stats["train"].keys, validation_keys)
     elif not (options.all_rows or options.split):
         stats["train"] = _rows_to_score(stats["train"], history)
     for role in list(stats)[1:]:
@@ -155,7 +148,7 @@ def validate(
 
 
 def _with_earlier_labels(task: Task, split: Split, options: Options, folder: ModelFolder | None) -> Task:
-    """Training on with the same question may leave out a class, which the adapter still knows."""
+    """Adds the starting adapter's labels, since further training on its question may leave a class out."""
     record, sample = record_of(options, folder), sample_answers(split)
     earlier, question = record.task, record.usual_prompt.question
     if not isinstance(earlier, Label) or options.task not in ("auto", "label") or options.classes:
@@ -230,9 +223,8 @@ def _with_every_class(options: Options, split: Split, held: np.ndarray, history:
 def make_tokenizer(
     options: Options, folder: ModelFolder, today: date, learns_prompts: bool = False
 ) -> RowTokenizer:
-    return (ProcessorTokenizer if folder.needs_processor else RowTokenizer)(
-        folder, options, today, learns_prompts
-    )
+    kind = ProcessorTokenizer if folder.needs_processor else RowTokenizer
+    return kind(folder, options, today, learns_prompts)
 
 
 def _warn_of_overlap(examples: Examples, held_out: DatasetStats, history: DataHistory) -> None:

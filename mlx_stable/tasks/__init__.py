@@ -1,4 +1,4 @@
-"""What kind of answer is learned. Each task is one file, which says how an answer is parsed and scored."""
+"""The kinds of answer. Each task is one file, which parses and scores its answers."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from mlx_stable.tasks.label import Label
 from mlx_stable.tasks.text import Text
 
 TASKS: dict[str, type[Task]] = {kind.name: kind for kind in (Detection, JsonFields, Label, Text)}
-"""`auto` takes the first that recognises the answers."""
+"""`--task auto` takes the first task that recognises the answers."""
 
 
 def choose(name: str, answers: TrainingAnswers) -> Task:
@@ -25,7 +25,7 @@ def describe_task(task: Task, asked: str) -> str:
 
 
 def from_record(record: Any) -> Task | None:
-    """None for an adapter that has no record, or one of a task that came after this release."""
+    """An adapter's task. None if it has no record, or the task is from a later release."""
     if not isinstance(record, dict) or str(record.get("name")) not in TASKS:
         return None
     try:

@@ -14,21 +14,22 @@ from mlx_stable.tasks import text_scores
 
 Scores = dict[str, Any]
 Tally = tuple[float, float]
-"""A row's part of a score: the points that it earned, and those that it could have."""
+"""A row's part of a score: points earned, and points possible."""
 
 
 @dataclass(frozen=True)
 class Scene:
+    """A row's photo: its size, the size that the model sees, and its true boxes."""
+
     size: Size
     resized: Size
-    """As the model gets the photo."""
     boxes: Sequence[Box] | None = None
-    """The right ones, as fractions of the upright photo."""
+    """Corners are fractions of the upright photo."""
 
 
 @dataclass(frozen=True)
 class Answer:
-    """A model's answer to a row, beside the one that the row holds."""
+    """A model's answer to a row, beside the expected answer."""
 
     index: int = 0
     file: str = ""
@@ -37,18 +38,17 @@ class Answer:
     expected: str | None = None
     answer: str = ""
     accepted: Sequence[str] = ()
-    """Other answers that are as right as the expected one."""
+    """Further answers that count as right."""
     probabilities: Mapping[str, float] = field(default_factory=dict)
-    """Of the task's `choices`."""
+    """The probability of each of the task's `choices`."""
     scene: Scene | None = None
     token_ids: Sequence[int] = ()
-    """Of the answer, with the token that ended it, if one did."""
+    """The answer's tokens, with any stop token."""
     error: str = ""
     """Why the row could not be answered."""
     log_probability: float = 0.0
-    """Of the whole answer."""
     is_cut: bool = False
-    """Whether it reached the limit on tokens before it ended."""
+    """Whether the token limit cut the answer short."""
 
     @property
     def right_answers(self) -> list[str]:
@@ -62,26 +62,26 @@ class Answer:
 @dataclass(frozen=True)
 class TrainingAnswers:
     sample: Sequence[Answer]
-    """Evenly spaced rows."""
+    """The answers of evenly spaced rows."""
     counts: Mapping[str, int]
-    """Of each distinct answer in all the rows. Empty if there are too many for them to be labels."""
+    """How many rows have each answer. Empty if the answers are too varied to be labels."""
     box_style: str
     box_classes: Sequence[str]
     declared: Sequence[Collection[str]] = ()
-    """Lists of classes that the user made: the data's own categories, and --classes."""
+    """The user's lists of classes: the data's categories, and --classes."""
 
 
 @dataclass(frozen=True)
 class Task(ABC):
     name: ClassVar[str]
     headline: ClassVar[str]
-    """The score that says whether it learned: the sum of the rows' tallies."""
+    """The name of the main score, which sums the rows' tallies."""
     advice: ClassVar[str]
-    """What else to try, for an adapter that did not."""
+    """What to try when the adapter did not learn."""
 
     classes: tuple[str, ...]
     constant: str
-    """The one answer that does best on the training rows."""
+    """The fixed answer that scores best on the training rows."""
 
     @classmethod
     @abstractmethod
@@ -103,7 +103,7 @@ class Task(ABC):
 
     @abstractmethod
     def can_score(self, row: Answer) -> bool:
-        """Whether the row's right answer is of this kind."""
+        """Whether the row's expected answer suits this task."""
 
     @abstractmethod
     def tally(self, row: Answer) -> Tally: ...
@@ -118,12 +118,12 @@ class Task(ABC):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """Those that `predict` adds."""
+        """The columns that `predict` adds."""
         return ()
 
     @property
     def defaults(self) -> Mapping[str, Any]:
-        """Options whose usual defaults do not suit this task."""
+        """Option defaults that this task overrides."""
         return {}
 
     def cells(self, row: Answer) -> dict[str, Any]:
@@ -131,11 +131,11 @@ class Task(ABC):
         return {}
 
     def show(self, row: Answer) -> str:
-        """The answer that is scored, for people."""
+        """The answer as it is scored and shown."""
         return row.answer
 
     def key(self, text: str) -> str:
-        """Equal for texts that are the same answer. Case counts only where it tells two classes apart."""
+        """The form in which answers are compared. Case counts only where it tells two classes apart."""
         text = text_scores.trimmed(text)
         return text if text.casefold() in self._cased else text.casefold()
 
@@ -143,16 +143,25 @@ class Task(ABC):
     def _cased(self) -> set[str]:
         return {spellings[0].casefold() for spellings in variants(map(text_scores.trimmed, self.classes))}
 
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {self.key(label): label for label in self.classes}
+
+    def _closest(self, text: str, row: Answer) -> str:
+        """The right answer that `text` matches, or else the expected answer."""
+        rights = row.right_answers
+        return next((right for right in rights if self.key(right) == self.key(text)), rights[0])
+
     def classes_in(self, example: Example) -> set[str]:
         """The classes that a row has, which validation should cover."""
         return set()
 
     def gist(self, row: Answer) -> Hashable:
-        """Equal for answers that say the same."""
+        """A value that is equal for answers with the same meaning."""
         return self.key(self.show(row))
 
     def boxes(self, row: Answer) -> Sequence[Box]:
-        """Those of the answer, to draw."""
+        """The answer's boxes, for drawing."""
         return ()
 
     def warnings(self, answers: TrainingAnswers) -> list[str]:
@@ -162,7 +171,7 @@ class Task(ABC):
         return text_scores.matches(self.show(row), *row.right_answers, key=self.key)
 
     def is_well_formed(self, row: Answer) -> bool:
-        """Whether the answer is of this kind, right or not."""
+        """Whether the answer has this task's form, right or not."""
         return bool(final_answer(row.answer).strip())
 
     def reward(self, row: Answer) -> float:
@@ -174,13 +183,11 @@ class Task(ABC):
         return replace(row, answer=self.constant, probabilities={}, is_cut=False)
 
     def scores(self, rows: Sequence[Answer]) -> Scores:
-        """Every task has the scores of plain text too. Each is None if no row has a right answer."""
+        """The task's own scores, then the text scores. All are None if no row has an expected answer."""
         rows = [row for row in rows if row.expected is not None]
         own = self.own_scores(rows)
-        pairs = [(row.answer, text_scores.closest(row.answer, row.right_answers, self.key)) for row in rows]
-        scores = own | {
-            name: value for name, value in text_scores.score(pairs, self.key).items() if name not in own
-        }
+        of_text = text_scores.score([(row.answer, self._closest(row.answer, row)) for row in rows], self.key)
+        scores = own | {name: value for name, value in of_text.items() if name not in own}
         return scores if rows else dict.fromkeys(scores)
 
     def overall(self, rows: Sequence[Answer]) -> float:

@@ -1,4 +1,4 @@
-"""Which of the boxes that were found are the right ones."""
+"""Matches found boxes to expected boxes."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ UNMATCHED = -1
 
 
 def overlaps(found: Sequence[Box], expected: Sequence[Box]) -> np.ndarray:
-    """Intersection over union, for each pair. With a crowd, it is over the found box's own area."""
+    """The IoU of each pair. Against a crowd box, the union is the found box's area."""
     first = np.array([box.corners for box in found]).reshape(-1, 1, 4)
     second = np.array([box.corners for box in expected]).reshape(1, -1, 4)
     sides = np.minimum(first[..., 2:], second[..., 2:]) - np.maximum(first[..., :2], second[..., :2])
@@ -23,14 +23,14 @@ def overlaps(found: Sequence[Box], expected: Sequence[Box]) -> np.ndarray:
 
 
 def match(found: Sequence[Box], expected: Sequence[Box], least: float = LEAST_IOU) -> list[tuple[int, float]]:
-    """For each found box, the place of the expected one that it takes, and their IoU.
+    """For each found box, the index of its match (or `CROWD` or `UNMATCHED`) and their IoU.
 
     This is COCO's rule, with the order of writing in place of a confidence.
     """
     is_crowd, is_free = np.array([box.is_crowd for box in expected], bool), np.ones(len(expected), bool)
     labels, matches = np.array([box.label for box in expected], str), []
     for box, overlap in zip(found, overlaps(found, expected), strict=True):
-        # A hair less, since fractions of a photo are rounded where its pixels are exact.
+        # The tolerance allows for rounding: boxes are fractions, not exact pixels.
         fits = (overlap >= least - 1e-9) & (labels == box.label) & is_free
         if (single := fits & ~is_crowd).any():
             place = len(expected) - 1 - int((overlap * single)[::-1].argmax())

@@ -17,11 +17,11 @@ _NUMBER = r"-?\d{1,6}(?:\.\d{1,9})?"
 @dataclass(frozen=True)
 class BoxStyle:
     template: str
-    """Of one box, with `{label}` and the four numbers as `{0}` to `{3}`."""
+    """One box's text, with `{label}` and the four numbers as `{0}` to `{3}`."""
     steps: int | None
-    """Across the photo. None counts the pixels of the resized image."""
+    """Grid steps across the photo. None means pixels of the resized image."""
     largest: int | None = None
-    """The highest number that can be written, if `steps` cannot."""
+    """The highest number that can be written, if below `steps`."""
     is_y_first: bool = False
     digits: int = 1
     separator: str = "\n"
@@ -34,20 +34,18 @@ class BoxStyle:
         return f"Find each {', '.join(classes)}. Give its box and label."
 
     def write(self, boxes: Sequence[Box], resized: Size) -> str:
-        """From left to right, so that the order can be learned."""
+        """Boxes are written from left to right, so that the order can be learned."""
         entries = []
         for box in sorted((box for box in boxes if not box.is_crowd), key=lambda box: box.corners):
-            scaled = box.scaled(*self._scale(resized))
-            (left, right), (top, bottom) = (
-                self._span(scaled.corners[axis], scaled.corners[axis + 2]) for axis in (0, 1)
-            )
+            corners = box.scaled(*self._scale(resized)).corners
+            (left, right), (top, bottom) = self._span(*corners[::2]), self._span(*corners[1::2])
             numbers = (top, left, bottom, right) if self.is_y_first else (left, top, right, bottom)
             spelled = (f"{number:0{self.digits}}" for number in numbers)
             entries.append(self.template.format(*spelled, label=self._spell(box.label)))
         return self.separator.join(entries).join(self.around) if entries else self.nothing
 
     def parse(self, text: str, resized: Size) -> list[Box]:
-        """As fractions of the photo. Whatever is no whole box is passed over, such as an end that was cut."""
+        """The boxes in `text`, as fractions of the photo. Incomplete boxes are skipped."""
         down, across = self._scale(resized)
         boxes = []
         for label, (a, b, c, d) in self._entries(final_answer(text)):
@@ -60,7 +58,7 @@ class BoxStyle:
         return (self.steps, self.steps) if self.steps else resized
 
     def _span(self, start: float, end: float) -> tuple[int, int]:
-        """A box that is smaller than a step still gets one."""
+        """Rounds two edges to the grid. A box smaller than a step still spans one step."""
         first, last = round(start), round(end)
         if first == last:
             first, last = int(start), int(start) + 1
@@ -99,7 +97,7 @@ class _JsonStyle(BoxStyle):
         return json.dumps(label, ensure_ascii=False)
 
     def _entries(self, text: str) -> list[tuple[str, list[float]]]:
-        """One object at a time, since a base model spaces and orders them in its own way."""
+        """Decodes each JSON object alone, since a base model has its own spacing and key order."""
         entries, decoder = [], json.JSONDecoder()
         for start in re.finditer(r"\{", text):
             with suppress(ValueError, KeyError, TypeError, RecursionError):
@@ -136,4 +134,4 @@ STYLES = {
         nothing="<doctag></doctag>",
     ),
 }
-"""A family names its own in `box_style`. "plain" and "coarse" are for those that have none."""
+"""A family names its style in `box_style`. "plain" and "coarse" serve families without a style."""

@@ -25,7 +25,7 @@ _ANY_OVERLAP = 1e-6
 
 @dataclass(frozen=True)
 class Detection(Task):
-    """Its `constant` is a JSON list of boxes, as fractions of any photo."""
+    """The `constant` answer is a JSON list of boxes, as fractions of the photo."""
 
     name, headline = "detection", "f1"
     advice = "A model that already writes boxes, such as Qwen2.5-VL or Qwen3-VL, has far less to learn."
@@ -61,24 +61,21 @@ class Detection(Task):
     def warnings(self, answers: TrainingAnswers) -> list[str]:
         style = STYLES[self.box_style]
         lost = [
-            overlaps(style.parse(style.write([box], row.scene.resized), row.scene.resized)[:1], [box]).sum()
-            < LEAST_IOU
+            overlaps(style.parse(style.write([box], size), size)[:1], [box]).sum() < LEAST_IOU
             for row in answers.sample
-            if row.scene
+            if (size := row.scene and row.scene.resized)
             for box in self._objects(row)
         ]
-        merged = merge_warnings(answers.box_classes, self.key)
-        if sum(lost) <= _MOST_LOST * len(lost):
-            return merged
-        fix = "Pass --box-style plain" if self.box_style == "coarse" else "Crop the photos closer"
-        return [
-            *merged,
-            f"{np.mean(lost):.0%} of the boxes are too small for the grid that they are written on. {fix}.",
-        ]
+        found = merge_warnings(answers.box_classes, self.key)
+        if sum(lost) > _MOST_LOST * len(lost):
+            problem = f"{np.mean(lost):.0%} of the boxes are too small for the grid that they are written on"
+            fix = "Pass --box-style plain" if self.box_style == "coarse" else "Crop the photos closer"
+            found.append(f"{problem}. {fix}.")
+        return found
 
     @property
     def defaults(self) -> Mapping[str, Any]:
-        """A small model that has never written a box needs more than the usual run. See docs/detection.md."""
+        """A small model that is new to boxes needs more epochs and a higher rate. See docs/detection.md."""
         is_new = self.box_style == "coarse"
         return {"learning_rate": 1e-3, "epochs": 8.0, "freeze_image_tokens": True} if is_new else {}
 
@@ -100,9 +97,8 @@ class Detection(Task):
         return [box for box in self._regions(row) if not box.is_crowd]
 
     def _named(self, boxes: Sequence[Box]) -> list[Box]:
-        """With each label spelled as its class is."""
-        spellings = {self.key(label): label for label in self.classes}
-        return [box._replace(label=spellings.get(self.key(box.label), box.label)) for box in boxes]
+        """The boxes, with each label spelled as in `classes`."""
+        return [box._replace(label=self._spellings.get(self.key(box.label), box.label)) for box in boxes]
 
     def classes_in(self, example: Example) -> set[str]:
         return {box.label for box in self._named(example.annotation.boxes if example.annotation else ())}
@@ -134,7 +130,7 @@ class Detection(Task):
 
     def own_scores(self, rows: Sequence[Answer]) -> Scores:
         right, given, expected = Counter[str](), Counter[str](), Counter[str]()
-        overlap, miscounted, placed, placed_of = 0.0, 0, 0, 0
+        overlap = miscounted = placed = placed_of = 0.0
         for row in rows:
             found, objects = self.boxes(row), self._objects(row)
             hits, counted = _outcome(found, self._regions(row))
@@ -165,7 +161,7 @@ def _unlabelled(boxes: Sequence[Box]) -> list[Box]:
 
 
 def _outcome(found: Sequence[Box], expected: Sequence[Box]) -> tuple[list[str], list[str]]:
-    """The labels of the found boxes that are right, and of all that count."""
+    """The labels of the right found boxes, and of all found boxes outside crowds."""
     places = [place for place, _ in match(found, expected)]
     return (
         [expected[place].label for place in places if place >= 0],
@@ -174,14 +170,15 @@ def _outcome(found: Sequence[Box], expected: Sequence[Box]) -> tuple[list[str], 
 
 
 def _best_constant(images: list[list[Box]]) -> list[Box]:
-    """Adds the box that finds the most objects, for as long as that raises F1."""
+    """Greedily adds the box that matches the most objects, while F1 rises."""
     if not (objects := [box for own in images for box in own]):
         return []
     owners = np.repeat(np.arange(len(images)), list(map(len, images)))
     names, labels = np.unique([box.label for box in objects], return_inverse=True)
     middle = objects[0].moved_to(np.median([box.corners for box in objects], axis=0).tolist())
     candidates = [middle, *objects[:: len(objects) // _CANDIDATES + 1]]
-    fits, chosen, found = overlaps(candidates, objects) >= LEAST_IOU, list[Box](), 0
+    fits = overlaps(candidates, objects) >= LEAST_IOU
+    chosen, found = list[Box](), 0
     while fits.any():
         place = np.argmax([np.bincount(labels[own], minlength=1).max() for own in fits])
         label = np.bincount(labels[fits[place]]).argmax()

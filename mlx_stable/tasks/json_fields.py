@@ -16,11 +16,11 @@ from mlx_stable.tasks.base import Answer, Scores, Tally, Task, TrainingAnswers, 
 from mlx_stable.tasks.text_scores import normalise
 
 Fields = dict[str, Any]
-"""By path, such as `shop.name`. A list is one value."""
+"""Values by path, such as `shop.name`. A list is one value."""
 
 _FENCE = re.compile(r"\A```\w*\s*|\s*```\Z")
 _WHOLE = "items"
-"""The one field of an answer that is a list."""
+"""The field name for an answer that is a list."""
 _LEAST_PARSED = 0.9
 _MOST_FIELDS = 200
 
@@ -87,19 +87,14 @@ class JsonFields(Task):
                     "numeric_error": statistics.fmean(errors) if errors else None,
                     "expected": len(pairs),
                 }
-        parsed = sum(parse(row.answer) is not None for row in rows)
-        return {
-            "field_accuracy": self.overall(rows),
-            "parse_rate": share(parsed, len(rows)),
-            "fields": fields,
-        }
+        parse_rate = share(sum(map(self.is_well_formed, rows)), len(rows))
+        return {"field_accuracy": self.overall(rows), "parse_rate": parse_rate, "fields": fields}
 
 
 def parse(text: str) -> dict[str, Any] | list[Any] | None:
     with suppress(ValueError, RecursionError):
-        value = json.loads(
-            _FENCE.sub("", final_answer(text).strip()), parse_float=_finite, parse_constant=_finite
-        )
+        bare = _FENCE.sub("", final_answer(text).strip())
+        value = json.loads(bare, parse_float=_finite, parse_constant=_finite)
         if isinstance(value, dict | list):
             return value
     return None
@@ -110,9 +105,8 @@ def flatten(value: Any, prefix: str = "") -> Fields:
         return {} if value is None else {_WHOLE: value}
     fields: Fields = {}
     for key, item in value.items():
-        fields |= (
-            flatten(item, f"{prefix}{key}.") if item and isinstance(item, dict) else {prefix + key: item}
-        )
+        is_nested = item and isinstance(item, dict)
+        fields |= flatten(item, f"{prefix}{key}.") if is_nested else {prefix + key: item}
     return fields
 
 
@@ -127,7 +121,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _canonical(value: Any) -> Any:
-    """Equal where two values are the same answer."""
+    """A hashable form that is equal for values that count as the same."""
     if isinstance(value, dict):
         return frozenset((key, _canonical(item)) for key, item in value.items() if item is not None)
     if isinstance(value, list):
@@ -136,27 +130,25 @@ def _canonical(value: Any) -> Any:
 
 
 def _pairs(row: Answer) -> dict[str, tuple[Any, Any, bool]]:
-    """For the closest right answer: each field's given and expected value, and whether they agree.
+    """Each field's given and expected value, and whether they agree, for the closest right answer.
 
-    A field that is left out counts as null, and one that is made up counts as wrong.
+    A missing field counts as null, and an invented field as wrong.
     """
     value, options = parse(row.answer), []
     given = flatten(value)
     for right in (one for one in map(parse, row.right_answers) if one is not None):
         expected = flatten(right)
         paths = [*expected, *(path for path in given if path not in expected and given[path] is not None)]
-        both = {path: (given.get(path), expected.get(path)) for path in paths or [_WHOLE]}
-        options.append(
-            {
-                path: (a, b, value is not None and _canonical(a) == _canonical(b))
-                for path, (a, b) in both.items()
-            }
-        )
+        pairs = {}
+        for path in paths or [_WHOLE]:
+            a, b = given.get(path), expected.get(path)
+            pairs[path] = a, b, value is not None and _canonical(a) == _canonical(b)
+        options.append(pairs)
     return max(options, key=lambda pairs: sum(pair[2] for pair in pairs.values()) / len(pairs), default={})
 
 
 def _typical(values: list[Any]) -> Any:
-    """Field by field, the commonest value. For numbers that never repeat, the median."""
+    """Each field's commonest value, or its median if it holds numbers that never repeat."""
     objects = [value for value in values if value and isinstance(value, dict)]
     if 2 * len(objects) > len(values):
         keys = Counter(key for one in objects for key in one)

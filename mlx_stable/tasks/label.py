@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, Self
 
 from mlx_stable.core.wording import excerpt, plural
@@ -14,7 +13,7 @@ from mlx_stable.tasks.text_scores import normalise, trimmed
 
 _LONGEST = 80
 _MOST_SEEN_ONCE = 0.2
-"""The share of rows whose answer no other row has estimates how often a new row's would be unknown."""
+"""The share of rows with a unique answer estimates how often a new row's label would be unknown."""
 _IMBALANCE = 5
 
 
@@ -60,10 +59,6 @@ class Label(Task):
     def columns(self) -> tuple[str, ...]:
         return "likeliest", "probabilities"
 
-    @cached_property
-    def _spellings(self) -> dict[str, str]:
-        return {self.key(label): label for label in self.classes}
-
     def class_of(self, text: str) -> str:
         return self._spellings.get(self.key(text), self.key(text))
 
@@ -88,8 +83,7 @@ class Label(Task):
 
     def own_scores(self, rows: Sequence[Answer]) -> Scores:
         given = list(map(self.show, rows))
-        closest = (text_scores.closest(self.show(row), row.right_answers, self.key) for row in rows)
-        expected = list(map(self.class_of, closest))
+        expected = [self.class_of(self._closest(label, row)) for label, row in zip(given, rows, strict=True)]
         right = Counter(label for label, other in zip(given, expected, strict=True) if label == other)
         given_counts, expected_counts = Counter(given), Counter(expected)
         per_class = {
@@ -97,9 +91,7 @@ class Label(Task):
             | {"expected": expected_counts[label]}
             for label in sorted({*expected, *given_counts.keys() & set(self.classes)})
         }
-        generated = [
-            (row.answer, text_scores.closest(row.answer, row.right_answers, self.key)) for row in rows
-        ]
+        generated = [(row.answer, self._closest(row.answer, row)) for row in rows]
         return {
             "accuracy": share(right.total(), len(rows)),
             "macro_f1": share(sum(one["f1"] for one in per_class.values()), len(per_class)),
@@ -109,7 +101,7 @@ class Label(Task):
 
 
 def _class_counts(answers: TrainingAnswers) -> Counter[str]:
-    """Spellings that differ in a full stop, or in a case that does not count, are under the commonest."""
+    """Rows by class. Variants in final punctuation or ignored case join the commonest spelling."""
     cased = kept_apart(set(map(trimmed, answers.counts)), *answers.declared)
     spellings: dict[str, str] = {}
     merged: Counter[str] = Counter()

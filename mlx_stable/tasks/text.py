@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Self
 
 from mlx_stable.tasks import text_scores
@@ -22,12 +21,8 @@ class Text(Task):
     @classmethod
     def fit(cls, answers: TrainingAnswers) -> Self:
         counts = Counter(answers.counts or [row.expected or "" for row in answers.sample])
-        tasks = [cls((), text) for text, _ in counts.most_common(_CANDIDATES)]
-        return max(
-            tasks,
-            key=lambda task: task.overall([replace(row, answer=task.constant) for row in answers.sample]),
-            default=cls((), ""),
-        )
+        tasks = [cls((), text) for text, _ in counts.most_common(_CANDIDATES)] or [cls((), "")]
+        return max(tasks, key=lambda task: task.overall(list(map(task.by_constant, answers.sample))))
 
     def describe(self) -> str:
         return "free text"
