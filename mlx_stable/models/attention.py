@@ -1,7 +1,7 @@
 """Attention whose memory grows linearly with the length.
 
 Metal's fused kernel keeps no scores. Everything else goes in blocks of queries, whose scores the backward
-pass makes again.
+pass recomputes.
 """
 
 import math
@@ -19,7 +19,7 @@ from mlx_stable.models.precision import on_cpu
 BLOCK_SCORES = 2**22
 _LEAST_QUERIES = 32
 _KEPT_KEYS = 128
-"""Up to this length the scores are smaller than the activations around them, and are simply kept."""
+"""Up to this many keys, the scores are smaller than the activations around them, so they are kept."""
 _FUSED_WIDTHS = (64, 72, 80, 96, 128, 192, 256)
 _VECTOR_KERNEL_QUERIES = 8
 """Up to this many queries, Metal takes a kernel that has no gradient, unless the mask is an array."""
@@ -35,13 +35,12 @@ def attend(
     scale: float | None = None,
     cap: float | None = None,
 ) -> mx.array:
-    """Over (rows, heads, tokens, head width), returned with the heads joined. Queries align to the end."""
+    """Takes (rows, heads, tokens, head width) and joins the heads. Queries align to the last key."""
     whole = partial(_attend, scale=scale or queries.shape[-1] ** -0.5, cap=cap)
     has_kernel = not on_cpu() and cap is None and queries.shape[-1] in _FUSED_WIDTHS
     has_kernel = has_kernel and fast_paths.take("attention")
-    is_small = queries.shape[2] == 1 or (
-        keys.shape[2] <= _KEPT_KEYS and math.prod(queries.shape[:3]) * keys.shape[2] <= BLOCK_SCORES
-    )
+    has_few_scores = math.prod(queries.shape[:3]) * keys.shape[2] <= BLOCK_SCORES
+    is_small = queries.shape[2] == 1 or (keys.shape[2] <= _KEPT_KEYS and has_few_scores)
     if (has_kernel and isinstance(mask, str | None)) or (is_small and not ops.widens(queries)):
         output = whole(queries, keys, values, _mask_of(mask, queries.shape[2], slice(None), slice(0, None)))
     else:
@@ -59,16 +58,15 @@ def _mask_of(mask: Mask, length: int, rows: slice, queries: slice) -> mx.array |
 
 
 def _in_blocks(whole: Attend, queries: mx.array, keys: mx.array, values: mx.array, mask: Mask) -> mx.array:
-    (count, heads, length, _), seen = queries.shape, keys.shape[2]
+    count, heads, length, _ = queries.shape
+    seen = keys.shape[2]
     rows_a_block = max(BLOCK_SCORES // (heads * length * seen), 1)
     step = max(BLOCK_SCORES // (heads * seen), _LEAST_QUERIES)
     groups = [slice(start, start + rows_a_block) for start in range(0, count, rows_a_block)]
     blocks = [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
-    def arguments(
-        arrays: Any, rows: slice, block: slice, after: list[mx.array]
-    ) -> tuple[Any, list[mx.array]]:
-        """Each block waits for the one before. Otherwise MLX would hold the scores of several."""
+    def block_call(arrays: Any, rows: slice, block: slice, after: list[mx.array]) -> tuple[Any, Any]:
+        """A block's function and inputs. They wait for `after`, so only one block holds scores."""
         visible = slice(seen - length + block.stop if isinstance(mask, str) else seen)
         own = [arrays[0][rows, :, block], arrays[1][rows, :, visible], arrays[2][rows, :, visible]]
         tied: Any = mx.depends(own, after) if after else own
@@ -83,30 +81,27 @@ def _in_blocks(whole: Attend, queries: mx.array, keys: mx.array, values: mx.arra
         pieces: list[mx.array] = []
         for rows in groups:
             for block in blocks:
-                function, own = arguments(arrays, rows, block, pieces[-1:])
+                function, own = block_call(arrays, rows, block, pieces[-1:])
                 pieces.append(function(*own))
         return join(pieces)
 
     @attention.vjp
     def gradient(arrays: Any, cotangent: mx.array, _: Any) -> tuple[mx.array, ...]:
-        pieces, sums, after = [], [], [cotangent]
+        pieces, sums = [], []
+        after = [cotangent]
         for rows in groups:
             totals = [mx.zeros(array[rows].shape, mx.float32) for array in arrays[1:]]
             for block in blocks:
-                _, (piece, *added) = mx.vjp(
-                    *arguments(arrays, rows, block, after), [cotangent[rows, :, block]]
-                )
+                function, own = block_call(arrays, rows, block, after)
+                _, (piece, *added) = mx.vjp(function, own, [cotangent[rows, :, block]])
                 unseen = [(0, 0), (0, 0), (0, seen - added[0].shape[2]), (0, 0)]
                 totals = [total + mx.pad(more, unseen) for total, more in zip(totals, added, strict=True)]
                 pieces.append(piece)
                 after = [piece, *totals]
             sums.append(totals)
-        results = [
-            join(pieces),
-            *(mx.concatenate(list(own)).astype(keys.dtype) for own in zip(*sums, strict=True)),
-        ]
-        # All three at once. One that is needed only later would keep the last block's scores until then.
-        return tuple(mx.depends(results, after))
+        summed = [mx.concatenate(list(own)).astype(keys.dtype) for own in zip(*sums, strict=True)]
+        # Compute the three gradients together: a pending one would keep the last block's scores alive.
+        return tuple(mx.depends([join(pieces), *summed], after))
 
     return attention(queries, keys, values)
 
@@ -137,7 +132,7 @@ def _fused(
 
 @contextmanager
 def differentiable_everywhere() -> Iterator[None]:
-    """For a forward pass that is not ours: its calls to MLX's attention avoid the vector kernel too."""
+    """Make a fallback model's calls to MLX's attention avoid the kernel that has no gradient."""
     kernel = mx.fast.scaled_dot_product_attention
     mx.fast.scaled_dot_product_attention = partial(_fused, kernel)
     try:
@@ -149,11 +144,9 @@ def differentiable_everywhere() -> Iterator[None]:
 def _as_array(mask: mx.array | str | None, queries: int, keys: int) -> mx.array:
     if isinstance(mask, mx.array):
         return mask
-    return (
-        mx.ones((queries, keys), mx.bool_)
-        if mask is None
-        else mx.tri(queries, keys, keys - queries, mx.bool_)
-    )
+    if mask is None:
+        return mx.ones((queries, keys), mx.bool_)
+    return mx.tri(queries, keys, keys - queries, mx.bool_)
 
 
 def _attend_unfused(
@@ -170,7 +163,7 @@ def _attend_unfused(
 def _attend_head_by_head(
     queries: mx.array, keys: mx.array, values: mx.array, mask: mx.array | None
 ) -> mx.array:
-    # One head's scores stay in the processor's cache.
+    # The scores of a single head fit in the CPU's cache.
     outputs = []
     for head in range(queries.shape[1]):
         scores = queries[:, head] @ keys[:, head].swapaxes(1, 2)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, ClassVar
 
 import mlx.core as mx
@@ -18,12 +17,13 @@ from mlx_stable.core.errors import InputError
 from mlx_stable.models import cpu_products, decoder, ops, past, rotary
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe
-from mlx_stable.models.layout import TokenLayout, select
+from mlx_stable.models.layout import TokenLayout, pad_rows, select
 from mlx_stable.models.past import Past
 from mlx_stable.models.precision import Precision, is_matrix
 from mlx_stable.models.weights import Weights
 
 Config = dict[str, Any]
+NumpyArrays = dict[str, np.ndarray]
 Implemented = dict[str, tuple[Any, Any]]
 """A config's settings by name, each with its value and the values that are implemented."""
 
@@ -36,10 +36,10 @@ class EncodedSequence:
     features: list[mx.array] = field(default_factory=list)
     plans: list[ImagePlan] = field(default_factory=list)
     prompt_length: int = 0
-    extras: dict[str, np.ndarray] = field(default_factory=dict)
-    """What a processor gave for this row that the family would otherwise work out."""
+    extras: NumpyArrays = field(default_factory=dict)
+    """This row's arrays from a model's own processor, used in place of the family's."""
     past: Past | None = None
-    """What came before `token_ids`, which are then text alone."""
+    """The prefilled tokens before `token_ids`. If set, `token_ids` must be text only."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class TowerWork:
     tokens: int
     """Patches in each sequence."""
     features: int
-    """Vectors that come out."""
+    """Feature vectors in the output."""
     width: int
     heads: int
     layers: int
@@ -61,17 +61,17 @@ class Model:
 
     recipe: ClassVar[type[ImageRecipe] | None] = None
     chat_template: ClassVar[str | None] = None
-    """For a family whose checkpoints come without one."""
+    """Replaces the tokenizer's template, where checkpoints come without one."""
     box_style: ClassVar[str] = "plain"
-    """How it was taught to write boxes: a key of `tasks.box_styles.STYLES`."""
+    """The box format that the model knows: a key of `tasks.box_styles.STYLES`."""
     transformers_type: ClassVar[str | None] = None
     """Transformers' `model_type`, where mlx-vlm's conversions have another."""
     overridden_settings: ClassVar[Config] = {}
-    """What is read in place of these keys of config.json."""
+    """Values that replace those in config.json."""
     names: ClassVar[dict[str, str]] = {}
     """Prefixes of module names in transformers 5, and what the MLX tree calls them."""
     older_names: ClassVar[dict[str, str]] = {}
-    """The same for checkpoints in transformers 4's layout, or in another tool's."""
+    """Like `names`, for checkpoints in transformers 4's layout or another tool's."""
     idle_paths: ClassVar[tuple[str, ...]] = ()
     """Modules that training never runs. They stay on disk."""
     decoder_path: ClassVar[str] = "language_model.model"
@@ -87,10 +87,11 @@ class Model:
     packs_tokens: ClassVar[bool] = True
     """Whether the forward pass takes a token list without padding, and with shared prefixes once."""
     is_fallback: ClassVar[bool] = False
-    """Whether mlx-vlm's own forward pass runs the model, for want of a family here."""
+    """Whether the model has no family here, and runs through mlx-vlm's own forward pass."""
 
     def __init__(self, module: nn.Module, config: Config, dtype_name: str) -> None:
-        self.module, self.config, self.text = module, config, config["text_config"]
+        self.module, self.config = module, config
+        self.text = config["text_config"]
         self.vision: Config = config.get("vision_config") or {}
         self.precision = Precision(module, dtype_name)
         self.vocabulary_size: int = self.text["vocab_size"]
@@ -115,11 +116,6 @@ class Model:
         """Add the keys that the MLX tree spells differently from transformers."""
 
     @classmethod
-    def load_with_mlx_vlm(cls, path: Path, config: Config, trust_remote_code: bool) -> nn.Module | None:
-        """The tree with its weights in place, for a model that mlx-vlm has to load. None where we do."""
-        return None
-
-    @classmethod
     def build(cls, config: Config) -> nn.Module:
         package = importlib.import_module(f"mlx_vlm.models.{config['model_type']}")
         settings = package.ModelConfig.from_dict(config)
@@ -136,7 +132,7 @@ class Model:
 
     @classmethod
     def weight_offset(cls, weight_name: str) -> float:
-        """What the MLX tree's tensor holds over transformers'."""
+        """The constant that turns transformers' tensor into the MLX tree's, when added."""
         return 0.0
 
     def find(self, path: str) -> Any:
@@ -162,7 +158,7 @@ class Model:
 
     @property
     def head(self) -> nn.Module | None:
-        """The output layer that `project` runs. None if that is the embedding itself."""
+        """The output layer that `project` runs, or None if it is tied to the embedding."""
         return None if self.text.get("tie_word_embeddings") else self.find(self.head_path)
 
     @property
@@ -173,12 +169,12 @@ class Model:
 
     @property
     def layers(self) -> list[nn.Module]:
-        """The decoder's layers, if we can run them one at a time."""
+        """The decoder's layers. Empty for a fallback model, whose layers cannot run singly."""
         return self.decoder.layers
 
     @cached_property
     def input_modules(self) -> list[nn.Module]:
-        """What runs before the first layer: the embedding, and anything like it."""
+        """The matrices that run before the first layer, such as the embedding."""
         own = (part for part in self.decoder.values() if isinstance(part, nn.Module) and is_matrix(part))
         return [part for part in own if part is not self.find(self.head_path)]
 
@@ -200,13 +196,13 @@ class Model:
         return saved | {"model_type": self.transformers_type or saved["model_type"]}
 
     def transformers_name(self, name: str, usual: str) -> str:
-        """What such an export calls a tensor. `usual` is the checkpoint's name, or else transformers 5's."""
+        """A tensor's name for transformers. `usual` is the checkpoint's, or else transformers 5's."""
         return usual
 
     def verify_forward(
-        self, sample: Callable[[], EncodedSequence], gradients: Callable[[], dict[str, np.ndarray]]
+        self, sample: Callable[[], EncodedSequence], gradients: Callable[[], NumpyArrays]
     ) -> None:
-        """Refuse a model that cannot be trained correctly. A family's tests have shown that it can."""
+        """Refuse a fallback model that would train wrongly. Our own families have tests."""
 
     def untie_head(self, undo: ExitStack) -> None:
         """Give the head weights of its own, as PEFT does when an adapter changes it or the embedding.
@@ -214,14 +210,16 @@ class Model:
         Closing `undo` ties the head again.
         """
         if self.text.get("tie_word_embeddings") and self.find(self.head_path) is None:
-            table, (parent, _, name) = self.embedding, self.head_path.rpartition(".")
+            table = self.embedding
+            parent_path, _, name = self.head_path.rpartition(".")
+            parent = self.find(parent_path) if parent_path else self.module
             head = nn.Linear(self.text["hidden_size"], len(table.weight), bias=False)
             if "scales" in table:
                 head = head.to_quantized(table.group_size, table.bits, table.mode)
             head.update(self.weights.run([table], table.parameters))
             cpu_products.route(head)
-            (self.find(parent) if parent else self.module)[name] = head.freeze()
-            undo.callback((self.find(parent) if parent else self.module).pop, name)
+            parent[name] = head.freeze()
+            undo.callback(parent.pop, name)
         for settings in (self.config, self.text):
             undo.callback(settings.update, tie_word_embeddings=settings.get("tie_word_embeddings"))
             settings["tie_word_embeddings"] = False
@@ -236,7 +234,7 @@ class Model:
 
     @cached_property
     def position_tables(self) -> list[nn.Module]:
-        """The only matrices of a tower that lie outside its blocks."""
+        """A tower's position embeddings, its only matrices outside its blocks."""
         parts = (part for module in self.visual_modules for part in module.modules())
         return [part for part in parts if isinstance(part, nn.Embedding | nn.QuantizedEmbedding)]
 
@@ -253,9 +251,7 @@ class Model:
     def attach_images(self, rows: list[EncodedSequence], token_ids: np.ndarray, inputs: Inputs) -> None:
         """Put the rows' features into `inputs`, whose "embeddings" are (rows, length, width)."""
 
-    def read_processor_output(
-        self, rows: list[EncodedSequence], arrays: dict[str, np.ndarray], real: np.ndarray
-    ) -> None:
+    def attach_pixels(self, rows: list[EncodedSequence], arrays: NumpyArrays, real: np.ndarray) -> None:
         """Encode a transformers processor's pixels into `rows`. `real` is False at padding."""
         if "pixel_values" in arrays:
             raise InputError("This model takes no images. Leave out pixel_values.")
@@ -273,7 +269,7 @@ class Model:
         return self.embed_tokens(mx.array(token_ids))
 
     def embed_tokens(self, token_ids: mx.array) -> Inputs:
-        """The part of `embed` that goes token by token, and that generation runs on the device."""
+        """The per-token part of `embed`, which generation runs on the device."""
         return {"embeddings": self.embedding(token_ids).astype(mx.float32)}
 
     def positions_taken(self, row: EncodedSequence) -> int:
@@ -282,9 +278,8 @@ class Model:
     def prepare(self, rows: list[EncodedSequence], sources: np.ndarray, cells: np.ndarray | None) -> Inputs:
         """The decoder's inputs, laid out as `TokenLayout` describes."""
         token_ids = pad_rows([row.token_ids for row in rows], sources.shape[1])
-        inputs = self.weights.run(self.input_modules, partial(self.embed, rows, token_ids)) | {
-            "sources": mx.array(sources)
-        }
+        inputs = self.weights.run(self.input_modules, partial(self.embed, rows, token_ids))
+        inputs["sources"] = mx.array(sources)
         if cells is not None:
             inputs["cells"] = mx.array(cells)
         if any(row.features for row in rows):
@@ -294,14 +289,14 @@ class Model:
         return inputs
 
     def prefill(self, row: EncodedSequence) -> tuple[mx.array, Past]:
-        """The final state of the row's last token, and what later tokens need of the row. Both are lazy."""
+        """The last token's final state, and the row's `Past`. Both are lazy."""
         inputs = self.prepare([row], np.arange(len(row.token_ids), dtype=np.int32)[None], None)
-        layout, before = past.layout_of(inputs), row.past or Past({}, 0, 0)
+        layout = past.layout_of(inputs)
         layout.present = present = dict(layout.past)
         hidden = self.hidden_states(inputs, mx.array([-1]), layout=layout)
-        return hidden, Past(
-            present, before.length + len(row.token_ids), before.position + self.positions_taken(row)
-        )
+        before = row.past or Past({}, 0, 0)
+        position = before.position + self.positions_taken(row)
+        return hidden, Past(present, before.length + len(row.token_ids), position)
 
     def initial_states(self, hidden: mx.array, context: Context) -> Inputs:
         return {}
@@ -315,9 +310,8 @@ class Model:
     def attention(self, index: int, context: Context) -> Attention:
         kind, parameters = self.text["layer_types"][index], self.text["rope_parameters"]
         if kind not in self._ropes:
-            self._ropes[kind] = rotary.make_rope(
-                parameters.get(kind, parameters), self.head_width(index), self.text["max_position_embeddings"]
-            )
+            own, longest = parameters.get(kind, parameters), self.text["max_position_embeddings"]
+            self._ropes[kind] = rotary.make_rope(own, self.head_width(index), longest)
         rotate = partial(self._ropes[kind], offset=context.layout.offset)
         return Attention(self.head_width(index), rotate, context.layout.causal(self.window(index)))
 
@@ -347,30 +341,24 @@ class Model:
         for index, layer in enumerate(layers):
             run = partial(self.run_layer, index, context, only)
             run = checkpoint(layer, run) if gradient_checkpointing else run
-            hidden, added = self.weights.run(
-                [layer], partial(run, hidden, states), layers[index + 1 : index + 2]
-            )
+            upcoming = layers[index + 1 : index + 2]
+            hidden, added = self.weights.run([layer], partial(run, hidden, states), upcoming)
             states = states | added
         return self.decoder.norm(hidden)
 
     def enter_layers(self, inputs: Inputs, layout: TokenLayout | None = None) -> tuple[mx.array, Context]:
         """The residual stream and the context that the first layer gets."""
         layout = layout or past.layout_of(inputs)
-        hidden, context = (
-            layout.collect(inputs["embeddings"]),
-            Context(self.precision, layout, inputs, {}, None),
-        )
-        projections = [
-            module for module in self.input_modules if isinstance(module, nn.Linear | nn.QuantizedLinear)
-        ]
-        return hidden, replace(
-            context, states=self.weights.run(projections, partial(self.initial_states, hidden, context))
-        )
+        hidden = layout.collect(inputs["embeddings"])
+        context = Context(self.precision, layout, inputs, {}, None)
+        linears = [part for part in self.input_modules if isinstance(part, nn.Linear | nn.QuantizedLinear)]
+        states = self.weights.run(linears, partial(self.initial_states, hidden, context))
+        return hidden, replace(context, states=states)
 
     def run_layer(
         self, index: int, context: Context, only: mx.array | None, hidden: mx.array, states: Inputs
     ) -> tuple[mx.array, Inputs]:
-        """The layer's output, and the states that it adds for later layers. `only` applies to the last."""
+        """The layer's output and the states that it adds. `only` applies to the last layer."""
         only = only if index == len(self.layers) - 1 else None
         context = replace(context, states=dict(states), only=only, index=index)
         hidden = self.layer(index, self.layers[index], hidden, context)
@@ -380,18 +368,17 @@ class Model:
         """Float32 logits."""
         module = self.find(self.head_path) or self.embedding
         run = partial(self.precision.run, module, self.head or self.embedding.as_linear, hidden)
-        return ops.soft_cap(
-            self.weights.run(self.output_modules, run), self.text.get("final_logit_softcapping")
-        )
+        logits = self.weights.run(self.output_modules, run)
+        return ops.soft_cap(logits, self.text.get("final_logit_softcapping"))
 
-    def logits(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+    def logits(self, arrays: NumpyArrays) -> np.ndarray:
         """Logits for a transformers processor's output."""
         token_ids = arrays.get("input_ids")
         if token_ids is None or token_ids.ndim != 2:
             raise InputError("logits() needs input_ids of shape (rows, tokens).")
         real = arrays.get("attention_mask", np.ones_like(token_ids)).astype(bool)
         rows = [EncodedSequence(ids[keep]) for ids, keep in zip(token_ids, real, strict=True)]
-        self.read_processor_output(rows, arrays, real)
+        self.attach_pixels(rows, arrays, real)
         logits = np.zeros((*real.shape, self.vocabulary_size), np.float32)
         logits[real] = np.array(self.row_logits(rows))
         return logits
@@ -403,11 +390,3 @@ class Model:
         sources = np.arange(real.size, dtype=np.int32).reshape(real.shape)
         wanted = select(mx.array(sources[real]), only)
         return self.project(self.hidden_states(self.prepare(rows, sources, None), wanted))
-
-
-def pad_rows(rows: list[np.ndarray], length: int) -> np.ndarray:
-    """Padding is never seen or scored, so zeros serve and no pad token is needed."""
-    padded = np.zeros((len(rows), length, *rows[0].shape[1:]), np.int32)
-    for line, row in zip(padded, rows, strict=True):
-        line[: len(row)] = row
-    return padded

@@ -1,4 +1,4 @@
-"""config.json, in whichever layout it was saved -> one form that both we and the MLX trees read."""
+"""Normalises config.json, in any saved layout, to one form that our code and the MLX trees read."""
 
 import copy
 import logging
@@ -15,11 +15,10 @@ _LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def without_rope_warnings() -> Iterator[None]:
     """Transformers warns of RoPE keys in sound, published configs. We check those keys ourselves."""
-    loggers = [
-        logging.getLogger(f"transformers.{name}") for name in ("configuration_utils", "modeling_rope_utils")
-    ]
+    modules = ("configuration_utils", "modeling_rope_utils")
+    loggers = [logging.getLogger(f"transformers.{name}") for name in modules]
 
     def is_not_about_rope(record: logging.LogRecord) -> bool:
         return "rope_" not in record.getMessage()
@@ -33,9 +32,9 @@ def quietly() -> Iterator[None]:
             logger.removeFilter(is_not_about_rope)
 
 
-@quietly()
+@without_rope_warnings()
 def read_config(path: Path, saved: Config, family: type[Model]) -> Config:
-    """With transformers' defaults filled in. A feature that is not implemented is an error."""
+    """The config with transformers' defaults filled in. Refuses unimplemented settings."""
     from huggingface_hub.errors import StrictDataclassError
     from transformers import CONFIG_MAPPING
 
@@ -84,7 +83,7 @@ def name_the_tower(config: Config, package: ModuleType) -> None:
 
 
 def add_older_keys(config: Config) -> None:
-    """For a model without a family: mlx-vlm reads many settings only under their former names."""
+    """For a fallback model: mlx-vlm reads many settings only under their former names."""
     from transformers import CONFIG_MAPPING
 
     text, vision = config.get("text_config") or config, config.get("vision_config") or {}
@@ -98,7 +97,7 @@ def add_older_keys(config: Config) -> None:
 
 
 def _spell_out_rope(text: Config) -> None:
-    """Add the older RoPE keys. Several of mlx-vlm's families read only those, and ignore the new one."""
+    """Add the older RoPE keys, as several of mlx-vlm's families ignore `rope_parameters`."""
     rope = text.get("rope_parameters") or {}
     if "rope_theta" in rope:
         kind = rope.get("rope_type", "default")
@@ -108,7 +107,7 @@ def _spell_out_rope(text: Config) -> None:
 
 def _common_settings(config: Config) -> Implemented:
     text, vision = config["text_config"], config.get("vision_config") or {}
-    features: Implemented = {
+    settings: Implemented = {
         "hidden_act": (text["hidden_act"], ops.ACTIVATIONS),
         "vision_config.hidden_act": (vision.get("hidden_act", "gelu"), ops.ACTIVATIONS),
         "projector_hidden_act": (config.get("projector_hidden_act", "gelu"), ops.ACTIVATIONS),
@@ -116,13 +115,14 @@ def _common_settings(config: Config) -> Implemented:
         "use_bidirectional_attention": (text.get("use_bidirectional_attention") or None, [None]),
     }
     for index, kind in enumerate(text["layer_types"]):
-        features[f"layer_types[{index}]"] = (kind, _LAYER_TYPES)
+        settings[f"layer_types[{index}]"] = (kind, _LAYER_TYPES)
     by_layer = [rope for rope in text["rope_parameters"].values() if isinstance(rope, dict)]
     for number, rope in enumerate(by_layer or [text["rope_parameters"]]):
-        suffix, kind = f" (rotation {number + 1})" if by_layer else "", rope.get("rope_type", "default")
-        features[f"rope_type{suffix}"] = (kind, rotary.ROPE_TYPES)
-        features[f"attention_factor{suffix}"] = (rope.get("attention_factor"), [None])
-        features[f"truncate{suffix}"] = (rope.get("truncate", True), [True])
+        suffix = f" (rotation {number + 1})" if by_layer else ""
+        kind = rope.get("rope_type", "default")
+        settings[f"rope_type{suffix}"] = (kind, rotary.ROPE_TYPES)
+        settings[f"attention_factor{suffix}"] = (rope.get("attention_factor"), [None])
+        settings[f"truncate{suffix}"] = (rope.get("truncate", True), [True])
         if kind != "proportional":
-            features[f"partial_rotary_factor{suffix}"] = (rope.get("partial_rotary_factor", 1), [1])
-    return features
+            settings[f"partial_rotary_factor{suffix}"] = (rope.get("partial_rotary_factor", 1), [1])
+    return settings

@@ -23,7 +23,7 @@ def matrix_shape(linear: nn.Module) -> tuple[int, int]:
 
 
 def dense_weight(module: nn.Module, rows: slice = slice(None), after: Any = ()) -> mx.array:
-    """Rows of a layer's matrix in float32, quantized or not. They are not made until `after` has been."""
+    """Rows of a layer's matrix, quantized or not, in float32. They wait for the arrays in `after`."""
     wide: Any = mx.depends(module.weight[rows], after) if after else module.weight[rows]
     if "scales" in module:
         scales, biases = module.scales[rows], None
@@ -34,7 +34,7 @@ def dense_weight(module: nn.Module, rows: slice = slice(None), after: Any = ()) 
 
 
 def row_blocks(module: nn.Module) -> Iterator[slice]:
-    """Of experts, each is whole experts."""
+    """Slices of the weight that fit `BLOCK_BYTES` in float32. An expert is never split."""
     outputs, *rest = module.weight.shape
     inputs = math.prod(rest) * (32 if "scales" in module else 1) // getattr(module, "bits", 1)
     size = max(BLOCK_BYTES // (4 * inputs), 1)
@@ -44,13 +44,12 @@ def row_blocks(module: nn.Module) -> Iterator[slice]:
 def product(module: nn.Module, x: mx.array, addend: mx.array | None = None) -> mx.array:
     """`x @ weight.T + addend`, in the dtype that MLX's own product would have."""
     stored = module.get("biases", x if "scales" in module else module.weight).dtype
-    if module.weight.dtype == mx.float32:  # BLAS takes it as it is, and it may be being trained.
+    dtype = x.dtype if x.dtype == stored else mx.float32
+    if module.weight.dtype == mx.float32:  # BLAS needs no widening, and the weight may be trained.
         return x @ module.weight.T if addend is None else mx.addmm(addend, x, module.weight.T)
     if "weight" in module.trainable_parameters():
         whole = x.astype(mx.float32) @ module.weight.astype(mx.float32).T
-        return (whole if addend is None else whole + addend).astype(
-            x.dtype if x.dtype == stored else mx.float32
-        )
+        return (whole if addend is None else whole + addend).astype(dtype)
 
     @ops.with_own_gradient
     def multiply(x: mx.array) -> mx.array:
@@ -69,7 +68,7 @@ def product(module: nn.Module, x: mx.array, addend: mx.array | None = None) -> m
         return total.astype(x.dtype)
 
     result = multiply(x) if addend is None else multiply(x) + addend
-    return result.astype(x.dtype if x.dtype == stored else mx.float32)
+    return result.astype(dtype)
 
 
 class _Linear(nn.Linear):
@@ -94,7 +93,7 @@ _ROUTED = {kind.__base__: kind for kind in (_Linear, _QuantizedLinear, _Embeddin
 
 
 def route(tree: nn.Module) -> None:
-    """Make the tree's narrow matrices take this route, if the device is a CPU."""
+    """On a CPU, make the tree's half-precision and quantized matrices use `product`."""
     for module in tree.modules() if ops.takes_cpu_routes() else ():
         if type(module) in _ROUTED and module.weight.dtype != mx.float32:
             object.__setattr__(module, "__class__", _ROUTED[type(module)])

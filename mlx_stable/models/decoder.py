@@ -28,9 +28,9 @@ class Context:
     states: Inputs
     """Arrays that a gradient may flow through. A layer may add to them for later layers."""
     only: mx.array | None
-    """When given, everything after attention runs on just these tokens."""
+    """If set, everything after attention runs on just the tokens with these indices."""
     index: int = 0
-    """The layer's, under which its keys and values are kept."""
+    """The layer's index, which names its keys and values in a `Past`."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Attention:
     mask: Mask
     scale: float | None = None
     cap: float | None = None
+    query_norm: Block | None = None
+    """Used in place of the module's `q_norm`."""
 
     def heads(self, grid: mx.array, norm: Block | None = None) -> mx.array:
         """Queries or keys: split, then normalised and rotated in float32."""
@@ -53,7 +55,7 @@ class Attention:
         return (x if self.rotate is None else self.rotate(x)).astype(grid.dtype)
 
     def mix(self, queries: mx.array, keys: mx.array, values: mx.array, context: Context) -> mx.array:
-        """The attended values of these tokens and of any before them, as a token list."""
+        """Attend over the past and the new keys and values. Returns a token list."""
         keys = context.layout.extend(f"{context.index}/keys", keys)
         return self.attend(queries, keys, context.layout.extend(f"{context.index}/values", values), context)
 
@@ -68,30 +70,27 @@ class Attention:
 
     def __call__(self, module: nn.Module, x: mx.array, context: Context) -> mx.array:
         def block(x: mx.array) -> mx.array:
-            queries = self.heads(context.layout.spread(module.q_proj(x)), module.get("q_norm"))
+            norm = self.query_norm or module.get("q_norm")
+            queries = self.heads(context.layout.spread(module.q_proj(x)), norm)
             return module.o_proj(self.mix(queries, *self.keys_and_values(module, x, context), context))
 
         return context.precision.run(module, block, x)
 
 
 def gated_mlp(precision: Precision, mlp: nn.Module, activation: Block, x: mx.array) -> mx.array:
-    return precision.run(
-        mlp, lambda x: mlp.down_proj(ops.activate(activation, mlp.gate_proj(x), mlp.up_proj(x))), x
-    )
+    def block(x: mx.array) -> mx.array:
+        return mlp.down_proj(ops.activate(activation, mlp.gate_proj(x), mlp.up_proj(x)))
+
+    return precision.run(mlp, block, x)
 
 
 def finish_layer(
     layer: nn.Module, hidden: mx.array, attended: mx.array, feed: Feed, context: Context
 ) -> mx.array:
-    """The rest of a Llama layer, after its attention."""
-    hidden = select(hidden, context.only) + attended
-    return hidden + feed(layer.mlp, layer.post_attention_layernorm(hidden))
-
-
-def finish_sandwich_layer(
-    layer: nn.Module, hidden: mx.array, attended: mx.array, feed: Feed, context: Context
-) -> mx.array:
-    """The rest of a layer that also normalises what each block puts out, as Gemma 2 and later do."""
+    """The rest of a layer after its attention. Gemma 2 and later also normalise each block's output."""
+    if "pre_feedforward_layernorm" not in layer:
+        hidden = select(hidden, context.only) + attended
+        return hidden + feed(layer.mlp, layer.post_attention_layernorm(hidden))
     hidden = select(hidden, context.only) + layer.post_attention_layernorm(attended)
     fed = feed(layer.mlp, layer.pre_feedforward_layernorm(hidden))
     return hidden + layer.post_feedforward_layernorm(fed)

@@ -13,7 +13,7 @@ from mlx_stable.models.precision import Precision
 
 
 def attention(precision: Precision, module: nn.Module, style: Attention, x: mx.array) -> mx.array:
-    """Over (sequences, patches, width), with its three projections apart or fused."""
+    """Self-attention over (sequences, patches, width), with separate or fused projections."""
     output = next(module[name] for name in ("out_proj", "o_proj", "proj") if name in module)
 
     def block(x: mx.array) -> mx.array:
@@ -62,12 +62,9 @@ def add_positions(embeddings: nn.Module, hidden: mx.array) -> mx.array:
 
 
 def siglip(precision: Precision, tower: nn.Module, vision: dict[str, Any], tiles: mx.array) -> mx.array:
-    hidden = add_positions(
-        tower.embeddings, embed_patches(precision, tower.embeddings.patch_embedding, tiles)
-    )
-    return outer_norm(
-        tower.post_layernorm, vision, clip_layers(precision, tower.encoder.layers, vision, hidden)
-    )
+    hidden = embed_patches(precision, tower.embeddings.patch_embedding, tiles)
+    hidden = clip_layers(precision, tower.encoder.layers, vision, add_positions(tower.embeddings, hidden))
+    return outer_norm(tower.post_layernorm, vision, hidden)
 
 
 def outer_norm(norm: nn.Module, vision: dict[str, Any], x: mx.array) -> mx.array:

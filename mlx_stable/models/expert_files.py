@@ -1,4 +1,4 @@
-"""How checkpoints store experts. MLX stacks each projection; transformers fuses two, or has one for each."""
+"""Experts in files. MLX stacks each projection; transformers fuses gate and up, or saves experts singly."""
 
 import re
 from collections import defaultdict
@@ -14,11 +14,11 @@ _STORED = re.compile(
 
 @dataclass(frozen=True)
 class Stack:
-    """Where one projection of all the experts is."""
+    """The stored tensors that hold one projection of all the experts."""
 
     names: tuple[str, ...]
     half: int | None = None
-    """Of a fused tensor."""
+    """Which half of a fused tensor to take."""
 
     def assemble(
         self, take: Callable[[str], mx.array], shape: tuple[int, ...]
@@ -32,7 +32,7 @@ class Stack:
 
 
 def take_stacks(stored: dict[str, str], has_module: Callable[[str], object]) -> dict[str, Stack]:
-    """By the tree's names. What they are made of is removed from `stored`, which maps ours to the files'."""
+    """The stacks by tree name. Their tensors are removed from `stored`, a map of tree to file names."""
     stacks, singles = dict[str, Stack](), defaultdict[str, dict[int, str]](dict)
     for found in filter(None, map(_STORED.fullmatch, list(stored))):
         owner, fused, number, projection = found.groups()
@@ -41,9 +41,8 @@ def take_stacks(stored: dict[str, str], has_module: Callable[[str], object]) -> 
             continue
         name = stored.pop(found.string)
         if fused == "gate_up_proj":
-            stacks |= {
-                f"{home}.{part}_proj.weight": Stack((name,), n) for n, part in enumerate(("gate", "up"))
-            }
+            for half, part in enumerate(("gate", "up")):
+                stacks[f"{home}.{part}_proj.weight"] = Stack((name,), half)
         else:
             singles[f"{home}.{fused or projection}.weight"][int(number or 0)] = name
     return stacks | {ours: Stack(tuple(own[n] for n in sorted(own))) for ours, own in singles.items()}

@@ -13,7 +13,7 @@ _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 def is_router(name: str) -> bool:
-    """These choose among experts, which is no place for a smooth update or for rounding."""
+    """Routers make a discrete choice of experts, which suits neither LoRA nor quantization."""
     return name.rpartition(".")[2] in _ROUTERS or ".router." in name
 
 
@@ -33,7 +33,7 @@ def mix(
     chosen: mx.array,
     weights: mx.array,
 ) -> mx.array:
-    """Tokens are sorted by expert, so that each expert's weights are read once."""
+    """The chosen experts' weighted sum. Tokens are sorted by expert, so each weight is read once."""
     order = mx.argsort(chosen.flatten())
     back, indices = mx.argsort(order), chosen.flatten()[order]
 
@@ -55,6 +55,6 @@ def _permute(rows: mx.array, order: mx.array, back: mx.array) -> mx.array:
 
 @_permute.vjp
 def _permute_gradient(primals: Any, cotangent: mx.array, _: Any) -> tuple[mx.array, ...]:
-    # The default is a scatter-add, which a GPU does with atomic operations.
+    # The default gradient is a scatter-add, which a GPU does with atomic operations.
     _, order, back = primals
     return cotangent[back], mx.zeros_like(order), mx.zeros_like(back)

@@ -1,6 +1,6 @@
 """The fast paths that a device may reject, each with a plain twin that gives the same result.
 
-The state is the process's, like the device itself: a path that was rejected once stays off.
+The state is global to the process, like the device: a rejected path stays off.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -29,7 +29,7 @@ _state = _State()
 
 
 def take(name: str) -> bool:
-    """Whether the caller may use this fast path. Only paths that were taken can be blamed for an error."""
+    """Whether the caller may use this fast path. Only taken paths can be blamed for an error."""
     if name not in _state.off:
         _state.taken.add(name)
     return name not in _state.off
@@ -44,7 +44,7 @@ def turned_off() -> dict[str, str]:
 
 
 def turn_off(rejected: dict[str, str]) -> None:
-    """`rejected` has each path's error, from this process, another rank or the run that is resumed."""
+    """Turn off and announce paths, given with their errors by this process, a rank or a resumed run."""
     for name in sorted(rejected.keys() & NAMES.keys() - _state.off.keys()):
         _state.off[name] = rejected[name]
         events.warn(describe(name))
@@ -66,7 +66,7 @@ def with_fallback(work: Callable[[], _Result]) -> _Result:
         return work()
     before, cause = turned_off(), ""
     suspects: list[tuple[str, ...]] = [()]
-    _state.may_fall_back = False  # A nested call leaves the retrying to this one.
+    _state.may_fall_back = False  # Only the outermost call retries.
     try:
         for tried, names in enumerate(suspects, 1):
             _state.off = before | dict.fromkeys(names, cause)
@@ -85,7 +85,7 @@ def with_fallback(work: Callable[[], _Result]) -> _Result:
 
 
 def _subsets(names: set[str]) -> Iterator[tuple[str, ...]]:
-    """The smallest first."""
+    """The non-empty subsets, smallest first."""
     for size in range(1, len(names) + 1):
         yield from combinations(sorted(names), size)
 

@@ -24,7 +24,7 @@ _UNSTATED_CONTEXT = 32768
 @dataclass
 class ModelFolder:
     name: str
-    """As the user gave it: a path or a Hub id."""
+    """The path or Hub id that the user gave."""
     path: Path
     family: type[Model]
     config: Config
@@ -52,7 +52,7 @@ class ModelFolder:
 
     @classmethod
     def from_options(cls, options: Options) -> "ModelFolder":
-        """Refuses options that this model cannot honour."""
+        """Open the folder, and refuse options that its model cannot honour."""
         with events.phase("Opening the model"):
             folder = cls.open(str(options.model_path), options.trust_remote_code)
         options.require_allowed(*folder.facts)
@@ -60,7 +60,7 @@ class ModelFolder:
 
     @property
     def facts(self) -> list[str]:
-        """For the table of refused combinations."""
+        """The model's traits that the table of refused combinations tests."""
         known = {
             combinations.FALLBACK_MODEL: self.family.is_fallback,
             combinations.TWO_WAY_MODEL: self.family.two_way_prompt,
@@ -70,7 +70,7 @@ class ModelFolder:
 
     @property
     def needs_processor(self) -> bool:
-        """Whether images go through the model's own processor, for want of a recipe of ours."""
+        """Whether images go through the model's own processor, as the family has no recipe."""
         return self.family.takes_images and self.family.recipe is None and bool(self.image_settings)
 
     @property
@@ -86,26 +86,24 @@ class ModelFolder:
     @cached_property
     def weight_files(self) -> list[Path]:
         if not Path(self.name).expanduser().is_dir():
-            _download(
-                self.name, ["model*.safetensors"], self.path.name, not any(self.path.glob("*.safetensors"))
-            )
+            is_absent = not any(self.path.glob("*.safetensors"))
+            _download(self.name, ["model*.safetensors"], self.path.name, show_progress=is_absent)
         if not (files := weight_files.find(self.path)):
             raise InputError(f"{self.name} has no model*.safetensors file. Download or convert it again.")
         return files
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes whenever the weights or the config do."""
+        """A digest of the weights and the config."""
         files = [self.path / "config.json", *self.weight_files]
         with events.phase("Hashing the weights", sum(file.stat().st_size for file in files)) as bar:
             return storage.digest_files(files, bar.advance)
 
     @cached_property
     def settings_digest(self) -> str:
-        """Of everything but the weights."""
-        files = sorted(
-            f for pattern in (*_SMALL_FILES, "*.py") for f in self.path.glob(pattern) if f.is_file()
-        )
+        """A digest of the config, tokenizer, processor and code files."""
+        patterns = (*_SMALL_FILES, "*.py")
+        files = sorted(file for pattern in patterns for file in self.path.glob(pattern) if file.is_file())
         return storage.digest_values([file.name for file in files], storage.digest_files(files))
 
     @property
@@ -117,9 +115,9 @@ class ModelFolder:
         from transformers import AutoTokenizer
 
         try:
-            with configs.quietly():
+            with configs.without_rope_warnings():
                 tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=self.trust_remote_code)
-            tokenizer.backend_tokenizer  # noqa: B018 - only this kind gives the offsets that locate answers
+            tokenizer.backend_tokenizer  # noqa: B018 - only fast tokenizers give offsets to locate answers
         except (OSError, ValueError, KeyError, AttributeError, ImportError) as error:
             cause = " ".join(str(error).split()).replace("`trust_remote_code=True`", "--trust-remote-code")
             raise InputError(f"Cannot load the tokenizer in {self.name}: {cause}") from error
@@ -132,7 +130,7 @@ class ModelFolder:
 
     @cached_property
     def processor(self) -> Any:
-        """mlx-vlm's own, for a model without a family here."""
+        """mlx-vlm's processor, for a fallback model."""
         from mlx_vlm.utils import load_processor
 
         with blaming_mlx_vlm("load this model's processor"):
@@ -140,7 +138,7 @@ class ModelFolder:
 
     @property
     def splitting_switches(self) -> list[str]:
-        """The settings by which that processor cuts an image into tiles."""
+        """The settings by which mlx-vlm's processor cuts an image into tiles."""
         return [name for name in _SPLITTING_SETTINGS if hasattr(self.processor.image_processor, name)]
 
     @property
@@ -179,14 +177,12 @@ class ModelFolder:
 
 
 def find(name: str, trust_remote_code: bool = False) -> Path:
-    """The folder, which for a Hub id holds only the small files so far."""
+    """The model's folder. For a Hub id, only the small files are downloaded."""
     if (path := Path(name).expanduser()).is_file():
         raise InputError(f"{name} is a file. Give --model-path the folder that holds config.json.")
-    return (
-        path
-        if path.is_dir()
-        else _download(name, [*_SMALL_FILES, "*.py"] if trust_remote_code else _SMALL_FILES)
-    )
+    if path.is_dir():
+        return path
+    return _download(name, [*_SMALL_FILES, "*.py"] if trust_remote_code else _SMALL_FILES)
 
 
 def _download(
@@ -196,5 +192,4 @@ def _download(
         f"The model {repository!r} is not a folder here, and the Hugging Face Hub did not provide it "
         "({cause}). Check the path, or give a full id such as HuggingFaceTB/SmolVLM-256M-Instruct."
     )
-    # Only weights that are not here yet take long enough for a bar.
     return downloads.download(repository, patterns, if_absent, revision, quiet=not show_progress)

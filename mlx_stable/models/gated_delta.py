@@ -20,7 +20,7 @@ def gated_delta(
 ) -> tuple[mx.array, mx.array]:
     """The outputs, and the state after the last token: (rows, heads, value width, key width).
 
-    The first five are (rows, tokens, heads), and the first three have a width too.
+    All inputs but `initial` are (rows, tokens, heads). Queries, keys and values add a width axis.
     """
     has_kernel = not on_cpu() and keys.shape[-1] == values.shape[-1] == _KERNEL_WIDTH
     if (has_kernel or values.shape[1] == 1) and fast_paths.take("recurrence"):
@@ -37,7 +37,7 @@ def gated_delta(
 
     queries, keys = (in_chunks(mx.repeat(x, repeats, axis=2)) for x in (queries, keys))
     values, log_decays, strengths = map(in_chunks, (values, log_decays[..., None], strengths[..., None]))
-    # Each decay between two tokens is its own sum. A difference of running sums would lose small ones.
+    # Sum the log decays of each pair of tokens anew: subtracting running sums loses small terms.
     between = mx.tril(mx.exp(mx.cumsum(log_decays * mx.tri(_CHUNK, _CHUNK, -1), axis=-2)))
     from_start, to_end = mx.exp(mx.cumsum(log_decays, axis=-2)), between[..., -1, :, None]
     solve = _unit_triangular_inverse(strengths * (keys @ keys.swapaxes(-1, -2)) * between)
@@ -51,19 +51,17 @@ def gated_delta(
     )
     state, outputs = mx.zeros((1, *values.shape[1:3], keys.shape[-1], values.shape[-1])), []
     state = state if initial is None else initial.swapaxes(-1, -2)[None]
-    for written, erased, asked, within, carried, kept in zip(
-        *(mx.split(x, len(x)) for x in stages), strict=True
-    ):
+    chunks = zip(*(mx.split(x, len(x)) for x in stages), strict=True)
+    for written, erased, asked, within, carried, kept in chunks:
         changes = written - erased @ state
         outputs.append(asked @ state + within @ changes)
         state = kept * state + carried @ changes
-    return mx.concatenate(outputs).transpose(1, 0, 3, 2, 4).flatten(1, 2)[:, :length], state[0].swapaxes(
-        -1, -2
-    )
+    output = mx.concatenate(outputs).transpose(1, 0, 3, 2, 4).flatten(1, 2)
+    return output[:, :length], state[0].swapaxes(-1, -2)
 
 
 def _unit_triangular_inverse(matrix: mx.array) -> mx.array:
-    """Of the identity plus the part below the diagonal, by inverting ever larger blocks along it."""
+    """Invert the identity plus `matrix`'s strict lower triangle, in ever larger diagonal blocks."""
     down, across = np.indices((_CHUNK, _CHUNK))
     inverse, size = mx.eye(_CHUNK), 1
     while size < _CHUNK:

@@ -1,4 +1,4 @@
-"""How a family wants its images: a description that the pipeline carries out without knowing the family."""
+"""Image plans: each family's resizes and tiles, which the pipeline carries out for any family."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -26,7 +26,7 @@ class ImagePlan:
     """The steps from one image to its tiles."""
 
     resizes: tuple[Size, ...]
-    """Applied in turn. Each rounds to 8 bits, so merging them would change the pixels."""
+    """Sizes to resize to in turn. Each rounds to 8 bits, so merging them would change the pixels."""
     grid: Size
     """Rows and columns of tiles. The image is padded with black to fill them."""
     tile: Size
@@ -50,7 +50,7 @@ class ImageRecipe(ABC):
 
     defaults: ClassVar[dict[str, Any]]
     image_token: str
-    """What the chat template writes for an image."""
+    """The chat template's token for an image."""
     unimplemented: ClassVar[tuple[str, ...]] = ()
     """Settings that must be off."""
 
@@ -61,11 +61,9 @@ class ImageRecipe(ABC):
         self.settings: dict[str, Any] = settings
         if enabled := [name for name in self.unimplemented if settings.get(name)]:
             raise InputError(f"The model's processor sets {enabled[0]}, which is not implemented.")
-        self.model, self.splitting, self.max_size = (
-            model,
-            not options.no_image_splitting,
-            options.max_image_size,
-        )
+        self.model = model
+        self.splitting = not options.no_image_splitting
+        self.max_size = options.max_image_size
         self.max_tokens = options.max_image_tokens
         self._limited: dict[Size, ImagePlan] = {}
         self.resample = Resampling(settings["resample"])
@@ -80,10 +78,10 @@ class ImageRecipe(ABC):
 
     @abstractmethod
     def unlimited_plan(self, size: Size) -> ImagePlan:
-        """What the processor does. If it has a token limit of its own, `max_tokens` lowers that here."""
+        """The processor's plan. If the processor has its own token limit, `max_tokens` lowers it."""
 
     def plan(self, size: Size) -> ImagePlan:
-        """Under `max_tokens`, that of the largest `max_size` which keeps to it."""
+        """The processor's plan, with `max_size` lowered just enough to keep to `max_tokens`."""
         plan = self.unlimited_plan(size)
         if self.max_tokens is None or self.tokens(plan) <= self.max_tokens:
             return plan
@@ -105,7 +103,7 @@ class ImageRecipe(ABC):
         return self._limited[size]
 
     def as_settings(self, size: Size) -> tuple[dict[str, Any], int | None]:
-        """The processor's settings that do what the options do, and any side to shrink photos to first."""
+        """Processor settings that match the options, and any longest side to shrink photos to first."""
         if self.max_tokens and self.tokens(self.unlimited_plan(size)) > self.max_tokens:
             return {}, max(self.plan(size).resizes[0])
         return {}, self.max_size
@@ -116,7 +114,7 @@ class ImageRecipe(ABC):
         return self.tokens(smallest.unlimited_plan((1, 1))) <= tokens
 
     def tokens(self, plan: ImagePlan) -> int:
-        """Those that the image's features take, without the markers around them."""
+        """How many tokens the image's features take, without the markers around them."""
         return self.placeholder(plan).count(self.slot_token) * self.run_length(plan)
 
     @property

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_stable.models import masks, ops
 from mlx_stable.models.masks import Mask
@@ -24,13 +25,13 @@ class TokenLayout:
     cells: mx.array | None
     """For each token, its first cell in the flattened grid. None when the list is the grid itself."""
     leaders: mx.array | None = None
-    """(leading rows, length), each filled with its row's index. No other row owns a cell before `length`."""
+    """(leading rows, length), filled with row indices. Only these rows own tokens before `length`."""
     offset: int | mx.array = 0
     """The position of each row's first token, for the rotation."""
     past: dict[str, mx.array] = field(default_factory=dict)
-    """What the layers kept of the tokens before these. See `Past`."""
+    """The layers' arrays for the earlier tokens. See `Past`."""
     present: dict[str, mx.array] | None = None
-    """If given, it gathers what later tokens will need."""
+    """In a prefill, gathers the arrays of the next `Past`."""
 
     def spread(self, tokens: mx.array) -> mx.array:
         if self.cells is None:
@@ -47,13 +48,12 @@ class TokenLayout:
     def attend(
         self, attend: Attend, queries: mx.array, keys: mx.array, values: mx.array, mask: Mask
     ) -> mx.array:
-        """A grid that is right wherever `collect` will read it."""
+        """Attention over the grid. Only the cells that `collect` reads are valid."""
         if self.leaders is None or not isinstance(mask, str):
             return attend(queries, keys, values, mask)
         rows, length = self.leaders[:, 0], self.leaders.shape[1]
-        early = attend(
-            queries[:, :, :length][rows], keys[:, :, :length][rows], values[:, :, :length][rows], mask
-        )
+        first_queries, first_keys, first_values = (x[:, :, :length][rows] for x in (queries, keys, values))
+        early = attend(first_queries, first_keys, first_values, mask)
         grid = mx.zeros((len(queries), *early.shape[1:]), dtype=early.dtype)
         grid[rows] = early
         # "causal" aligns to the last key, so the later queries need no array mask.
@@ -69,13 +69,13 @@ class TokenLayout:
         return masks.causal(self.sources.shape[1], window, two_way, past_window)
 
     def extend(self, name: str, new: mx.array) -> mx.array:
-        """The keys or values of the earlier tokens, followed by those of these."""
+        """The earlier tokens' keys or values, followed by `new`."""
         if name in self.past:
             new = mx.concatenate([self.past[name].astype(new.dtype), new], axis=2)
         return self.remember(name, new)
 
     def once(self, name: str, compute: Callable[[], mx.array]) -> mx.array:
-        """A value that depends on the images and not on the tokens."""
+        """Reuse or compute a value that depends only on the images."""
         return self.past[name] if name in self.past else self.remember(name, compute())
 
     def remember(self, name: str, value: mx.array) -> mx.array:
@@ -86,6 +86,14 @@ class TokenLayout:
 
 def select(tokens: mx.array, only: mx.array | None) -> mx.array:
     return tokens if only is None else tokens[only]
+
+
+def pad_rows(rows: list[np.ndarray], length: int) -> np.ndarray:
+    """Padding is never seen or scored, so zeros serve and no pad token is needed."""
+    padded = np.zeros((len(rows), length, *rows[0].shape[1:]), np.int32)
+    for line, row in zip(padded, rows, strict=True):
+        line[: len(row)] = row
+    return padded
 
 
 @ops.with_own_gradient

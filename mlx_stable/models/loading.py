@@ -9,7 +9,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlx_stable.core.errors import InputError
-from mlx_stable.models import cpu_products, expert_files, experts, names
+from mlx_stable.models import cpu_products, expert_files, experts, fallback, names
 from mlx_stable.models.base import Config, Model
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.precision import is_experts, is_matrix, on_cpu, resolve_dtype
@@ -19,7 +19,7 @@ from mlx_stable.models.weights import Arrays, Leaf, Weights
 GROUP_SIZES = (64, 32)
 
 Source = Callable[[], tuple[list[mx.array], mx.array]]
-"""Gives fresh lazy tensors as their files have them, and the one that the tree wants of them."""
+"""Returns fresh lazy tensors as stored, and the one tree array that is made from them."""
 
 
 def load_weights(
@@ -32,7 +32,7 @@ def load_weights(
     """`quantize` is a number of bits for the decoder, or settings for each module.
 
     Without `cast`, matrices keep their stored dtype and are widened as they are used: slower, but no larger.
-    Unless they are `resident`, they stay on disk until `model.weights` is told which to keep.
+    Without `resident`, matrices stay on disk until `model.weights` is told which to keep.
     """
     model, sources = _open_lazily(folder, resolve_dtype(dtype))
     if quantize:
@@ -44,18 +44,15 @@ def load_weights(
         if not (own := {key: value for key, value in module.items() if isinstance(value, mx.array)}):
             continue
         prefix = f"{name}." if name else ""
-        readers = {key: sources[prefix + key] for key in own if prefix + key in sources}
-        read = (
-            partial(_open_arrays, readers, model.quantized_at_load.get(name))
-            if readers
-            else partial(_hand_over, own)
-        )
+        own_sources = {key: sources[prefix + key] for key in own if prefix + key in sources}
+        quantization = model.quantized_at_load.get(name)
+        reader = partial(_open_arrays, own_sources, quantization) if own_sources else partial(_hand_over, own)
         dtype_kept = mx.float32 if not is_matrix(module) else model.precision.compute_dtype if cast else None
         if cast and on_cpu() and is_experts(module) and "scales" not in module:
-            dtype_kept = mx.float32  # MLX's CPU build has no other product for them.
+            dtype_kept = mx.float32  # MLX's CPU build multiplies plain experts only in float32.
         is_idle = name.startswith(model.idle_paths) or (name == model.head_path and model.head is None)
-        is_pinned = not (is_idle or (readers and is_matrix(module)))
-        leaves.append(Leaf(module, read, dtype_kept, is_pinned or (resident and not is_idle), is_pinned))
+        is_pinned = not (is_idle or (own_sources and is_matrix(module)))
+        leaves.append(Leaf(module, reader, dtype_kept, is_pinned or (resident and not is_idle), is_pinned))
         leaves[-1].release()
     model.weights = Weights(leaves)
     model.module.freeze()
@@ -71,22 +68,23 @@ def _open_arrays(sources: dict[str, Source], quantization: Config | None) -> tup
     pairs = {key: source() for key, source in sources.items()}
     arrays = {key: converted for key, (_, converted) in pairs.items()}
     if quantization:
-        arrays |= zip(
-            ("weight", "scales", "biases"), mx.quantize(arrays["weight"], **quantization), strict=False
-        )
+        quantized = mx.quantize(arrays["weight"], **quantization)
+        arrays |= zip(("weight", "scales", "biases"), quantized, strict=False)
     return [tensor for stored, _ in pairs.values() for tensor in stored], arrays
 
 
 def _hand_over(arrays: Arrays) -> tuple[list[mx.array], Arrays]:
-    """For arrays that mlx-vlm opened. They are handed over, so that no copy stays here."""
+    """A one-time reader of arrays that mlx-vlm opened. It empties `arrays`, so no copy stays."""
     return [], {key: arrays.pop(key) for key in list(arrays)}
 
 
 def _open_lazily(folder: ModelFolder, dtype_name: str) -> tuple[Model, dict[str, Source]]:
     """The tree, and where each of its arrays comes from. Nothing is read yet."""
-    family, config, paths = folder.family, copy.deepcopy(folder.config), folder.weight_files
-    if (whole := family.load_with_mlx_vlm(folder.path, config, folder.trust_remote_code)) is not None:
-        return family(whole, config, dtype_name), {}
+    family, paths = folder.family, folder.weight_files
+    config = copy.deepcopy(folder.config)
+    if family.is_fallback:
+        module = fallback.load_with_mlx_vlm(folder.path, config, folder.trust_remote_code)
+        return family(module, config, dtype_name), {}
     files, text = TensorFiles(paths), config["text_config"]
     stored = {names.to_mlx(family, name): name for name in files.files}
     may_tie = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
@@ -101,11 +99,8 @@ def _open_lazily(folder: ModelFolder, dtype_name: str) -> tuple[Model, dict[str,
     if model.find(family.head_path) is None:  # The tree is always tied, so a saved head is a copy.
         stored = {name: saved for name, saved in stored.items() if not (may_tie and name.startswith(head))}
     elif tied:
-        stored |= {
-            name.replace(embedding, head): saved
-            for name, saved in stored.items()
-            if name.startswith(embedding)
-        }
+        shared = [name for name in stored if name.startswith(embedding)]
+        stored |= {name.replace(embedding, head): stored[name] for name in shared}
 
     stacks = expert_files.take_stacks(stored, model.find)
     stored |= {name: stack.names[0] for name, stack in stacks.items()}
@@ -113,13 +108,13 @@ def _open_lazily(folder: ModelFolder, dtype_name: str) -> tuple[Model, dict[str,
     def source(name: str, shape: tuple[int, ...]) -> tuple[list[mx.array], mx.array]:
         if name in stacks:
             return stacks[name].assemble(files.take, shape)
-        tensor, offset = files.take(stored[name]), family.weight_offset(name) if stored[name] != name else 0
+        tensor = files.take(stored[name])
+        offset = family.weight_offset(name) if stored[name] != name else 0
         return [tensor], names.channels_last(tensor.astype(mx.float32) + offset if offset else tensor, shape)
 
-    shapes = _shapes(module, stored, folder)
-    sources: dict[str, Source] = {
-        name: partial(source, name, shapes[name]) for name in stored if name in shapes
-    }
+    shapes = _quantized_shapes(module, stored, folder)
+    placed = [name for name in stored if name in shapes]
+    sources: dict[str, Source] = {name: partial(source, name, shapes[name]) for name in placed}
     faults = [f"{name} is missing" for name in shapes if name not in stored]
     for name in stored:
         if name in sources and (shape := sources[name]()[1].shape) != shapes[name]:
@@ -137,7 +132,7 @@ def _open_lazily(folder: ModelFolder, dtype_name: str) -> tuple[Model, dict[str,
 
 
 def _decoder_quantization(model: Model, bits: int) -> dict[str, Config]:
-    """The vision tower is left alone: it is small, and sensitive."""
+    """Quantization settings by module. The vision tower is left out: it is small and sensitive."""
     if model.config.get("quantization"):
         raise InputError("The model is already quantized. Leave out --quantize.")
     settings = {}
@@ -153,8 +148,10 @@ def _decoder_quantization(model: Model, bits: int) -> dict[str, Config]:
     return settings
 
 
-def _shapes(module: nn.Module, weights: Container[str], folder: ModelFolder) -> dict[str, tuple[int, ...]]:
-    """Of the tree's arrays, once it is quantized as the checkpoint is."""
+def _quantized_shapes(
+    module: nn.Module, weights: Container[str], folder: ModelFolder
+) -> dict[str, tuple[int, ...]]:
+    """Quantize the tree as the checkpoint is, and return its arrays' shapes."""
     if quantization := folder.config.get("quantization"):
         own = {names.to_mlx(folder.family, path): value for path, value in quantization.items()}
         nn.quantize(

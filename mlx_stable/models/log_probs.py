@@ -23,7 +23,7 @@ def chunk_tokens(vocabulary_size: int) -> int:
 
 
 def supervised_log_probs(model: Model, inputs: Inputs) -> mx.array:
-    """Of a collated batch's supervised tokens, with no gradient."""
+    """Log-probabilities of a collated batch's supervised tokens, with no gradient."""
     hidden = model.hidden_states(inputs, inputs["logit_positions"])
     score = partial(target_log_probs, model, hidden, inputs["targets"], differentiable=False)
     return model.weights.run(model.output_modules, score)
@@ -42,7 +42,7 @@ def chunked_log_probs(
 ) -> mx.array:
     """log p(target) for each row of `hidden`.
 
-    For a frozen head. Each chunk's gradient is taken while its logits exist, and only that gradient
+    The head must be frozen. Each chunk's gradient is taken while its logits exist, and only that gradient
     is kept. Leaving it to the backward pass would keep every chunk's logits, or compute them twice.
     """
     size = chunk_tokens(vocabulary_size)
@@ -65,7 +65,7 @@ def _through_trained_head(
 ) -> mx.array:
     """`chunked_log_probs`, with a gradient for `head`'s trained weights too.
 
-    That gradient depends on how the objective weighs each token, so the backward pass makes the logits again.
+    That gradient depends on how the objective weighs each token, so the backward pass recomputes the logits.
     """
     size = chunk_tokens(vocabulary_size)
     names, weights = zip(*tree_flatten(head.trainable_parameters()), strict=True)

@@ -1,4 +1,4 @@
-"""Attention masks. Each is made a block of queries at a time, as a whole one is the length squared."""
+"""Attention masks, built a block of queries at a time because a whole mask is quadratic in size."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import numpy as np
 class LazyMask:
     queries: int
     rows: Callable[[slice], mx.array]
-    """The boolean mask of those queries over all the keys."""
+    """Builds the boolean mask of a slice of queries over all the keys."""
 
 
 Mask = LazyMask | mx.array | str | None

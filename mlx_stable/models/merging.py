@@ -8,7 +8,7 @@ import numpy as np
 
 from mlx_stable.core.errors import InputError
 from mlx_stable.models import encoder
-from mlx_stable.models.base import EncodedSequence, Model, TowerWork
+from mlx_stable.models.base import EncodedSequence, Model, NumpyArrays, TowerWork
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.models.images import ImagePlan
 
@@ -27,7 +27,7 @@ class MergingModel(Model, ABC):
 
     @abstractmethod
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
-        """(image tokens, width), one image after another."""
+        """Features of shape (image tokens, width), one image after another."""
 
     @property
     def image_token_id(self) -> int:
@@ -46,7 +46,7 @@ class MergingModel(Model, ABC):
         return plan.tile[0] // self.patch_size, plan.tile[1] // self.patch_size
 
     def squares(self, hidden: mx.array, plan: ImagePlan) -> mx.array:
-        """The squares of patches that each make a token. Several images are read as one tall one."""
+        """The squares of patches that each make a token. Several images count as one tall image."""
         return encoder.squares(hidden.reshape(-1, self.patch_grid(plan)[1], hidden.shape[-1]), self.pooling)
 
     def tower_work(self, plan: ImagePlan) -> TowerWork:
@@ -62,7 +62,7 @@ class MergingModel(Model, ABC):
 
     @property
     def filler_id(self) -> int:
-        """Embedded in place of the image token, which may lie past the end of the table."""
+        """The id embedded in place of the image token, which may lie past the end of the table."""
         filler = self.text.get("pad_token_id") or 0
         return filler if 0 <= filler < self.vocabulary_size else 0
 
@@ -87,13 +87,11 @@ class MergingModel(Model, ABC):
         flat[mx.array(np.flatnonzero(token_ids == self.image_token_id))] = features
         return flat.reshape(grid.shape)
 
-    def processor_images(self, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
+    def processor_images(self, arrays: NumpyArrays) -> list[np.ndarray]:
         """Each image of a processor's output, as (height, width, 3)."""
         return list(arrays["pixel_values"].transpose(0, 2, 3, 1))
 
-    def read_processor_output(
-        self, rows: list[EncodedSequence], arrays: dict[str, np.ndarray], real: np.ndarray
-    ) -> None:
+    def attach_pixels(self, rows: list[EncodedSequence], arrays: NumpyArrays, real: np.ndarray) -> None:
         images = self.processor_images(arrays) if "pixel_values" in arrays else []
         for row in rows:
             while images and sum(map(len, row.features)) < (row.token_ids == self.image_token_id).sum():

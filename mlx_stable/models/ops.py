@@ -67,7 +67,7 @@ ACTIVATIONS: dict[str, Block] = {
 
 
 def activate(activation: Block, x: mx.array, gated: mx.array | None = None) -> mx.array:
-    """`activation(x) * gated`. The backward pass makes its intermediates again, so that none is kept."""
+    """`activation(x) * gated`. The backward pass recomputes the intermediates, so none is kept."""
 
     def compute(x: mx.array, *gated: mx.array) -> mx.array:
         activated = activation(x.astype(mx.float32)).astype(x.dtype) if widens(x) else activation(x)

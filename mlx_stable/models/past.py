@@ -1,4 +1,4 @@
-"""Going on from tokens that have been read: a frozen prefix in training, or a prompt in generation."""
+"""Continuing after a prefill: a frozen prefix in training, or a prompt in generation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Past:
     """Each has the row on axis 0. Rows may differ in the size of axis 2, where zeros are harmless padding."""
     length: int
     position: int
-    """The next token's, which is less than `length` where an image's tokens share positions."""
+    """The next token's position: less than `length` where an image's tokens share positions."""
 
     @property
     def nbytes(self) -> int:
@@ -31,7 +31,7 @@ class Past:
         return not any(name.endswith("/state") for name in self.arrays)
 
     def cut(self, length: int) -> "Past":
-        """The past of fewer tokens. Those that are dropped must be text."""
+        """The past of the first `length` tokens. The dropped tokens must be text."""
         arrays = {name: a[:, :, :length] if is_by_token(name) else a for name, a in self.arrays.items()}
         return Past(arrays, length, self.position - (self.length - length))
 
@@ -41,7 +41,7 @@ def is_by_token(name: str) -> bool:
 
 
 def widen(array: mx.array, size: int) -> mx.array:
-    """Zeros after axis 2."""
+    """Pad axis 2 with zeros up to `size`."""
     extra = size - array.shape[2]
     return mx.pad(array, [(0, extra if axis == 2 else 0) for axis in range(array.ndim)]) if extra else array
 
@@ -74,11 +74,11 @@ def layout_of(inputs: dict[str, mx.array]) -> TokenLayout:
 
 @dataclass(kw_only=True)
 class ContinuedLayout(TokenLayout):
-    """Text that follows a past. Attention sees `width` earlier keys, padded on the right, then the new."""
+    """Text after a past. Attention sees `width` earlier keys, right-padded, then the new keys."""
 
     width: int
     lengths: mx.array | None
-    """Of each row's past. None if all fill the width."""
+    """The length of each row's past, or None if every past fills `width`."""
 
     def indices(self) -> mx.array:
         return super().indices() + (self.width if self.lengths is None else self.lengths[:, None])

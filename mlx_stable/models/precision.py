@@ -49,7 +49,7 @@ def resolve_dtype(name: str) -> str:
 
 
 def is_experts(module: nn.Module | None) -> bool:
-    """One projection of all a layer's experts. mlx-lm and mlx-vlm each have their own classes for it."""
+    """Whether the module is one projection of a layer's experts, in mlx-lm's or mlx-vlm's class."""
     return module is not None and "weight" in module and hasattr(type(module), "num_experts")
 
 
@@ -65,9 +65,9 @@ class Precision:
         self.dtype_name, self.compute_dtype = dtype_name, DTYPES[dtype_name]
         self.promoted: frozenset[str] = frozenset()
         self.observer: Callable[[str, Block, mx.array], mx.array] | None = None
-        """When set, it runs every block in place of `apply`."""
+        """An optional hook that runs every block in place of `apply`."""
         self.around: Around | None = None
-        """When set, it is handed each block with its module, to load its weights or to measure it."""
+        """An optional hook around each block, to load the block's weights or to measure it."""
         self._model = model
         self._named: dict[int, tuple[str, nn.Module]] = {}
 
@@ -96,7 +96,7 @@ class Precision:
 
     @contextmanager
     def wrapping(self, around: Around) -> Iterator[None]:
-        """Unless the blocks are wrapped already."""
+        """Set the `around` hook, unless one is already set."""
         outer, self.around = self.around, self.around or around
         try:
             yield

@@ -14,7 +14,7 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 def make_rope(parameters: dict[str, Any], head_width: int, context_length: int) -> nn.Module:
-    """From the config and not from the loaded tree, as some of mlx-vlm's families ignore RoPE scaling."""
+    """Build RoPE from the config, as some of mlx-vlm's trees ignore RoPE scaling."""
     from mlx_lm.models.rope_utils import initialize_rope
 
     scaling = {key: value for key, value in parameters.items() if key != "type" and value is not None}
@@ -26,18 +26,18 @@ def frequencies(width: int, base: float) -> np.ndarray:
 
 
 def grid_angles(rows: int, columns: int, down: np.ndarray, across: np.ndarray) -> mx.array:
-    """(patches, angles) for a grid in reading order: those of its row, then those of its column."""
+    """(patches, angles) for a grid in reading order: each patch's row angles, then its column's."""
     y, x = np.indices((rows, columns), np.float32).reshape(2, -1, 1)
     return mx.array(np.concatenate([y * down, x * across], axis=-1))
 
 
 def by_angles(angles: mx.array) -> Block:
-    """A rotation by given angles, for positions with several axes. Channels past them stay as they are."""
+    """A rotation by `angles`, for positions with several axes. Further channels are unchanged."""
     return by_tables(*tables(angles))
 
 
 def tables(angles: mx.array) -> tuple[mx.array, mx.array]:
-    """What a head's two halves are multiplied by, as they stand and swapped: (..., 2 or 1, angles)."""
+    """Factors for a head's two halves: cosines (..., 1, angles) and swapped-half sines (..., 2, angles)."""
     sin = mx.sin(angles)
     return mx.cos(angles)[..., None, :], mx.stack([-sin, sin], axis=-2)
 
@@ -63,7 +63,8 @@ def by_tables(cos: mx.array, sin: mx.array) -> Block:
 
 def multimodal_positions(is_image: np.ndarray, grids: Sequence[tuple[int, int]]) -> np.ndarray:
     """(tokens, 3) time, row and column. Text advances all three; an image spreads over the last two."""
-    pieces, done, position = [], 0, 0
+    pieces = []
+    done = position = 0
     for rows, columns in grids:
         start = done + int(is_image[done:].argmax())
         pieces.append(np.tile(np.arange(start - done) + position, (3, 1)))

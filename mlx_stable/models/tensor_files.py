@@ -13,14 +13,14 @@ _streams = threading.local()
 
 class TensorFiles:
     def __init__(self, files: list[Path]) -> None:
-        if not hasattr(_streams, "reading"):  # Its own, so that reading overlaps with computing.
+        if not hasattr(_streams, "reading"):  # A separate stream lets reading overlap with computing.
             _streams.reading = mx.new_stream(mx.cpu)
         self._stamps: dict[Path, tuple[int, int]] = {}
         self._unused = {file: self._open(file) for file in files}
         self.files = {name: file for file, tensors in self._unused.items() for name in tensors}
 
     def take(self, name: str) -> mx.array:
-        """An array that nothing else holds, so that its memory goes when its user lets it go."""
+        """A lazy array with no other reference, so its memory is freed when the caller drops it."""
         file = self.files[name]
         if name not in self._unused[file]:
             self._unused[file] = self._open(file)

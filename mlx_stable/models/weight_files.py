@@ -18,7 +18,7 @@ def find(folder: Path) -> list[Path]:
 
 
 def tensor_names(folder: Path) -> set[str]:
-    """From the index while a file is absent or damaged, which loading reports. Empty if nothing tells."""
+    """The tensors' names. While a file is absent or damaged they come from the index, if any."""
     files = find(folder)
     totals = (re.search(r"-of-(\d+)$", file.stem) for file in files)
     if files and all(int(total[1]) <= len(files) for total in totals if total):

@@ -17,7 +17,7 @@ from mlx_stable.models.precision import FLOAT16_MAX
 
 Arrays = dict[str, mx.array]
 Reader = Callable[[], tuple[list[mx.array], Arrays]]
-"""Gives fresh lazy arrays: the tensors as the file has them, and the module's arrays made from those."""
+"""Returns fresh lazy arrays: the tensors as stored, and the module's arrays made from them."""
 
 _Result = TypeVar("_Result")
 
@@ -29,10 +29,10 @@ class Leaf:
     module: nn.Module
     open_arrays: Reader
     dtype: mx.Dtype | None
-    """Of its floating-point arrays. None leaves them as they are stored."""
+    """The dtype for floating-point arrays. None leaves them as stored."""
     is_resident: bool
     is_pinned: bool = False
-    """Resident whatever the plan says: it is small, or trained, or cannot be read again."""
+    """Whether the leaf is resident under any plan: it is small, trained or cannot be read again."""
     is_loaded: bool = False
     _stored: list[mx.array] = field(default_factory=list)
     _uncast: Arrays = field(default_factory=dict)
@@ -56,14 +56,15 @@ class Leaf:
         mx.async_eval(self._stored)
 
     def load(self) -> None:
-        # On its own first: on Metal, a disk read inside a command buffer can time out.
+        # Read the tensors in a separate eval: on Metal, a disk read inside a command buffer can time out.
         mx.eval(self._stored)
         if self.dtype is not None and self.dtype == mx.float16 and not self._is_checked:
             wider = [value for value in self._uncast.values() if value.dtype in (mx.bfloat16, mx.float32)]
             if any(mx.abs(value).max().astype(mx.float32) > FLOAT16_MAX for value in wider):
                 self.dtype = mx.float32
                 self._cast()
-        names, self._stored, self._uncast = list(self._uncast), [], {}
+        names = list(self._uncast)
+        self._stored, self._uncast = [], {}
         mx.eval([self.module[name] for name in names])
         self.is_loaded = self._is_checked = True
 
@@ -108,7 +109,7 @@ class Weights:
 
     @property
     def unpinned_bytes(self) -> int:
-        """Of the weights that are in memory now, and that a plan may send back to disk."""
+        """The bytes of loaded weights that a plan may send back to disk."""
         return sum(leaf.nbytes for leaf in self._leaves.values() if leaf.is_loaded and not leaf.is_pinned)
 
     def load_resident(self, modules: Iterable[nn.Module]) -> None:
@@ -121,9 +122,9 @@ class Weights:
     def run(
         self, modules: Sequence[nn.Module], compute: Callable[[], _Result], upcoming: Sequence[nn.Module] = ()
     ) -> _Result:
-        """`compute()` with the modules loaded. The `upcoming` ones are read from disk meanwhile.
+        """`compute()` with `modules` loaded. The `upcoming` modules are read from disk meanwhile.
 
-        If any has to be let go afterwards, the result is evaluated first.
+        If a module must be released afterwards, the result is evaluated first.
         """
         waiting = [leaf for leaf in self.leaves(modules) if not leaf.is_loaded]
         borrowed = [leaf for leaf in waiting if not leaf.is_resident]

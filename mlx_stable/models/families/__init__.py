@@ -1,8 +1,7 @@
-"""The families with a fast path, by the `model_type` in config.json."""
+"""The families that run through our decoder, by the `model_type` in config.json."""
 
 from mlx_stable.models.base import Model
-from mlx_stable.models.families.gemma3 import Gemma3
-from mlx_stable.models.families.gemma3_text import Gemma3Text
+from mlx_stable.models.families.gemma3 import Gemma3, Gemma3Text
 from mlx_stable.models.families.gemma4 import Gemma4
 from mlx_stable.models.families.gemma4_unified import Gemma4Unified
 from mlx_stable.models.families.idefics3 import Idefics3

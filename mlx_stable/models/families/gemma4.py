@@ -11,7 +11,7 @@ import numpy as np
 
 from mlx_stable.models import decoder, encoder, experts, masks, ops, rotary
 from mlx_stable.models.attention import attend as attend_heads
-from mlx_stable.models.base import Config, EncodedSequence, Implemented
+from mlx_stable.models.base import Config, EncodedSequence, Implemented, NumpyArrays
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.families.gemma3 import GemmaDecoder
 from mlx_stable.models.images import ImagePlan, ImageRecipe, Size
@@ -42,7 +42,7 @@ class Gemma4Recipe(ImageRecipe):
         return ImagePlan.single_tile(capped, (rows * step, columns * step))
 
     def as_settings(self, size: Size) -> tuple[dict[str, Any], int | None]:
-        """The processor takes only these budgets, and scales every photo to fill its budget."""
+        """The processor accepts only five token budgets, and scales each photo to fill its budget."""
         most = min(self.max_tokens or math.inf, self.settings["max_soft_tokens"])
         budget = min((70, 140, 280, 560, 1120), key=lambda tokens: abs(tokens - most))
         is_lowered = max(most, budget) < self.settings["max_soft_tokens"]
@@ -73,13 +73,10 @@ class Gemma4(GemmaDecoder, MergingModel):
 
     @classmethod
     def implemented(cls, config: Config) -> Implemented:
-        text = config["text_config"]
+        text, vision = config["text_config"], config["vision_config"]
         return {
             "use_bidirectional_attention": (text["use_bidirectional_attention"], [None, "vision"]),
-            "vision_config.hidden_activation": (
-                config["vision_config"]["hidden_activation"],
-                ops.ACTIVATIONS,
-            ),
+            "vision_config.hidden_activation": (vision["hidden_activation"], ops.ACTIVATIONS),
         }
 
     @classmethod
@@ -126,18 +123,18 @@ class Gemma4(GemmaDecoder, MergingModel):
 
     def attention(self, index: int, context: Context) -> Attention:
         style = replace(super().attention(index, context), scale=1.0)
-        # Only the sliding layers see an image both ways.
-        return style if self.window(index) else replace(style, mask=context.layout.causal())
+        if self.window(index) or self.two_way_past_window:
+            return style
+        return replace(style, mask=context.layout.causal())  # Global layers see an image causally.
 
     def layer(self, index: int, layer: nn.Module, hidden: mx.array, context: Context) -> mx.array:
         attended = self._attend(index, layer.self_attn, layer.input_layernorm(hidden), context)
-        finish = self._finish_with_experts if "experts" in layer else decoder.finish_sandwich_layer
+        finish = self._finish_with_experts if "experts" in layer else decoder.finish_layer
         hidden = finish(layer, hidden, attended, self.feed_forward, context)
         if (own := context.states.get(f"input_{index}")) is not None:
             gate, project = layer.per_layer_input_gate, layer.per_layer_projection
-            gated = ops.activate(
-                self.activation, self.precision.run(gate, gate, hidden), select(own, context.only)
-            )
+            opening = self.precision.run(gate, gate, hidden)
+            gated = ops.activate(self.activation, opening, select(own, context.only))
             hidden = hidden + layer.post_per_layer_input_norm(self.precision.run(project, project, gated))
         return hidden * layer.layer_scalar
 
@@ -145,7 +142,8 @@ class Gemma4(GemmaDecoder, MergingModel):
         self, layer: nn.Module, hidden: mx.array, attended: mx.array, feed: decoder.Feed, context: Context
     ) -> mx.array:
         """The experts run beside the usual MLP."""
-        hidden, router = select(hidden, context.only) + layer.post_attention_layernorm(attended), layer.router
+        router = layer.router
+        hidden = select(hidden, context.only) + layer.post_attention_layernorm(attended)
         normed = mx.fast.rms_norm(hidden, router.scale * hidden.shape[-1] ** -0.5, router.eps)
         chosen, weights = experts.choose(router.proj(normed), self.text["top_k_experts"])
         x, weights = layer.pre_feedforward_layernorm_2(hidden), weights * router.per_expert_scale[chosen]
@@ -154,11 +152,8 @@ class Gemma4(GemmaDecoder, MergingModel):
         return hidden + layer.post_feedforward_layernorm(dense + layer.post_feedforward_layernorm_2(mixed))
 
     def _attend(self, index: int, module: nn.Module, x: mx.array, context: Context) -> mx.array:
-        style, spread, sources = (
-            self.attention(index, context),
-            context.layout.spread,
-            self.decoder.previous_kvs,
-        )
+        style, spread = self.attention(index, context), context.layout.spread
+        sources = self.decoder.previous_kvs
 
         def block(x: mx.array) -> mx.array:
             queries = style.heads(spread(module.q_proj(x)), module.q_norm)
@@ -176,15 +171,15 @@ class Gemma4(GemmaDecoder, MergingModel):
         return self.precision.run(module, block, x)
 
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
-        tower, (rows, columns) = self.module.vision_tower, self.patch_grid(plan)
+        tower = self.module.vision_tower
+        rows, columns = self.patch_grid(plan)
         patches = 2 * encoder.patches(tiles, self.vision["patch_size"]) - 1
         across, down = tower.patch_embedder.position_embedding_table
         hidden = self.precision.run(tower.patch_embedder, tower.patch_embedder.input_proj, patches)
         hidden = hidden + (down[:rows, None] + across[:columns]).flatten(0, 1)
         rates = rotary.frequencies(self.vision["head_dim"] // 2, self.vision["rope_parameters"]["rope_theta"])
-        by_row, by_column = map(
-            rotary.by_angles, mx.split(rotary.grid_angles(rows, columns, rates, rates), 2, -1)
-        )
+        angles = rotary.grid_angles(rows, columns, rates, rates)
+        by_row, by_column = map(rotary.by_angles, mx.split(angles, 2, -1))
 
         def rotate(x: mx.array) -> mx.array:
             first, second = mx.split(x, 2, axis=-1)
@@ -204,7 +199,8 @@ class Gemma4(GemmaDecoder, MergingModel):
         return self.precision.run(embedder, embedder.embedding_projection, normed)
 
     def _tower_layer(self, layer: nn.Module, style: Attention, hidden: mx.array) -> mx.array:
-        attention, mlp, eps = layer.self_attn, layer.mlp, self.vision["rms_norm_eps"]
+        attention, mlp = layer.self_attn, layer.mlp
+        eps = self.vision["rms_norm_eps"]
 
         def heads(style: Attention, linear: nn.Module, weight: mx.array | None, x: mx.array) -> mx.array:
             return style.heads(_clipped(linear, x), lambda x: mx.fast.rms_norm(x, weight, eps))
@@ -217,16 +213,15 @@ class Gemma4(GemmaDecoder, MergingModel):
 
         def feed(x: mx.array) -> mx.array:
             gate, up = _clipped(mlp.gate_proj, x), _clipped(mlp.up_proj, x)
-            return _clipped(
-                mlp.down_proj, ops.activate(ops.ACTIVATIONS[self.vision["hidden_activation"]], gate, up)
-            )
+            activation = ops.ACTIVATIONS[self.vision["hidden_activation"]]
+            return _clipped(mlp.down_proj, ops.activate(activation, gate, up))
 
         attended = self.precision.run(attention, attend, layer.input_layernorm(hidden))
         hidden = hidden + layer.post_attention_layernorm(attended)
         fed = self.precision.run(mlp, feed, layer.pre_feedforward_layernorm(hidden))
         return hidden + layer.post_feedforward_layernorm(fed)
 
-    def processor_images(self, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
+    def processor_images(self, arrays: NumpyArrays) -> list[np.ndarray]:
         patch, images = self.patch_size, []
         for patches, positions in zip(arrays["pixel_values"], arrays["image_position_ids"], strict=True):
             columns, rows = positions.max(axis=0) + 1

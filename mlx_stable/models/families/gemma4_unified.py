@@ -1,20 +1,19 @@
 """Gemma 4 12B: Gemma 4's decoder, which reads patches of pixels with no tower before it."""
 
 import math
-from dataclasses import replace
 from typing import ClassVar
 
 import mlx.core as mx
 
 from mlx_stable.models import encoder
 from mlx_stable.models.base import Config, Implemented, TowerWork
-from mlx_stable.models.decoder import Attention, Context
 from mlx_stable.models.families.gemma4 import Gemma4
 from mlx_stable.models.images import ImagePlan
 
 
 class Gemma4Unified(Gemma4):
     tower_path = "vision_embedder"
+    two_way_past_window = True
     names: ClassVar[dict[str, str]] = {
         "model.language_model.": "language_model.model.",
         "lm_head.": "language_model.lm_head.",
@@ -52,16 +51,11 @@ class Gemma4Unified(Gemma4):
         patches = math.prod(self.patch_grid(plan))
         return TowerWork(1, patches, patches, self.vision["mm_embed_dim"], 1, 0)
 
-    def attention(self, index: int, context: Context) -> Attention:
-        """Here every layer sees the whole of an image."""
-        mask = context.layout.causal(self.window(index), context.inputs.get("two_way"), past_window=True)
-        return replace(super().attention(index, context), mask=mask)
-
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
-        embedder, (rows, columns) = self.module.vision_embedder, self.patch_grid(plan)
+        embedder = self.module.vision_embedder
+        rows, columns = self.patch_grid(plan)
         patches = embedder.patch_ln1(encoder.patches(tiles, self.patch_size))
         hidden = embedder.patch_ln2(self.precision.run(embedder.patch_dense, embedder.patch_dense, patches))
         across, down = embedder.pos_embedding[:columns, 0], embedder.pos_embedding[:rows, 1]
-        return self.into_decoder(
-            embedder.pos_norm(hidden + (down[:, None] + across).flatten(0, 1)).flatten(0, 1)
-        )
+        hidden = embedder.pos_norm(hidden + (down[:, None] + across).flatten(0, 1))
+        return self.into_decoder(hidden.flatten(0, 1))

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_stable.models import encoder
-from mlx_stable.models.base import EncodedSequence
+from mlx_stable.models.base import EncodedSequence, NumpyArrays
 from mlx_stable.models.images import ImagePlan, ImageRecipe, Size, shrink_to_fit
 from mlx_stable.models.merging import MergingModel
 
@@ -34,9 +34,8 @@ class Idefics3Recipe(ImageRecipe):
         long = math.ceil(max(first) / tile)
         short = max(math.ceil(int(long * tile / ratio if ratio >= 1 else long * tile * ratio) / tile), 1)
         rows, columns = (short, long) if ratio >= 1 else (long, short)
-        return ImagePlan(
-            (first, (rows * tile, columns * tile)), (rows, columns), (tile, tile), thumbnail=long > 1
-        )
+        resizes = first, (rows * tile, columns * tile)
+        return ImagePlan(resizes, (rows, columns), (tile, tile), thumbnail=long > 1)
 
     def as_settings(self, size: Size) -> tuple[dict[str, Any], int | None]:
         changes, side = super().as_settings(size)
@@ -91,19 +90,16 @@ class Idefics3(MergingModel):
         return self._encode(tiles, np.ones((len(tiles), *self.patch_grid(plan)), bool)).flatten(0, 1)
 
     def _encode(self, tiles: mx.array, real_patches: np.ndarray) -> mx.array:
-        tower, connector, precision = self.module.vision_model, self.module.connector, self.precision
+        tower, connector = self.module.vision_model, self.module.connector
         positions = _positions(real_patches, tower.embeddings.num_patches_per_side)
-        hidden = encoder.embed_patches(precision, tower.embeddings.patch_embedding, tiles)
+        hidden = encoder.embed_patches(self.precision, tower.embeddings.patch_embedding, tiles)
         hidden = hidden + tower.embeddings.position_embedding(mx.array(positions))
         mask = None if real_patches.all() else mx.array(real_patches.reshape(len(tiles), 1, 1, -1))
-        hidden = encoder.clip_layers(precision, tower.encoder.layers, self.vision, hidden, mask)
-        return precision.run(
-            connector, connector, encoder.outer_norm(tower.post_layernorm, self.vision, hidden)
-        )
+        hidden = encoder.clip_layers(self.precision, tower.encoder.layers, self.vision, hidden, mask)
+        hidden = encoder.outer_norm(tower.post_layernorm, self.vision, hidden)
+        return self.precision.run(connector, connector, hidden)
 
-    def read_processor_output(
-        self, rows: list[EncodedSequence], arrays: dict[str, np.ndarray], real: np.ndarray
-    ) -> None:
+    def attach_pixels(self, rows: list[EncodedSequence], arrays: NumpyArrays, real: np.ndarray) -> None:
         if "pixel_values" not in arrays:
             return
         pixels, patch = arrays["pixel_values"], self.vision["patch_size"]

@@ -23,11 +23,8 @@ class LlavaRecipe(ImageRecipe):
         target, side = self.settings["size"], self.model["vision_config"]["image_size"]
         height, width = capped = self.capped(size)
         if short := target if isinstance(target, int) else target.get("shortest_edge"):
-            resized = (
-                (int(short * height / width), short)
-                if width <= height
-                else (short, int(short * width / height))
-            )
+            long = int(short * max(capped) / min(capped))
+            resized = (long, short) if width <= height else (short, long)
         else:
             resized = target["height"], target["width"]
         if min(resized) < side:
@@ -51,13 +48,11 @@ class Llava(MergingModel):
 
     @classmethod
     def implemented(cls, config: Config) -> Implemented:
-        depth = config["vision_config"]["num_hidden_layers"]
+        vision = config["vision_config"]
+        depth = vision["num_hidden_layers"]
         return {
             "vision_feature_layer": (config["vision_feature_layer"], list(range(-depth - 1, depth + 1))),
-            "vision_config.model_type": (
-                config["vision_config"]["model_type"],
-                [_CLIP, "siglip_vision_model"],
-            ),
+            "vision_config.model_type": (vision["model_type"], [_CLIP, "siglip_vision_model"]),
             "text_config.model_type": (config["text_config"]["model_type"], ["llama", "qwen2"]),
         }
 
@@ -66,10 +61,8 @@ class Llava(MergingModel):
         hidden = encoder.embed_patches(precision, tower.embeddings.patch_embedding, tiles)
         if self.vision["model_type"] == _CLIP:
             class_token = mx.broadcast_to(tower.embeddings.class_embedding, (len(tiles), 1, hidden.shape[-1]))
-            hidden = mx.concatenate([class_token, hidden], axis=1)
-            hidden = encoder.outer_norm(
-                tower.pre_layrnorm, self.vision, encoder.add_positions(tower.embeddings, hidden)
-            )
+            hidden = encoder.add_positions(tower.embeddings, mx.concatenate([class_token, hidden], axis=1))
+            hidden = encoder.outer_norm(tower.pre_layrnorm, self.vision, hidden)
         else:
             hidden = encoder.add_positions(tower.embeddings, hidden)
         layers = tower.encoder.layers

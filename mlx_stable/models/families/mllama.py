@@ -1,15 +1,15 @@
 """Llama 3.2 Vision: a Llama decoder with gated cross-attention layers that read a tiled vision tower."""
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_stable.models import decoder, encoder
-from mlx_stable.models.base import Config, EncodedSequence, Model, TowerWork
+from mlx_stable.models import encoder
+from mlx_stable.models.base import Config, EncodedSequence, Model, NumpyArrays, TowerWork
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe, Size
 from mlx_stable.models.layout import select
@@ -31,7 +31,7 @@ class MllamaRecipe(ImageRecipe):
         height, width = capped = self.capped(size)
         grids = _grids(self.settings["max_image_tiles"] if self.splitting else 1)
         scales = {grid: min(grid[0] * tile / height, grid[1] * tile / width) for grid in grids}
-        # The least enlargement, or failing that the least reduction, on the fewest tiles.
+        # Choose the least enlargement, or else the least reduction, on the fewest tiles.
         best = min((scale for scale in scales.values() if scale >= 1), default=max(scales.values()))
         grid = min((grid for grid in grids if scales[grid] == best), key=math.prod)
         tall, wide = min(max(height, tile), grid[0] * tile), min(max(width, tile), grid[1] * tile)
@@ -47,7 +47,7 @@ class MllamaRecipe(ImageRecipe):
         return {}, self.max_size if self.splitting else min(self.max_size or tile, tile)
 
     def tokens(self, plan: ImagePlan) -> int:
-        """Those that cross-attention reads. It gets every tile's place, used or not."""
+        """How many features cross-attention reads: those of every tile slot, used or not."""
         side = self.settings["size"]["height"] // self.model["vision_config"]["patch_size"]
         return self.settings["max_image_tiles"] * (side**2 + 1)
 
@@ -55,7 +55,7 @@ class MllamaRecipe(ImageRecipe):
 class Mllama(Model):
     recipe = MllamaRecipe
     images_reach_earlier_tokens = True
-    batches_images = False  # One is thousands of patches, which fill a GPU.
+    batches_images = False  # One image is thousands of patches, which fill a GPU.
     names: ClassVar[dict[str, str]] = {
         "model.language_model.": "language_model.model.",
         "model.vision_model.": "vision_tower.",
@@ -71,16 +71,15 @@ class Mllama(Model):
 
     @classmethod
     def build(cls, config: Config) -> nn.Module:
-        # Not in the config that an export writes, where transformers would refuse it.
-        config["vision_config"]["max_aspect_ratio_id"] = len(
-            config["vision_config"]["supported_aspect_ratios"]
-        )
+        vision = config["vision_config"]
+        # Set here, not in `adapt_config`: transformers would refuse this key in an export's config.
+        vision["max_aspect_ratio_id"] = len(vision["supported_aspect_ratios"])
         return super().build(config)
 
     def __init__(self, module: nn.Module, config: Config, dtype_name: str) -> None:
         super().__init__(module, config, dtype_name)
         self.tower = module.vision_tower
-        # Transformers does not apply the config's epsilon to these two.
+        # Transformers does not apply the config's epsilon to these two norms.
         self.tower.layernorm_pre.eps = self.tower.layernorm_post.eps = 1e-5
 
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
@@ -99,7 +98,8 @@ class Mllama(Model):
 
     def _encode(self, tiles: mx.array, aspect_ratio: int, real_tiles: np.ndarray) -> mx.array:
         """(tiles, patches, width) features of one image."""
-        tower, ratio, slots = self.tower, mx.array([[aspect_ratio]]), len(tiles)
+        tower, slots = self.tower, len(tiles)
+        ratio = mx.array([[aspect_ratio]])
         hidden = encoder.embed_patches(self.precision, tower.patch_embedding, tiles)
         hidden = tower.pre_tile_positional_embedding(hidden[None], ratio)
         class_token = mx.broadcast_to(tower.class_embedding, (1, slots, 1, hidden.shape[-1]))
@@ -120,16 +120,13 @@ class Mllama(Model):
         hidden = hidden.flatten(1, 2)
         for layer in tower.global_transformer.layers:
             hidden = self._vision_layer(layer, hidden, mask)
-        projector, earlier = (
-            self.module.multi_modal_projector,
-            [kept[i] for i in tower.intermediate_layers_indices],
-        )
+        projector = self.module.multi_modal_projector
+        earlier = [kept[index] for index in tower.intermediate_layers_indices]
 
         def project(x: mx.array) -> mx.array:
             interleaved = mx.stack([states.astype(x.dtype) for states in earlier], axis=-1).flatten(2)
-            return projector(
-                mx.concatenate([x, interleaved], axis=-1).reshape(slots, patches + extra, -1)[:, :patches]
-            )
+            joined = mx.concatenate([x, interleaved], axis=-1)
+            return projector(joined.reshape(slots, patches + extra, -1)[:, :patches])
 
         return self.precision.run(projector, project, hidden)
 
@@ -160,7 +157,7 @@ class Mllama(Model):
         inputs["branch_gates"] = mx.array(np.stack([has_image, sighted], axis=-1))
 
     def _visible_tiles(self, row: EncodedSequence) -> np.ndarray:
-        """A run of adjacent image tokens is seen from each of them until the next run starts."""
+        """Each image is visible from its token until the next run of adjacent image tokens starts."""
         starts = np.flatnonzero(row.token_ids == self.config["image_token_index"])
         visible = np.zeros((len(row.token_ids), len(row.plans), self.tower.max_num_tiles), bool)
         end = len(row.token_ids)
@@ -176,17 +173,16 @@ class Mllama(Model):
     def layer(self, index: int, layer: nn.Module, hidden: mx.array, context: Context) -> mx.array:
         if "cross_attn" not in layer:
             return super().layer(index, layer, hidden, context)
-        attention, layout, patches = layer.cross_attn, context.layout, self.tower.num_patches
+        attention, layout = layer.cross_attn, context.layout
+        per_patch = partial(mx.repeat, repeats=self.tower.num_patches, axis=-1)
         if (tiles := layout.past.get("visible_tiles")) is not None:
             # Later text sees what the last token saw. A row with no image sees zeros, and is gated off.
             sees = tiles.any(axis=-1, keepdims=True)
-            mask: Mask = mx.repeat((tiles | ~sees)[:, None], patches, axis=-1)
+            mask: Mask = per_patch((tiles | ~sees)[:, None])
             gates = mx.broadcast_to(sees, (*layout.sources.shape, 2))
         elif "image_states" in context.states:
             seen, gates = context.inputs["visible_tiles"], context.inputs["branch_gates"]
-            mask = LazyMask(
-                seen.shape[1], lambda queries: mx.repeat(seen[:, None, queries], patches, axis=-1)
-            )
+            mask = LazyMask(seen.shape[1], lambda queries: per_patch(seen[:, None, queries]))
             layout.remember("visible_tiles", seen[:, -1:])
         else:
             return select(hidden, context.only)
@@ -199,33 +195,24 @@ class Mllama(Model):
                 f"{index}/image_keys", lambda: style.heads(attention.k_proj(states()), attention.k_norm)
             )
             values = layout.once(f"{index}/image_values", lambda: style.heads(attention.v_proj(states())))
-            return attention.o_proj(
-                style.attend(queries, keys.astype(x.dtype), values.astype(x.dtype), context)
-            )
+            attended = style.attend(queries, keys.astype(x.dtype), values.astype(x.dtype), context)
+            return attention.o_proj(attended)
 
         # The gates make a text-only row in a mixed batch skip this layer, as it does alone.
         has_image, sighted = mx.split(layout.collect(gates, context.only), 2, axis=-1)
         attended = self.precision.run(attention, block, layer.input_layernorm(hidden))
         hidden = select(hidden, context.only) + has_image * mx.tanh(layer.cross_attn_attn_gate) * attended
-        fed = decoder.gated_mlp(
-            self.precision, layer.mlp, self.activation, layer.post_attention_layernorm(hidden)
-        )
+        fed = self.feed_forward(layer.mlp, layer.post_attention_layernorm(hidden))
         return hidden + sighted * mx.tanh(layer.cross_attn_mlp_gate) * fed
 
-    def read_processor_output(
-        self, rows: list[EncodedSequence], arrays: dict[str, np.ndarray], real: np.ndarray
-    ) -> None:
+    def attach_pixels(self, rows: list[EncodedSequence], arrays: NumpyArrays, real: np.ndarray) -> None:
         if "pixel_values" not in arrays:
             return
         pixels = arrays["pixel_values"].transpose(0, 1, 2, 4, 5, 3)
         masks = arrays.get("cross_attention_mask", np.ones((*real.shape, *pixels.shape[1:3])))
         for index, row in enumerate(rows):
-            images = zip(
-                pixels[index],
-                arrays["aspect_ratio_ids"][index],
-                arrays["aspect_ratio_mask"][index],
-                strict=True,
-            )
+            ratios, used_tiles = arrays["aspect_ratio_ids"][index], arrays["aspect_ratio_mask"][index]
+            images = zip(pixels[index], ratios, used_tiles, strict=True)
             row.features = [
                 self._encode(mx.array(tiles, mx.float32), int(ratio), used > 0)
                 for tiles, ratio, used in images

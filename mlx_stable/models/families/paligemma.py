@@ -1,14 +1,13 @@
 """PaliGemma 1 and 2: the images and the prompt attend both ways, and only the answer is causal."""
 
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_stable.models import encoder, masks
-from mlx_stable.models.base import Config, EncodedSequence, Implemented
-from mlx_stable.models.decoder import Attention, Context, Inputs
+from mlx_stable.models.base import Config, EncodedSequence, Implemented, NumpyArrays
+from mlx_stable.models.decoder import Inputs
 from mlx_stable.models.families.gemma3 import GemmaDecoder
 from mlx_stable.models.images import FixedSizeRecipe, ImagePlan
 from mlx_stable.models.merging import MergingModel
@@ -26,6 +25,7 @@ class PaliGemma(GemmaDecoder, MergingModel):
     recipe = PaliGemmaRecipe
     box_style = "paligemma"
     two_way_prompt = True
+    two_way_past_window = True
     chat_template = (
         "{% if messages | map(attribute='role') | list not in (['user'], ['user', 'assistant']) %}"
         "{{ raise_exception('PaliGemma takes one question and one answer') }}{% endif %}"
@@ -46,19 +46,13 @@ class PaliGemma(GemmaDecoder, MergingModel):
         is_prompt = np.arange(token_ids.shape[1]) < np.array([[row.prompt_length] for row in rows])
         return super().embed(rows, token_ids) | {"two_way": masks.number_runs(is_prompt)}
 
-    def attention(self, index: int, context: Context) -> Attention:
-        mask = context.layout.causal(self.window(index), context.inputs.get("two_way"), past_window=True)
-        return replace(super().attention(index, context), mask=mask)
-
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
         projector = self.module.multi_modal_projector
         hidden = encoder.siglip(self.precision, self.module.vision_tower.vision_model, self.vision, tiles)
         return self.precision.run(projector, projector.linear, hidden.flatten(0, 1))
 
-    def read_processor_output(
-        self, rows: list[EncodedSequence], arrays: dict[str, np.ndarray], real: np.ndarray
-    ) -> None:
-        super().read_processor_output(rows, arrays, real)
+    def attach_pixels(self, rows: list[EncodedSequence], arrays: NumpyArrays, real: np.ndarray) -> None:
+        super().attach_pixels(rows, arrays, real)
         is_prompt = real & (arrays.get("token_type_ids", np.ones_like(real)) == 0)
         for row, length in zip(rows, is_prompt.sum(axis=1), strict=True):
             row.prompt_length = length

@@ -1,14 +1,14 @@
 """Pixtral and Mistral 3: images at their own aspect ratio, written out a line of tokens at a time."""
 
 import math
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from mlx_stable.models import decoder, encoder, ops, rotary
-from mlx_stable.models.base import Config, Implemented
+from mlx_stable.models.base import Config, Implemented, NumpyArrays
 from mlx_stable.models.decoder import Attention, Context
 from mlx_stable.models.images import CLIP_COLOURS, ImagePlan, ImageRecipe, Size
 from mlx_stable.models.merging import MergingModel
@@ -48,12 +48,10 @@ class Pixtral(MergingModel):
 
     @classmethod
     def implemented(cls, config: Config) -> Implemented:
+        strategy = config.get("vision_feature_select_strategy", "full")
         return {
             "vision_feature_layer": (config["vision_feature_layer"], [-1]),
-            "vision_feature_select_strategy": (
-                config.get("vision_feature_select_strategy", "full"),
-                ["full"],
-            ),
+            "vision_feature_select_strategy": (strategy, ["full"]),
             "text_config.model_type": (config["text_config"]["model_type"], ["mistral", "ministral3"]),
         }
 
@@ -67,34 +65,25 @@ class Pixtral(MergingModel):
             config["model_type"] = "pixtral"
 
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
-        tower, precision, width = (
-            self.module.vision_tower.vision_model,
-            self.precision,
-            self.vision["head_dim"],
-        )
-        rates = rotary.frequencies(width, self.vision["rope_theta"])
+        tower, precision = self.module.vision_tower.vision_model, self.precision
+        rates = rotary.frequencies(self.vision["head_dim"], self.vision["rope_theta"])
         angles = rotary.grid_angles(*self.patch_grid(plan), rates[::2], rates[1::2])
-        style, activation = (
-            Attention(width, rotary.by_angles(angles), None),
-            ops.ACTIVATIONS[self.vision["hidden_act"]],
-        )
+        style = Attention(self.vision["head_dim"], rotary.by_angles(angles), None)
+        activation = ops.ACTIVATIONS[self.vision["hidden_act"]]
         hidden = tower.ln_pre(encoder.embed_patches(precision, tower.patch_conv, tiles))
         for layer in tower.transformer.layers:
-            hidden = hidden + encoder.attention(
-                precision, layer.attention, style, layer.attention_norm(hidden)
-            )
-            hidden = hidden + decoder.gated_mlp(
-                precision, layer.feed_forward, activation, layer.ffn_norm(hidden)
-            )
-        projector, pooled = self.module.multi_modal_projector, self.pool(hidden.flatten(0, 1), plan)
-        return encoder.mlp(
-            precision, projector, self.config["projector_hidden_act"], pooled, PROJECTOR_LAYERS
-        )
+            normed = layer.attention_norm(hidden)
+            hidden = hidden + encoder.attention(precision, layer.attention, style, normed)
+            normed = layer.ffn_norm(hidden)
+            hidden = hidden + decoder.gated_mlp(precision, layer.feed_forward, activation, normed)
+        projector = self.module.multi_modal_projector
+        x = self.pool(hidden.flatten(0, 1), plan)
+        return encoder.mlp(precision, projector, self.config["projector_hidden_act"], x, PROJECTOR_LAYERS)
 
     def pool(self, hidden: mx.array, plan: ImagePlan) -> mx.array:
         return hidden
 
-    def processor_images(self, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
+    def processor_images(self, arrays: NumpyArrays) -> list[np.ndarray]:
         images = super().processor_images(arrays)
         sizes = arrays.get("image_sizes", [image.shape[:2] for image in images])
         return [image[:height, :width] for image, (height, width) in zip(images, sizes, strict=True)]
@@ -113,17 +102,11 @@ class Mistral3(Pixtral):
         merger = projector.patch_merger
         return self.precision.run(merger, merger.merging_layer, squares.transpose(0, 3, 1, 2).flatten(1))
 
-    def layer(self, index: int, layer: nn.Module, hidden: mx.array, context: Context) -> mx.array:
-        rope, style, module = self.text["rope_parameters"], self.attention(index, context), layer.self_attn
+    def attention(self, index: int, context: Context) -> Attention:
+        style, rope = super().attention(index, context), self.text["rope_parameters"]
         if not rope.get("llama_4_scaling_beta"):
-            return super().layer(index, layer, hidden, context)
+            return style
         # Ministral 3 sharpens the queries that lie past its original context.
         laps = context.layout.indices()[:, None, :, None] // rope["original_max_position_embeddings"]
         sharpness = 1 + rope["llama_4_scaling_beta"] * mx.log1p(laps)
-
-        def block(x: mx.array) -> mx.array:
-            queries = style.heads(context.layout.spread(module.q_proj(x)), lambda x: x * sharpness)
-            return module.o_proj(style.mix(queries, *style.keys_and_values(module, x, context), context))
-
-        attended = self.precision.run(module, block, layer.input_layernorm(hidden))
-        return decoder.finish_layer(layer, hidden, attended, self.feed_forward, context)
+        return replace(style, query_norm=lambda x: x * sharpness)

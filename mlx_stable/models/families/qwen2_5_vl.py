@@ -23,9 +23,8 @@ class Qwen25VL(Qwen2VL):
         side = self.vision["window_size"] // self.pooling // self.vision["patch_size"] * self.pooling
         members, places = map(mx.array, _windows(*self.patch_grid(plan), side))
         own = mx.tile(members, (len(x), 1))
-        style = Attention(
-            2 * angles.shape[-1], rotary.by_angles(angles[own][:, None]), (own >= 0)[:, None, None]
-        )
+        rotate = rotary.by_angles(angles[own][:, None])
+        style = Attention(2 * angles.shape[-1], rotate, (own >= 0)[:, None, None])
         windows = encoder.attention(self.precision, module, style, x[:, members].flatten(0, 1))
         return windows.reshape(len(x), members.size, -1)[:, places]
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from mlx_stable.core.errors import BadRow
 from mlx_stable.models import encoder, rotary
-from mlx_stable.models.base import Config, EncodedSequence, Implemented, pad_rows
+from mlx_stable.models.base import Config, EncodedSequence, Implemented, NumpyArrays
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import CLIP_COLOURS, ImagePlan, ImageRecipe, Size
+from mlx_stable.models.layout import pad_rows
 from mlx_stable.models.merging import MergingModel
 
 _MAX_ASPECT_RATIO = 200
@@ -32,7 +33,8 @@ class QwenRecipe(ImageRecipe):
     def unlimited_plan(self, size: Size) -> ImagePlan:
         if max(size) > _MAX_ASPECT_RATIO * min(size):
             raise BadRow(f"an image is over {_MAX_ASPECT_RATIO} times as long as it is wide. Crop or pad it.")
-        step, (least, most) = self.step, self.pixel_limits
+        step = self.step
+        least, most = self.pixel_limits
         capped = self.capped(size)
         steps = [round(side / step) for side in capped]
         if math.prod(steps) * step**2 > most:
@@ -46,11 +48,8 @@ class QwenRecipe(ImageRecipe):
 
     def as_settings(self, size: Size) -> tuple[dict[str, Any], int | None]:
         least, most = self.pixel_limits
-        limits = {
-            "min_pixels": least,
-            "max_pixels": most,
-            "size": {"shortest_edge": least, "longest_edge": most},
-        }
+        edges = {"shortest_edge": least, "longest_edge": most}
+        limits = {"min_pixels": least, "max_pixels": most, "size": edges}
         return (limits if self.max_tokens else {}), self.max_size
 
     @property
@@ -106,7 +105,7 @@ class Qwen2VL(MergingModel):
 
     @cached_property
     def rope(self) -> nn.RoPE:
-        """For text, whose three axes agree."""
+        """The rotation for text-only batches, whose three position axes agree."""
         settings = self.text["rope_parameters"]
         width = int(self.head_width(0) * settings.get("partial_rotary_factor", 1))
         return nn.RoPE(width, base=settings["rope_theta"])
@@ -133,11 +132,10 @@ class Qwen2VL(MergingModel):
 
     def attention(self, index: int, context: Context) -> Attention:
         inputs, layout = context.inputs, context.layout
-        rotate = (
-            rotary.by_tables(inputs["cos"], inputs["sin"])
-            if "cos" in inputs
-            else partial(self.rope, offset=layout.offset)
-        )
+        if "cos" in inputs:
+            rotate = rotary.by_tables(inputs["cos"], inputs["sin"])
+        else:
+            rotate = partial(self.rope, offset=layout.offset)
         return Attention(self.head_width(index), rotate, layout.causal(self.window(index)))
 
     def encode_image(self, tiles: mx.array, plan: ImagePlan) -> mx.array:
@@ -181,14 +179,13 @@ class Qwen2VL(MergingModel):
     def tower_mlp(self, module: nn.Module, x: mx.array) -> mx.array:
         return encoder.mlp(self.precision, module, self.vision["hidden_act"], x)
 
-    def processor_images(self, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
-        patch, side, grids = self.vision["patch_size"], self.pooling, arrays["image_grid_thw"]
+    def processor_images(self, arrays: NumpyArrays) -> list[np.ndarray]:
+        patch, side = self.vision["patch_size"], self.pooling
+        grids = arrays["image_grid_thw"]
+        pieces = np.split(arrays["pixel_values"], grids.prod(axis=1).cumsum()[:-1])
         images = []
-        for (_, rows, columns), flat in zip(
-            grids, np.split(arrays["pixel_values"], grids.prod(axis=1).cumsum()[:-1]), strict=True
-        ):
-            frame = flat.reshape(rows // side, columns // side, side, side, 3, -1, patch, patch)[
-                :, :, :, :, :, 0
-            ]
+        for (_, rows, columns), flat in zip(grids, pieces, strict=True):
+            frames = flat.reshape(rows // side, columns // side, side, side, 3, -1, patch, patch)
+            frame = frames[..., 0, :, :]
             images.append(frame.transpose(0, 2, 5, 1, 3, 6, 4).reshape(rows * patch, columns * patch, 3))
         return images

@@ -54,9 +54,8 @@ class Qwen35(Qwen3VL):
             both = module.q_proj(x).reshape(len(x), -1, 2, style.head_width)
             queries = style.heads(context.layout.spread(both[:, :, 0].flatten(1)), module.q_norm)
             attended = style.mix(queries, *style.keys_and_values(module, x, context), context)
-            return module.o_proj(
-                ops.activate(mx.sigmoid, select(both[:, :, 1].flatten(1), context.only), attended)
-            )
+            gate = select(both[:, :, 1].flatten(1), context.only)
+            return module.o_proj(ops.activate(mx.sigmoid, gate, attended))
 
         return self.precision.run(module, block, x)
 
@@ -69,7 +68,8 @@ def _gated_delta(module: nn.Module, x: mx.array, context: Context) -> mx.array:
     def recur(projected: list[mx.array], weights: list[mx.array]) -> list[mx.array]:
         """The outputs, then the convolution's last inputs and the final state."""
         mixed, strengths, decays = (grid.astype(mx.float32) for grid in projected)
-        (kernel, log_rate, bias), length = weights, mixed.shape[1]
+        kernel, log_rate, bias = weights
+        length = mixed.shape[1]
         taps = kernel[..., 0].T
         before = mx.zeros((len(mixed), len(taps) - 1, mixed.shape[2])) if tail is None else tail
         padded = mx.concatenate([before, mixed], axis=1)
@@ -90,16 +90,15 @@ def _gated_delta(module: nn.Module, x: mx.array, context: Context) -> mx.array:
         return (normed.flatten(1) * ops.silu(z.astype(mx.float32))).astype(z.dtype)
 
     def block(x: mx.array) -> mx.array:
-        projected = [
-            layout.spread(project(x)) for project in (module.in_proj_qkv, module.in_proj_b, module.in_proj_a)
-        ]
+        projections = module.in_proj_qkv, module.in_proj_b, module.in_proj_a
+        projected = [layout.spread(project(x)) for project in projections]
         weights = [module.conv1d.weight, module.A_log, module.dt_bias]
         if layout.present is None:
             grid = ops.recomputed(lambda *arrays: recur(*arrays)[0])(projected, weights)
         else:
             grid, *carried = recur(projected, weights)
             layout.present.update(zip(names, carried, strict=True))
-            (grid,) = mx.depends([grid], carried)  # Left for later, they would keep this layer's activations.
+            (grid,) = mx.depends([grid], carried)  # A lazy tail or state would keep the activations.
         z = module.in_proj_z(select(x, context.only))
         return module.out_proj(gate(layout.collect(grid, context.only), z, module.norm.weight))
 

@@ -42,9 +42,8 @@ class Qwen3VL(Qwen2VL):
         merged = [(tower.merger, self.merged(tower.merger.norm(last), plan))]
         for merger, states in zip(tower.deepstack_merger_list, deep, strict=True):
             merged.append((merger, merger.norm(self.merged(states, plan))))
-        return mx.concatenate(
-            [encoder.mlp(self.precision, part, "gelu", x, _MLP) for part, x in merged], axis=-1
-        )
+        features = [encoder.mlp(self.precision, part, "gelu", x, _MLP) for part, x in merged]
+        return mx.concatenate(features, axis=-1)
 
     def attach_images(self, rows: list[EncodedSequence], token_ids: np.ndarray, inputs: Inputs) -> None:
         joined = self.joined_features(rows)

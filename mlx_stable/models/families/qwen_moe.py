@@ -13,16 +13,15 @@ from mlx_stable.models.families.text import TextModel
 class QwenExperts(Model):
     @classmethod
     def implemented(cls, config: Config) -> Implemented:
-        return super().implemented(config) | {
-            "sliding_window": (config["text_config"].get("sliding_window"), [None])
-        }
+        window = config["text_config"].get("sliding_window")
+        return super().implemented(config) | {"sliding_window": (window, [None])}
 
     @classmethod
     def adapt_config(cls, config: Config) -> None:
         text = config["text_config"]
         text["num_experts"] = text.get("num_local_experts") or text["num_experts"]
         text["head_dim"] = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
-        if text["model_type"] != "qwen3_moe":  # Transformers always does so for the others.
+        if text["model_type"] != "qwen3_moe":  # Transformers always normalises in the other types.
             text["norm_topk_prob"] = True
         super().adapt_config(config)
 

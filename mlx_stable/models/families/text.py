@@ -14,7 +14,7 @@ class TextModel(Model):
     takes_images = False
     older_names: ClassVar[dict[str, str]] = {"language_model.": ""}  # mlx-vlm wraps a text model.
     spelled_out: ClassVar[tuple[str, ...]] = ("rope_theta", "rope_scaling", "tie_word_embeddings")
-    """What mlx-lm needs besides the model's own config."""
+    """The keys that an export adds to the checkpoint's config for mlx-lm."""
 
     def export_config(self, saved: Config) -> Config:
         return saved | {key: self.text[key] for key in self.spelled_out}
@@ -26,5 +26,5 @@ class TextModel(Model):
     def build(cls, config: Config) -> nn.Module:
         name = "llama" if config["model_type"] == "mistral" else config["model_type"]
         package = importlib.import_module(f"mlx_lm.models.{name}")
-        # The tree's own masks are never used, and it cannot be built with a window on every layer.
+        # mlx-lm cannot build a tree with a window on every layer, and its own masks are never used.
         return package.Model(package.ModelArgs.from_dict(config["text_config"] | {"layer_types": None}))

@@ -22,7 +22,7 @@ from mlx_stable.models.families.qwen_moe import Qwen35Moe
 class Towerless(Model):
     recipe: ClassVar[Any] = None
     takes_images = False
-    # The tree cannot be built without a tower, so it gets the default one, which is never evaluated.
+    # Building the tree needs a tower, so the default tower is built and dropped unevaluated.
     overridden_settings: ClassVar[Config] = {"vision_config": {}, "audio_config": None}
 
     @classmethod
@@ -51,7 +51,7 @@ class Towerless(Model):
 
 
 class TowerlessGemma3(Towerless, Gemma3):
-    """Goes out to transformers as the text model that Gemma 3's smaller sizes are."""
+    """Exports to transformers as a Gemma 3 text model, like the smaller sizes."""
 
     # The default tower has fewer patches than a real checkpoint has image tokens.
     overridden_settings: ClassVar[Config] = Towerless.overridden_settings | {"mm_tokens_per_image": 1}
@@ -84,20 +84,14 @@ class TowerlessMistral3(Towerless, Mistral3):
     pass
 
 
-_TOWERLESS: dict[type[Model], type[Model]] = {
-    Gemma3: TowerlessGemma3,
-    Gemma4: TowerlessGemma4,
-    Qwen35: TowerlessQwen35,
-    Qwen35Moe: TowerlessQwen35Moe,
-    Gemma4Unified: TowerlessGemma4Unified,
-    Mistral3: TowerlessMistral3,
-}
+_TOWERLESS: dict[type[Model], type[Model]] = {kind.__bases__[1]: kind for kind in Towerless.__subclasses__()}
+"""Each class above, by the family that it derives from."""
 
 
 def if_towerless(
     family: type[Model], config: Config, tensor_names: Callable[[], Collection[str]]
 ) -> type[Model]:
-    """The family's text model if the checkpoint has no tower. The config decides until the weights can."""
+    """The towerless variant if the checkpoint has no tower. Without tensor names, the config decides."""
     if family not in _TOWERLESS:
         return family
     if saved := tensor_names():
