@@ -41,39 +41,26 @@ def _macos() -> Iterator[dict[str, Any]]:
 
 
 def _float32_products() -> dict[str, Any]:
-    if not numerics.rounds_float32_products():
-        return {"name": "float32 products", "passed": True, "detail": "full precision"}
-    return {
-        "name": "float32 products",
-        "passed": False,
-        "detail": "rounded to TF32. Unset MLX_ENABLE_TF32, and import mlx_stable before using MLX.",
-    }
+    passed = not numerics.rounds_float32_products()
+    fault = "rounded to TF32. Unset MLX_ENABLE_TF32, and import mlx_stable before using MLX."
+    return {"name": "float32 products", "passed": passed, "detail": "full precision" if passed else fault}
 
 
 def _versions() -> Iterator[dict[str, Any]]:
     try:
-        wanted = {
-            requirement.name: requirement for requirement in map(Requirement, requires("mlx-stable") or [])
-        }
-    except PackageNotFoundError:  # Run from a checkout that was never installed.
+        wanted = {one.name: one.specifier for one in map(Requirement, requires("mlx-stable") or [])}
+    except PackageNotFoundError:  # The package runs from a checkout that was never installed.
         wanted = {}
     for name in _LIBRARIES:
-        bounds = wanted[name].specifier if name in wanted else None
-        passed = bounds is None or bounds.contains(version(name), prereleases=True)
-        yield {
-            "name": f"{name} version",
-            "passed": passed,
-            "detail": version(name) if passed else f"{version(name)}, but needs {bounds}",
-        }
+        passed = name not in wanted or wanted[name].contains(version(name), prereleases=True)
+        detail = version(name) if passed else f"{version(name)}, but needs {wanted[name]}"
+        yield {"name": f"{name} version", "passed": passed, "detail": detail}
 
 
 def _blas() -> dict[str, Any]:
     speed = f"{device.matmul_peak(mx.float32) / 1e9:,.0f} GFLOP/s in float32"
-    return {
-        "name": "BLAS",
-        "passed": blas.advice() is None,
-        "detail": f"{speed}. {blas.advice() or ''}".strip(),
-    }
+    advice = blas.advice()
+    return {"name": "BLAS", "passed": advice is None, "detail": f"{speed}. {advice or ''}".strip()}
 
 
 def _headroom(options: Options) -> list[dict[str, Any]]:
@@ -93,36 +80,23 @@ def _headroom(options: Options) -> list[dict[str, Any]]:
 
 
 def show(result: dict[str, Any]) -> None:
-    def error(value: float | None) -> str:
-        return "not finite" if value is None else f"{value:.1e}"
-
     events.say(f"mlx_stable {result['version']} on {result['device']}, {result['system']}")
     events.say(f"--dtype auto is {result['automatic_dtype']} here.\n")
-    marks = {True: "ok", False: "FAILED"}
-    checks = result["checks"]
-    events.table(
-        ["check", "", ""], ([c["name"], marks[c["passed"]], c["detail"]] for c in checks if "detail" in c)
-    )
+    described, measured = [], []
+    for check in result["checks"]:
+        outcome = [check["name"], "ok" if check["passed"] else "FAILED"]
+        if "detail" in check:
+            described.append([*outcome, check["detail"]])
+        else:
+            errors = (check["output_error"], check["gradient_error"])
+            cells = ["not finite" if error is None else f"{error:.1e}" for error in errors]
+            measured.append([*outcome, *cells, f"{1e3 * check['seconds']:.2f}"])
+    events.table(["check", "", ""], described)
     events.say("")
-    events.table(
-        ["against float64", "", "output error", "gradient error", "ms"],
-        (
-            [
-                c["name"],
-                marks[c["passed"]],
-                error(c["output_error"]),
-                error(c["gradient_error"]),
-                f"{1e3 * c['seconds']:.2f}",
-            ]
-            for c in checks
-            if "seconds" in c
-        ),
-    )
+    events.table(["against float64", "", "output error", "gradient error", "ms"], measured)
     if layers := result.get("headroom"):
         events.say(
             "\nHeadroom to float16 overflow on a sample chat. Below 1x, training moves the block to float32."
         )
-        events.table(
-            ["layer", "peak", "headroom"],
-            ([e["layer"], f"{e['peak']:.4g}", f"{e['headroom']:,.1f}x"] for e in layers),
-        )
+        rows = ([one["layer"], f"{one['peak']:.4g}", f"{one['headroom']:,.1f}x"] for one in layers)
+        events.table(["layer", "peak", "headroom"], rows)

@@ -17,8 +17,10 @@ from mlx_stable.models.masks import Mask
 from mlx_stable.models.precision import DTYPES
 
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}
-"""Of the error's norm over the reference's: about ten roundings in half precision."""
-_TOKENS, _WIDTH, _HEADS, _VOCABULARY = 64, 64, 2, 1024
+"""Limits on the relative error, by norm. In half precision they allow about ten roundings."""
+_TOKENS = _WIDTH = 64
+_HEADS = 2
+_VOCABULARY = 1024
 _DIRECTIONS = 4
 
 
@@ -31,7 +33,7 @@ class Case:
 
 
 def rounds_float32_products() -> bool:
-    """Whether they keep only TF32's 11 bits, as an M5's do unless MLX_ENABLE_TF32 is 0."""
+    """Whether float32 matmuls keep only TF32's 11 bits, as on an M5 unless MLX_ENABLE_TF32 is 0."""
     values = mx.full((256, 256), 1 + 2.0**-14)
     return not mx.array_equal(values @ mx.eye(256), values)
 
@@ -39,13 +41,14 @@ def rounds_float32_products() -> bool:
 def check_all() -> Iterator[dict[str, Any]]:
     for dtype_name, dtype in events.track(DTYPES.items(), "Testing each dtype"):
         for case in _cases(dtype):
-            yield check(case, dtype_name)
+            yield _check(case, dtype_name)
 
 
-def check(case: Case, dtype_name: str) -> dict[str, Any]:
+def _check(case: Case, dtype_name: str) -> dict[str, Any]:
     """The reference's gradient is a central difference, along the computed gradient and random directions."""
-    random, x = np.random.default_rng(0), mx.array(case.x.astype(np.float32)).astype(DTYPES[dtype_name])
-    rounded = _wide(x)
+    random = np.random.default_rng(0)
+    x = mx.array(case.x.astype(np.float32)).astype(DTYPES[dtype_name])
+    rounded = _float64(x)
     expected = case.reference(rounded)
     weights = random.normal(size=expected.shape).astype(np.float32)
     for _ in range(2):  # The first pass builds the kernels.
@@ -53,26 +56,23 @@ def check(case: Case, dtype_name: str) -> dict[str, Any]:
         (output,), (gradient,) = mx.vjp(lambda x: case.ours(x).astype(mx.float32), [x], [mx.array(weights)])
         mx.eval(output, gradient)
         seconds = time.perf_counter() - started
-    found, step = _wide(gradient), 1e-4 * rounded.std()
-    directions = [
-        *random.normal(size=(_DIRECTIONS, *x.shape)),
-        np.nan_to_num(found) / (np.linalg.norm(np.nan_to_num(found)) or 1),
-    ]
-    gradients = [
+    found, step = _float64(gradient), 1e-4 * rounded.std()
+    finite = np.nan_to_num(found)
+    directions = [*random.normal(size=(_DIRECTIONS, *x.shape)), finite / (np.linalg.norm(finite) or 1)]
+    differences = [
         ((case.reference(rounded + step * d) - case.reference(rounded - step * d)) * weights).sum()
         for d in directions
     ]
+    slopes = np.array([(found * d).sum() for d in directions])
     errors = {
-        "output_error": _error(_wide(output), expected),
-        "gradient_error": _error(
-            np.array([(found * d).sum() for d in directions]), np.array(gradients) / (2 * step)
-        ),
+        "output_error": _error(_float64(output), expected),
+        "gradient_error": _error(slopes, np.array(differences) / (2 * step)),
     }
     passed = all(error is not None and error <= TOLERANCES[dtype_name] for error in errors.values())
     return {"name": f"{case.name}, {dtype_name}", "passed": passed, **errors, "seconds": seconds}
 
 
-def _wide(x: mx.array) -> np.ndarray:
+def _float64(x: mx.array) -> np.ndarray:
     return np.array(x.astype(mx.float32)).astype(np.float64)
 
 
@@ -105,15 +105,15 @@ def _cases(dtype: mx.Dtype) -> Iterator[Case]:
     padded = heads * np.where(np.arange(_TOKENS) < real, 1, 30)[:, None]
     yield _attention("padded", padded, "causal", causal & (np.arange(_TOKENS) < real), real)
 
-    # Their squares overflow float16, as those of a real residual stream do.
-    loud = 300 * random.normal(size=(_TOKENS, _WIDTH))
+    # These values' squares overflow float16, as those of a real residual stream do.
+    large = 300 * random.normal(size=(_TOKENS, _WIDTH))
     rms, layer = nn.RMSNorm(_WIDTH), nn.LayerNorm(_WIDTH)
 
     def by_rms(x: np.ndarray) -> np.ndarray:
         return x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + 1e-5)
 
-    yield Case("RMSNorm", loud, rms, by_rms)
-    yield Case("LayerNorm", loud, layer, lambda x: by_rms(x - x.mean(axis=-1, keepdims=True)))
+    yield Case("RMSNorm", large, rms, by_rms)
+    yield Case("LayerNorm", large, layer, lambda x: by_rms(x - x.mean(axis=-1, keepdims=True)))
 
     def rotated(x: np.ndarray) -> np.ndarray:
         angles = np.arange(_TOKENS)[:, None] / 10000 ** (np.arange(0, _WIDTH, 2) / _WIDTH)
@@ -126,21 +126,20 @@ def _cases(dtype: mx.Dtype) -> Iterator[Case]:
     head.weight = mx.array(random.normal(scale=0.3, size=(_VOCABULARY, _WIDTH))).astype(dtype)
     for bits in (4, 8):
         yield _product(f"{bits}-bit matmul", states, head.to_quantized(bits=bits))
-    targets, matrix = random.integers(_VOCABULARY, size=_TOKENS), _wide(head.weight)
+    targets, matrix = random.integers(_VOCABULARY, size=_TOKENS), _float64(head.weight)
+
+    def logits(x: mx.array) -> mx.array:
+        return head(x.astype(dtype)).astype(mx.float32)
+
     yield Case(
         "loss",
         states,
-        lambda x: chunked_log_probs(
-            lambda x: head(x.astype(dtype)).astype(mx.float32),
-            _VOCABULARY,
-            x.astype(mx.float32),
-            mx.array(targets),
-        ),
+        lambda x: chunked_log_probs(logits, _VOCABULARY, x.astype(mx.float32), mx.array(targets)),
         lambda x: _log_softmax(x @ matrix.T)[np.arange(_TOKENS), targets],
     )
 
 
 def _product(name: str, x: np.ndarray, layer: nn.Module) -> Case:
-    matrix = _wide(cpu_products.dense_weight(layer))
+    matrix = _float64(cpu_products.dense_weight(layer))
     cpu_products.route(layer)
     return Case(name, x, layer, lambda x: x @ matrix.T)

@@ -52,7 +52,7 @@ def _check(title: str, found: Figures | str, plain: Figures | str) -> dict[str, 
     check = {"name": f"updates and answers {title}", "passed": False}
     if isinstance(found, str) or isinstance(plain, str):
         return check | {"detail": found if isinstance(found, str) else "there is no twin to compare with"}
-    # In half precision, a near tie can change an answer. Its probability then has nothing to equal.
+    # In half precision a near tie can change an answer, so compare only the figures that both have.
     shared = found.keys() & plain.keys()
     if not any("answer" in name for name in shared):
         return check | {"detail": "no answer equals the plain twin's"}
@@ -62,7 +62,7 @@ def _check(title: str, found: Figures | str, plain: Figures | str) -> dict[str, 
 
 
 def _outcome(scratch: Path, paths: list[str]) -> Figures | str:
-    """The figures of every run with only these fast paths on, or else what went wrong."""
+    """The figures of every run with only these fast paths on, or a description of the failure."""
     try:
         with fast_paths.pinned(off=fast_paths.NAMES.keys() - paths), events.listening(alone=True):
             figures = {
@@ -84,13 +84,16 @@ def _figures(scratch: Path, options: dict[str, Any]) -> Iterator[tuple[str, floa
         {"image": Image.new("RGB", (32, 24), colour), "chosen": name, "rejected": "G"}
         for name, colour in _COLOURS.items()
     ]
-    usual: dict[str, Any] = {
-        "model_path": scratch / "model",
-        "dataset": rows,
-        "cache_dir": scratch,
-        "no_feature_cache": True,
-    }
-    settings = Options(**usual | options, steps=_UPDATES, compile="off" if on_cpu() else "on", workers=0)
+    settings = Options(
+        model_path=scratch / "model",
+        dataset=rows,
+        cache_dir=scratch,
+        no_feature_cache=True,
+        steps=_UPDATES,
+        compile="off" if on_cpu() else "on",
+        workers=0,
+        **options,
+    )
     trainer = Trainer(Run(settings, group=ProcessGroup(alone=True)))
     with trainer.memory.in_force(), closing(trainer.updates()) as updates:
         for step, update in enumerate(islice(updates, _UPDATES)):

@@ -20,7 +20,7 @@ from mlx_stable.tasks.base import Answer, Task
 class Assessment:
     task: Task
     answers: dict[str, list[Answer]] = field(default_factory=dict)
-    """For "base", any "adapter", "constant" and any "ridge", of the same rows."""
+    """Answers to the same rows by side: "base" and "constant", and any "start", "adapter" and "ridge"."""
     losses: dict[str, dict[str, float | None]] = field(default_factory=dict)
     swap: Swap | None = None
     verdict: Verdict | None = None
@@ -32,7 +32,7 @@ class Assessment:
 
     @property
     def scores(self) -> dict[str, dict[str, Any]]:
-        """Every side has the same keys, though only a model has a loss."""
+        """The scores of each side. All sides have the same keys, but only a model has a loss."""
         unknown = dict.fromkeys(self.losses.get("base", ()))
         return {
             side: self.losses.get(side, unknown) | self.task.scores(rows)
@@ -40,7 +40,7 @@ class Assessment:
         }
 
     def ask(self, side: str, session: Session, split: Split, rows: list[int], limit: int) -> None:
-        """Under the installed weights."""
+        """Answer the rows with the weights that are installed, and record the answers as `side`."""
         request = Request(limit, self.task.choices)
         self.answers[side] = session.answer_all(split, rows, request, f"Answering ({side})")
         if side == "adapter":
@@ -56,7 +56,7 @@ class Assessment:
             ]
 
     def conclude(self, rows: np.ndarray, seen_in_training: int | None, limit: int) -> None:
-        """`rows` are the split's statistics, and `limit` is the most tokens that an answer could have."""
+        """Set the verdict. `rows` are the split's statistics, and `limit` is the answers' token limit."""
         scored = {side: [a for a in own if a.expected is not None] for side, own in self.answers.items()}
         if scored.get("adapter"):
             rows = rows[np.searchsorted(rows["index"], [row.index for row in scored["adapter"]])]

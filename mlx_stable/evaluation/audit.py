@@ -21,7 +21,7 @@ Vectors = Mapping[int, np.ndarray]
 
 MOST_LISTED = 40
 _LEAST_PHOTOS = 5
-"""With fewer in a class, leaving one out leaves the classifier too little to know the class by."""
+"""In a smaller class, leaving one photo out leaves too few to learn the class from."""
 _LEAST_SIMILARITY = 0.95
 _COMPARED_AT_ONCE = 512
 
@@ -41,7 +41,7 @@ class Suspect:
     label: str
     suggested: str
     doubt: float
-    """The leave-one-out score of the best other label, less that of its own. Above 0, the other wins."""
+    """The best other label's leave-one-out score, minus the given label's. Above 0, the other wins."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class Audit:
 
 
 def audit(task: Task, loaders: Mapping[str, Loader], only_cached: bool) -> Audit:
-    result, splits = Audit(), {role: loader.split for role, loader in loaders.items()}
+    result = Audit()
+    splits = {role: loader.split for role, loader in loaders.items()}
     if isinstance(task, Label) or len(loaders) > 1:
         for role, loader in loaders.items():
             result.vectors[role] = pooled_features(loader, loader.split.stats.spread(MOST_ROWS), only_cached)
@@ -80,7 +81,7 @@ def audit(task: Task, loaders: Mapping[str, Loader], only_cached: bool) -> Audit
 
 
 def _classify(task: Label, splits: Mapping[str, Split], result: Audit) -> None:
-    """Only where every row asks the same, as otherwise the image does not decide the label."""
+    """Fit a classifier and list suspect labels, if all rows ask the same so that the image decides."""
     vectors = result.vectors["train"]
     rows = [row for index in vectors if (row := unanswered(splits["train"], index)) and row.expected]
     labels = [task.class_of(row.expected or "") for row in rows]
@@ -101,16 +102,10 @@ def _classify(task: Label, splits: Mapping[str, Split], result: Audit) -> None:
             "A classifier on these photos is no better than a constant answer, so no label can be judged."
         )
         return
-    result.suspects = [
-        Suspect(
-            _photo(splits, "train", rows[place].index),
-            labels[place],
-            classes[others[place].argmax()],
-            float(doubts[place]),
-        )
-        for place in np.argsort(-doubts, kind="stable")
-        if doubts[place] > 0 and labels[place] not in small
-    ][:MOST_LISTED]
+    ranked = [at for at in np.argsort(-doubts, kind="stable") if doubts[at] > 0 and labels[at] not in small]
+    for at in ranked[:MOST_LISTED]:
+        photo = _photo(splits, "train", rows[at].index)
+        result.suspects.append(Suspect(photo, labels[at], classes[others[at].argmax()], float(doubts[at])))
 
 
 def _beats_a_constant(is_right: np.ndarray, labels: list[str]) -> bool:
@@ -120,18 +115,19 @@ def _beats_a_constant(is_right: np.ndarray, labels: list[str]) -> bool:
 
 
 def _near_duplicates(held_out: Vectors, train: Vectors) -> list[tuple[int, int, float]]:
-    """By the cosine of standardised features, since what all the photos share would swamp the rest."""
+    """Compare standardised features by cosine. Otherwise what all photos share would dominate."""
     if not held_out:
         return []
     both = np.stack([*train.values(), *held_out.values()])
     both = (both - both.mean(0)) / (both.std(0) + 1e-12)
     both /= np.linalg.norm(both, axis=1, keepdims=True) + 1e-12
-    known, others, found = both[: len(train)], list(train), []
+    known, train_indices = both[: len(train)], list(train)
+    found = []
     for start in range(0, len(held_out), _COMPARED_AT_ONCE):
         similarities = both[len(train) + start :][:_COMPARED_AT_ONCE] @ known.T
         for index, line in zip(list(held_out)[start:], similarities, strict=False):
             if line.max() >= _LEAST_SIMILARITY:
-                found.append((index, others[line.argmax()], min(float(line.max()), 1.0)))
+                found.append((index, train_indices[line.argmax()], min(float(line.max()), 1.0)))
     return found
 
 

@@ -1,6 +1,6 @@
 """baseline.classifier: a run's ridge classifier, kept so that `eval` needs no training rows.
 
-It is a safetensors file under another name, since mlx-vlm takes every one beside a model for its weights.
+It is a safetensors file under another name, since mlx-vlm loads every .safetensors file as weights.
 """
 
 import json
@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 
 
 def features_id(session: Session) -> str:
-    """A classifier holds only for the tower and the image settings that it was fitted on."""
+    """Identifies the vision tower and image settings. A classifier is valid only for its own."""
     settings = tuple(getattr(session.options, name) for name in IMAGE_SETTINGS)
     return storage.digest_values(session.folder.fingerprint, settings)
 
@@ -37,7 +37,7 @@ def save(folder: Path, ridge: Ridge, features: str) -> None:
 
 
 def load(folder: Path, features: str) -> Ridge | None:
-    """None unless there is one, and it suits these features."""
+    """The folder's classifier, or None if it is missing, damaged or fitted on other features."""
     with (
         suppress(OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError),
         safetensors.safe_open(folder / CLASSIFIER_FILE, "np") as file,

@@ -1,4 +1,4 @@
-"""Sets an adapter against its baselines: for `eval`, and at the end of a run."""
+"""Compares an adapter with its baselines, for `eval` and at the end of a run."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -30,7 +30,8 @@ def score_model(session: Session) -> tuple[Assessment, ValidatedData]:
     events.note(describe_task(found.task, options.task))
     if cut := int((split.stats.rows["answer_tokens"] > limit).sum()):
         events.warn(f"The right answers of {plural(cut, 'row')} are over --max-new-tokens. Raise it.")
-    adapter, loader, rows = session.adapter, session.loader(split), split.stats.by_length()
+    adapter = session.adapter
+    loader, rows = session.loader(split), split.stats.by_length()
     sides = {"base": adapter.base, "adapter": adapter.installed} if adapter else {"base": None}
     objective = OBJECTIVES[options.objective](session)
     objective.reference = sides["base"]
@@ -51,18 +52,18 @@ def score_model(session: Session) -> tuple[Assessment, ValidatedData]:
 
 
 def assess_run(session: Session, data: ValidatedData, start: Any, trained: Any, limit: int) -> Assessment:
-    """Scores the weights that a run has `trained` from `start`, and looks its data over. On rank 0 alone."""
-    found, adapter, held_out = Assessment(data.task), session.require_adapter(), data.splits.get("validation")
+    """Score a run's `trained` and `start` weights, and audit its data. Runs on rank 0 alone."""
+    found, held_out = Assessment(data.task), data.splits.get("validation")
+    adapter = session.require_adapter()
     sides = {"base": adapter.base, **({"start": start} if session.saved else {}), "adapter": trained}
     loaders = {role: session.loader(split) for role, split in data.splits.items()}
     with session.memory.in_force():
         session.memory.load_decoder()
-        for side, weights in sides.items():
-            if held_out:
+        if held_out:
+            rows = held_out.stats.spread(session.options.score_rows)
+            for side, weights in sides.items():
                 with adapter.using(weights):
-                    found.ask(
-                        side, session, held_out, held_out.stats.spread(session.options.score_rows), limit
-                    )
+                    found.ask(side, session, held_out, rows, limit)
         if pooling.is_possible(loaders["train"]):
             found.audit = audit(data.task, loaders, only_cached=True)
     if held_out:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 _PENALTIES = np.logspace(-3, 2, 11)
-"""Times the mean squared length of a row, which standardising makes the number of features."""
+"""Penalties to try, in units of a row's mean squared length: the feature count, once standardised."""
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,11 @@ class Ridge:
 
 
 def fit(features: np.ndarray, labels: Sequence[str]) -> tuple[Ridge, np.ndarray]:
-    """Also returns each row's scores from a fit to all the others, which is how the penalty is chosen."""
+    """The classifier, and each row's leave-one-out scores. Leave-one-out error chooses the penalty."""
     classes, codes = np.unique(labels, return_inverse=True)
     targets = np.eye(len(classes))[codes]
-    centre, spread, prior = features.mean(0), features.std(0) + 1e-12, targets.mean(0)
+    prior = targets.mean(0)
+    centre, spread = features.mean(0), features.std(0) + 1e-12
     standard = (features - centre).astype(float) / spread
     basis, variances = _principal_components(standard)
     projected, squares = basis.T @ (targets - prior), basis**2

@@ -1,4 +1,4 @@
-"""The task by which `eval` scores. An adapter's own record comes first, and then any training rows."""
+"""Chooses the task that `eval` scores by: the adapter's recorded task, or one fitted to the data."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -34,7 +34,7 @@ def task_to_score(options: Options, recorded: Task | None, data: ValidatedData) 
 
     if recorded and suits(recorded) and not merges_labels(recorded):
         return recorded
-    with suppress(InputError):  # What is wrong with rows that were not asked for need not stop this.
+    with suppress(InputError):  # Faults in training rows must not stop the scoring of other rows.
         if training := data.left_unscored or _training_split(options, scored):
             fitted = fit_task(training, options.task, is_training=False)
             if suits(fitted):

@@ -15,7 +15,7 @@ from mlx_stable.tasks.base import Answer, Task
 
 _MOST_ROWS = 16
 _LEAST_ROWS = 4
-_HARDLY = 0.85
+_IGNORING_SHARE = 0.85
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Swap:
 
     @property
     def ignores_images(self) -> bool:
-        return self.share >= _HARDLY
+        return self.share >= _IGNORING_SHARE
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class _SwappedSplit(Split):
 def swap_images(
     task: Task, session: Session, own: Split, answers: Sequence[Answer], request: Request
 ) -> Swap | None:
-    """`answers` are those of the installed weights. None if too few rows have images to swap."""
+    """`answers` must come from the installed weights. Returns None if too few rows can swap images."""
     by_index = {row.index: row for row in answers}
     swapped = _SwappedSplit(own.examples, own.stats, own.images, own.tokenizer, _donors(own, by_index))
-    # The very question has been asked about the other images already, wherever the rows ask the same.
+    # Where the donor row has the same prompt, its answer is already the answer after the swap.
     after = {
         index: by_index[donor]
         for index, donor in swapped.donors.items()
@@ -70,7 +70,7 @@ def _prompt(split: Split, index: int) -> list[tuple[str, str]]:
 
 
 def _donors(split: Split, answers: Mapping[int, Answer]) -> dict[int, int]:
-    """For a few rows, another with as many images and a different right answer."""
+    """Maps a few rows each to a donor: a row with as many images and a different right answer."""
     rows = split.stats.rows[np.isin(split.stats.rows["index"], list(answers))]
     rows = np.random.default_rng(0).permutation(rows[rows["images"] > 0])
     donors = {}

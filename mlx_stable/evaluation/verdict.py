@@ -21,7 +21,9 @@ _RAISE_LIMIT = "Raise --max-new-tokens, and score it again with mlx-stable eval.
 _RESAMPLES = 2000
 _NAMES = {"base": "the base model", "constant": "the best constant answer"}
 _SCORE_NAMES = {"f1": "F1", "anls": "ANLS"}
-_LEAST_ROWS, _FEW_ROWS, _ENOUGH_ROWS = 5, 30, 200
+_LEAST_ROWS = 5
+_FEW_ROWS = 30
+_ENOUGH_ROWS = 200
 _WRITING_GAP = 0.1
 
 
@@ -30,10 +32,10 @@ def score_name(key: str) -> str:
 
 
 def paired_gain(first: np.ndarray, second: np.ndarray, groups: Sequence[int]) -> Gain:
-    """Of one side's tallies over the other's, with a 95% bootstrap interval.
+    """The gain of the `first` tallies over the `second`, with a 95% bootstrap interval.
 
-    Rows that share images are drawn together. One made-up win and one loss join them, or a handful of
-    wins in a row would seem certain.
+    Rows that share images are drawn together. One made-up win and one loss are added, so that a few
+    straight wins do not seem certain.
     """
     _, owners = np.unique(groups, return_inverse=True)
     totals = np.zeros((owners.max() + 1, 4))
@@ -59,7 +61,7 @@ def _margin(gain: Gain) -> str:
 class Comparison:
     task: Task
     answers: Mapping[str, Sequence[Answer]]
-    """For "base", "adapter" and "constant", and any "start" and "ridge". Every row has a right answer."""
+    """By side: "base", "adapter", "constant", and any "start" and "ridge". Every row has a right answer."""
     groups: Sequence[int]
     swap: Swap | None
     seen_in_training: int | None
@@ -75,12 +77,8 @@ class Comparison:
         if unbeaten and self._has_too_few_rows:
             sentences += [self._swap(), _TOO_FEW_ROWS, _RAISE_LIMIT if self._limit_cuts_answers else ""]
         else:
-            sentences += [
-                self._writing(),
-                self._ridge(),
-                self._swap(),
-                self._advice(gains, unbeaten, is_worse),
-            ]
+            advice = self._advice(gains, unbeaten, is_worse)
+            sentences += [self._writing(), self._ridge(), self._swap(), advice]
         return Verdict(
             learned=not (unbeaten or self.seen_in_training or is_worse),
             message=" ".join(filter(None, sentences)),
@@ -99,7 +97,7 @@ class Comparison:
 
     @cached_property
     def _has_too_few_rows(self) -> bool:
-        """Whether even right answers to all of these few rows would not be clearly above the constant."""
+        """Whether the rows are so few that even a perfect score would not clearly beat the constant."""
         constant = self._tallies("constant")
         best = paired_gain(constant[:, [1, 1]], constant, self.groups)
         return len(set(self.groups)) < _FEW_ROWS and best["interval"][0] <= 0
@@ -155,9 +153,8 @@ class Comparison:
             return ""
         how = "not clearly better" if gain["gain"] > 0 else "worse" if gain["gain"] else "no better"
         how = "better" if gain["interval"][0] > 0 else how
-        return (
-            f"It is {how} than the starting adapter, which gets {self._score('start'):.1%} ({_margin(gain)})."
-        )
+        score = self._score("start")
+        return f"It is {how} than the starting adapter, which gets {score:.1%} ({_margin(gain)})."
 
     def _cut(self) -> str:
         if not (count := sum(row.is_cut for row in self.answers["adapter"])):
@@ -170,7 +167,7 @@ class Comparison:
         return f"{count:,} of its answers got cut at the limit on tokens, {cause}."
 
     def _writing(self) -> str:
-        """An adapter can rank the labels well before it has learned to write one."""
+        """Warns if free text scores far below label ranking, which an adapter learns first."""
         written = self.task.overall([replace(row, probabilities={}) for row in self.answers["adapter"]])
         if written >= self._score("adapter") - _WRITING_GAP or self._limit_cuts_answers:
             return ""

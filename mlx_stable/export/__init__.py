@@ -10,19 +10,8 @@ from mlx_stable.core.options import ExportOptions
 from mlx_stable.terminal import command
 
 EXAMPLE = "mlx-stable export --adapter-path adapters --format merged --output-path my-model"
-NAMES = [
-    *config.names_in(ExportOptions),
-    *(
-        "model_path",
-        "trust_remote_code",
-        "adapter_path",
-        "quantize",
-        "dataset",
-        "split",
-        "image_root",
-        "overwrite",
-    ),
-]
+_MODEL_NAMES = ["model_path", "trust_remote_code", "adapter_path", "quantize"]
+NAMES = [*config.names_in(ExportOptions), *_MODEL_NAMES, "dataset", "split", "image_root", "overwrite"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,16 +23,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(given: dict[str, Any]) -> command.Result:
     from mlx_stable.adapters.inherit import as_change_to_its_base, with_adapter
     from mlx_stable.export import exporter, hub
-    from mlx_stable.export.gguf import exporter as gguf_exporter
 
     # A config file's output_path is the run's folder, so only the flag counts.
     if not (destination := given.pop("output_path")):
         raise InputError("--output-path must be given.")
     options = config.Options(**with_adapter(as_change_to_its_base(config.gather(given, NAMES))))
-    export = gguf_exporter.export if options.format == "gguf" else exporter.export
     if options.push_to_hub:
         hub.require_repository_id(options.push_to_hub)
-    summary = export(options, folder := Path(destination).expanduser())
+    summary = exporter.export(options, folder := Path(destination).expanduser())
     if options.push_to_hub:
         summary["url"] = hub.push(folder, options.push_to_hub, options.public, options.overwrite)
     return command.Result(summary)

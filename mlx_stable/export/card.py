@@ -7,15 +7,15 @@ import yaml
 
 from mlx_stable import __version__
 from mlx_stable.adapters.base import SavedWeights
+from mlx_stable.core.config import Options
 from mlx_stable.core.wording import printable
-from mlx_stable.export.snippet import Snippet
+from mlx_stable.export.read_back import Comparison
 
-_LIBRARIES = {"peft": "peft", "merged": "mlx", "transformers": "transformers"}
 _IN_THE_HUB_CACHE = re.compile(r"/models--(.+?)--(.+?)/snapshots/")
 
 
 def public_name(model: str) -> str:
-    """A card is made to be shared, and a local path says more about its owner than about the model."""
+    """The model's Hub id or folder name. Cards are shared, so they must not show a local path."""
     if cached := _IN_THE_HUB_CACHE.search(model):
         return f"{cached[1]}/{cached[2]}"
     is_local = model.startswith(("/", "~", ".")) or Path(model).is_dir()
@@ -23,47 +23,33 @@ def public_name(model: str) -> str:
 
 
 def model_card(
-    kind: str,
-    base_model: str,
-    saved: SavedWeights,
-    snippet: Snippet | None,
-    caveats: list[str],
-    difference: float,
-    judged_on: str,
+    options: Options, base_model: str, saved: SavedWeights, comparison: Comparison, body: list[str]
 ) -> str:
-    name, settings = public_name(base_model), saved.record.preprocessing
-    header = {"base_model": name, "library_name": _LIBRARIES[kind], "tags": [*saved.tags, "mlx_stable"]}
-    lines = [
-        f"{saved.describe(is_merged=kind != 'peft')} {code(name)}, whose licence applies.",
-        f"Exported by mlx_stable {__version__}. Read back, its logits on {judged_on} differ "
-        f"from those of the base model with the adapter by at most {difference:.2g}.",
-        *(_usage(snippet) if snippet else []),
-        *caveats,
+    """The front matter and the opening that all formats share, followed by the paragraphs of `body`."""
+    is_gguf = options.format == "gguf"
+    is_merged = not (options.format == "peft" or options.lora_only)
+    library = "mlx" if options.format == "merged" else options.format
+    tags = [*saved.tags, *(["gguf"] if is_gguf else []), "mlx_stable"]
+    header = {"base_model": public_name(base_model), "library_name": library, "tags": tags}
+    precision = f" in {comparison.precision}" if is_gguf else ""
+    opening = [
+        f"{saved.describe(is_merged=is_merged)} {code(header['base_model'])}, whose licence applies.",
+        f"Exported by mlx_stable {__version__}{precision}. Read back, its logits on {comparison.judged_on} "
+        f"differ from those of the base model with the adapter by at most {comparison.max_difference:.2g}.",
     ]
-    if settings:
-        listed = "\n".join(f"- {code(key)}: {code(value)}" for key, value in settings.items())
-        lines.append(f"These were the settings of its training.\n\n{listed}")
-    return f"---\n{yaml.safe_dump(header)}---\n\n" + "\n\n".join(lines) + "\n"
+    return f"---\n{yaml.safe_dump(header)}---\n\n" + "\n\n".join([*opening, *body]) + "\n"
 
 
-def _usage(snippet: Snippet) -> list[str]:
-    question, fence = snippet.prompt.question, fence_for(str(snippet), 3)
-    where = " in the export's folder" if snippet.location == "." else ""
-    photo = ", with a photo called `photo.jpg` at hand" if snippet.tokenizer.takes_images else ""
-    return [
-        f"It was trained with the prompt {code(question)}."
-        if question
-        else "It was trained on many prompts.",
-        f"Run this{where}{photo}:",
-        f"{fence}python\n{snippet}\n{fence}",
-    ]
+def code_block(text: str, language: str) -> str:
+    fence = _fence(text, 3)
+    return f"{fence}{language}\n{printable(text)}\n{fence}"
 
 
 def code(value: object) -> str:
-    """A code span that no text can close."""
     text = printable(str(value)).replace("\n", "\\n")
-    return f"{fence_for(text, 1)} {text} {fence_for(text, 1)}" if "`" in text else f"`{text}`"
+    return f"{_fence(text, 1)} {text} {_fence(text, 1)}" if "`" in text else f"`{text}`"
 
 
-def fence_for(text: str, least: int) -> str:
+def _fence(text: str, least: int) -> str:
+    """More backticks than `text` has in a row, so that the text cannot close its code span or block."""
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

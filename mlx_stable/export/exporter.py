@@ -1,10 +1,11 @@
-"""Writes an export beside its destination, reads it back, compares logits, and only then renames it."""
+"""Writes an export to a staging folder, reads it back, compares logits, and only then publishes it."""
 
 import math
 import shutil
 from dataclasses import replace
 from datetime import date
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,8 +19,9 @@ from mlx_stable.adapters.lora_adapter import LoraAdapter
 from mlx_stable.core import events, ownership, storage
 from mlx_stable.core.config import Options
 from mlx_stable.core.errors import InputError
-from mlx_stable.export.card import model_card
-from mlx_stable.export.read_back import ROUNDING_ALLOWED, ReadBack
+from mlx_stable.core.wording import install_hint
+from mlx_stable.export.card import code, model_card
+from mlx_stable.export.read_back import ROUNDING_ALLOWED, ReadBack, announce
 from mlx_stable.export.snippet import Snippet
 from mlx_stable.models import names
 from mlx_stable.models.base import Model
@@ -34,23 +36,32 @@ from mlx_stable.session.session import Session
 
 def export(options: Options, destination: Path) -> dict[str, Any]:
     options.require("adapter_path", "model_path", "format")
-    session = Session(options := replace(options, dtype="float32"), cast=False)
-    saved, folder = cast(SavedWeights, session.saved), session.folder
+    if options.format == "gguf" and find_spec("gguf") is None:
+        raise InputError(f"--format gguf needs an extra. {install_hint('gguf')}")
+    session = Session(replace(options, dtype="float32"), cast=False)
+    saved = cast(SavedWeights, session.saved)
     options.require_allowed(*saved.facts)
-    require_free(destination, options.overwrite, [folder.path, saved.path])
+    require_free(destination, options.overwrite, [session.folder.path, saved.path])
+    if options.format == "gguf":
+        from mlx_stable.export.gguf.bundle import write_gguf
+
+        return write_gguf(session, saved, destination)
+    return _write_safetensors(session, saved, destination)
+
+
+def _write_safetensors(session: Session, saved: SavedWeights, destination: Path) -> dict[str, Any]:
+    options, folder = session.options, session.folder
     model, adapter = session.model, session.require_adapter()
     if options.format == "peft" and any(isinstance(layer, LoraExperts) for layer in model.module.modules()):
         raise InputError("PEFT lays out LoRA on experts in another way. Use --format transformers or merged.")
-    read_back, kind = ReadBack(session), str(options.format)
-    judged_on, tokenizer = read_back.judged_on, session.tokenizer if folder.has_tokenizer else None
-    images = (
-        ImageSettings.of(folder, options, tokenizer, read_back.image_size)
-        if tokenizer
-        else ImageSettings({}, None)
-    )
+    read_back = ReadBack(session)
+    tokenizer = session.tokenizer if folder.has_tokenizer else None
+    images = ImageSettings({}, None)
+    if tokenizer:
+        images = ImageSettings.of(folder, options, tokenizer, read_back.image_size)
 
     def exported_tokenizer(exported: ModelFolder) -> tuple[RowTokenizer | None, list[str]]:
-        """The export's own, unless it is known to differ. It comes with what the user must know of it."""
+        """The export's tokenizer (None if it is known to differ from training's), and caveats about it."""
         if tokenizer is None:
             return None, []
         own = make_tokenizer(images.for_export(options), exported, date.today())
@@ -59,7 +70,7 @@ def export(options: Options, destination: Path) -> dict[str, Any]:
             read_back.require_same_tokens(own)
         return None if mismatch else own, [*images.advice(options), *mismatch]
 
-    attempts: dict[str, float] = {}
+    attempts = []
     with staging(destination) as staged:
         for precision in _precisions(options, model):
             ownership.remove([staged])
@@ -75,23 +86,24 @@ def export(options: Options, destination: Path) -> dict[str, Any]:
             processor_files.write(staged, folder, saved.record.for_export(), images, stop_ids)
             loaded = Session(exported, cast=False)
             own, caveats = exported_tokenizer(replace(loaded.folder, path=staged))
-            comparison = read_back.compare(loaded.adapter.model if loaded.adapter else loaded.model, own)
+            comparison = read_back.compare(
+                loaded.adapter.model if loaded.adapter else loaded.model, precision, own
+            )
             del loaded
-            if not math.isfinite(difference := comparison.max_difference):
+            if not math.isfinite(comparison.max_difference):
                 raise InputError(
                     f"In {precision} the export gives non-finite logits. Pass --merged-precision float32."
                 )
-            attempts[precision] = comparison.rounding_over_effect
-            if attempts[precision] <= ROUNDING_ALLOWED:
+            attempts.append(comparison)
+            if comparison.rounding_over_effect <= ROUNDING_ALLOWED:
                 break
             read_back.warn_of_rounding(comparison, f"merging into {precision} weights")
-        place, prompt = options.push_to_hub or ".", saved.record.usual_prompt
-        snippet = (
-            Snippet(kind, place, folder, tokenizer, prompt, images, session.answer_limit)
-            if tokenizer
-            else None
-        )
-        card = model_card(kind, folder.name, saved, snippet, caveats, difference, judged_on)
+        usage = []
+        if tokenizer:
+            place, prompt = options.push_to_hub or ".", saved.record.usual_prompt
+            snippet = Snippet(options.format, place, folder, tokenizer, prompt, images, session.answer_limit)
+            usage = snippet.card_paragraphs()
+        card = model_card(options, folder.name, saved, comparison, [*usage, *caveats, *_settings(saved)])
         (staged / CARD_FILE).write_text(card, encoding="utf-8")
     for caveat in caveats:
         events.warn(caveat)
@@ -99,21 +111,16 @@ def export(options: Options, destination: Path) -> dict[str, Any]:
         events.warn(
             "The adapter was trained on a quantized model. On 16-bit weights its logits will differ a little."
         )
-    events.say(
-        f"Wrote {destination} in {precision}. Read back, its logits on {judged_on} differ by "
-        f"at most {difference:.2g}."
-    )
-    return {
-        "output_path": str(destination),
-        "max_logit_difference": difference,
-        "judged_on": judged_on,
-        "precision": precision,
-        "rounding_over_effect": attempts,
-    }
+    return announce(destination, attempts)
+
+
+def _settings(saved: SavedWeights) -> list[str]:
+    listed = "\n".join(f"- {code(key)}: {code(value)}" for key, value in saved.record.preprocessing.items())
+    return ["These were the settings of its training.", listed] if listed else []
 
 
 def _precisions(options: Options, model: Model) -> list[str]:
-    """From the smallest."""
+    """The precisions to try, smallest first."""
     can_quantize = options.format == "merged" and merge.is_quantized(model)
     if options.merged_precision == "quantized" and not can_quantize:
         raise InputError(
@@ -121,21 +128,18 @@ def _precisions(options: Options, model: Model) -> list[str]:
         )
     if options.merged_precision != "auto":
         return [options.merged_precision]
-    sizes = ["quantized", merge.stored_dtype(model), "float32"]
-    return (
-        ["float32"] if options.format == "peft" else list(dict.fromkeys(sizes if can_quantize else sizes[1:]))
-    )
+    dense = list(dict.fromkeys([merge.stored_dtype(model), "float32"]))
+    return ["float32"] if options.format == "peft" else ["quantized", *dense] if can_quantize else dense
 
 
 def _write_peft(target: Path, saved: SavedAdapter, adapter: LoraAdapter, base_model: str) -> None:
     model = adapter.model
-    if saved.is_peft:  # Its names and settings may be those of another version of transformers, so they stay.
+    if saved.is_peft:  # Copy the files, whose names and settings may be for another version of transformers.
         shutil.copyfile(saved.path, target / peft.WEIGHTS_FILE)
         shutil.copyfile(saved.path.with_name(files.CONFIG_FILE), target / files.CONFIG_FILE)
         return
     rename = partial(names.to_transformers, type(model))
-    matrices = {
-        name: m - model.weight_offset(name) for name, m in adapter.matrices(adapter.installed).items()
-    }
+    installed = adapter.matrices(adapter.installed)
+    matrices = {name: matrix - model.weight_offset(name) for name, matrix in installed.items()}
     safetensors.numpy.save_file(peft.to_peft(matrices, rename), target / peft.WEIGHTS_FILE, {"format": "pt"})
     storage.write_json(target / files.CONFIG_FILE, peft.make_config(adapter.spec, rename, base_model))

@@ -1,4 +1,4 @@
-"""Uploads an export to the Hugging Face Hub, and nothing that is private to the user's machine."""
+"""Uploads an export to the Hugging Face Hub, without local paths or private data."""
 
 import json
 import re
@@ -25,7 +25,7 @@ def require_repository_id(name: str) -> None:
 
 
 def push(folder: Path, repository: str, is_public: bool, overwrite: bool) -> str:
-    """Returns the repository's address."""
+    """Returns the repository's URL."""
     import httpx2
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
@@ -58,10 +58,8 @@ def _claim(api: Any, repository: str, is_public: bool, overwrite: bool) -> list[
         api.create_repo(repository, private=not is_public)
         return []
     except HfHubHTTPError as error:
-        if error.response.status_code not in (
-            403,
-            409,
-        ):  # A token may write to a repository, yet create none.
+        # 409 means that the repository exists. With 403, the token may still be able to write to it.
+        if error.response.status_code not in (403, 409):
             raise
     found = api.model_info(repository)
     if not (found.private or is_public):
@@ -73,37 +71,38 @@ def _claim(api: Any, repository: str, is_public: bool, overwrite: bool) -> list[
     earlier = [file.rfilename for file in found.siblings or () if _is_shared(file.rfilename)]
     if earlier and not overwrite:
         raise InputError(f"{repository} already holds {earlier[0]}. Pass --overwrite, or choose a new name.")
-    # Without our own file among them, they are someone else's.
+    # Without a file that only our exports have, the files are someone else's and must stay.
     return earlier if {SETTINGS_FILE, "Modelfile"} & set(earlier) else []
 
 
 def _is_shared(name: str) -> bool:
-    """By name, since a model's folder may hold anything, and an export copies its small files."""
+    """Allow only known names: an export copies the small files of a model's folder, whatever they are."""
     return any(kind.fullmatch(name) for kind in (ownership.MODEL_FILES, _ALSO_SHARED, _REMOTE_CODE))
 
 
 def _without_private_parts(file: Path) -> Path | bytes:
-    if file.name == CARD_FILE:  # The Hub refuses a base model that is none of its own.
+    if file.name == CARD_FILE:  # The Hub refuses a base_model that is not a Hub id.
         return re.sub(rb"(?m)\A(---\n)base_model: [^/\n]*\n", rb"\1", file.read_bytes())
-    if file.name == SETTINGS_FILE:  # Its hashes would tell anyone whether a given photo was trained on.
+    if file.name == SETTINGS_FILE:  # The data's hashes would reveal which photos were trained on.
         settings = storage.read_json_object(file)
         return storage.json_bytes({key: value for key, value in settings.items() if key != "data_history"})
     if not file.name.endswith(("config.json", "_map.json")):
         return file
     content = storage.read_json_object(file)
-    return json.dumps(cleaned, indent=2).encode() if (cleaned := _clean("", content)) != content else file
+    public = _hide_paths("", content)
+    return file if public == content else json.dumps(public, indent=2).encode()
 
 
-def _clean(key: str, value: Any) -> Any:
+def _hide_paths(key: str, value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _clean(name, item) for name, item in value.items()}
+        return {name: _hide_paths(name, item) for name, item in value.items()}
     if not isinstance(value, str):
-        return [_clean(key, item) for item in value] if isinstance(value, list) else value
+        return [_hide_paths(key, item) for item in value] if isinstance(value, list) else value
     is_path = _LOCAL_PATH.fullmatch(value) and (_PATH_KEY.fullmatch(key) or value.count("/") > 1)
-    is_near = key == "base_model_name_or_path" and Path(value).is_dir()
-    if key == "base_model_name_or_path" and (is_path or is_near) and "/" not in public_name(value):
+    is_local_base = key == "base_model_name_or_path" and Path(value).is_dir()
+    if key == "base_model_name_or_path" and (is_path or is_local_base) and "/" not in public_name(value):
         events.warn(
             "The base model is a folder here, so the upload gives only its name. Whoever loads the adapter "
             "must give the model too."
         )
-    return public_name(value) if is_path or is_near else value
+    return public_name(value) if is_path or is_local_base else value

@@ -1,18 +1,19 @@
-"""The Python in a model card, which asks an export about a photo as training did."""
+"""The Python example in a model card, which prompts the export as training did."""
 
 from dataclasses import dataclass
 
 from mlx_stable.data.usual_prompt import UsualPrompt
+from mlx_stable.export.card import code, code_block
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.tokens import RowTokenizer
 from mlx_stable.saving.processor_files import ImageSettings
 
-_STAND_IN = "What is this?"
+_EXAMPLE_QUESTION = "What is this?"
 
 
 @dataclass(frozen=True)
 class Snippet:
-    kind: str
+    kind: str | None
     location: str
     """The export's Hub id, or "." for its folder."""
     folder: ModelFolder
@@ -21,24 +22,27 @@ class Snippet:
     images: ImageSettings
     answer_limit: int
 
-    def __str__(self) -> str:
-        sees = self.tokenizer.takes_images
+    def card_paragraphs(self) -> list[str]:
+        prompts = f"with the prompt {code(self.prompt.question)}" if self.prompt.question else ""
+        trained = f"It was trained {prompts or 'on many prompts'}."
+        where = " in the export's folder" if self.location == "." else ""
+        photo = ", with a photo called `photo.jpg` at hand" if self.tokenizer.takes_images else ""
+        return [trained, f"Run this{where}{photo}:", code_block(self._source(), "python")]
+
+    def _source(self) -> str:
+        takes_images = self.tokenizer.takes_images
         imports, loading, answering = self._on_mlx() if self.kind == "merged" else self._on_transformers()
-        imports += ["from PIL import Image, ImageOps"] if sees else []
+        imports += ["from PIL import Image, ImageOps"] if takes_images else []
         loading = [f"path = {self.location!r}", *loading]
-        sections = [imports, loading, self._photo() if sees else [], self._text(), answering]
+        sections = [imports, loading, self._photo() if takes_images else [], self._text(), answering]
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
     @property
     def _pieces(self) -> list[str]:
-        """The question's text, parted where its images go."""
-        question = self.prompt.question or _STAND_IN
+        """The question's text, split at its images."""
+        question = self.prompt.question or _EXAMPLE_QUESTION
         is_placed = "<image>" in question or not self.tokenizer.takes_images
         return (question if is_placed else f"<image>{question}").split("<image>")
-
-    @property
-    def _adds_special_tokens(self) -> bool:
-        return not self.tokenizer.format.writes_bos or self._is_bare
 
     @property
     def _is_bare(self) -> bool:
@@ -80,23 +84,17 @@ class Snippet:
         ]
 
     def _on_mlx(self) -> tuple[list[str], list[str], list[str]]:
-        if not self.tokenizer.takes_images:
-            answering = [f"print(generate(model, processor, text, max_tokens={self.answer_limit}).strip())"]
-            return ["from mlx_lm import generate, load"], ["model, processor = load(path)"], answering
-        answering = [
-            f"result = generate(model, processor, text, images, max_tokens={self.answer_limit}, "
-            "temperature=0)",
-            "print(result.text.strip())",
-        ]
-        return ["from mlx_vlm import generate, load"], ["model, processor = load(path)"], answering
+        limit = f"max_tokens={self.answer_limit}"
+        library, answering = "mlx_lm", [f"print(generate(model, processor, text, {limit}).strip())"]
+        if self.tokenizer.takes_images:
+            call = f"generate(model, processor, text, images, {limit}, temperature=0)"
+            library, answering = "mlx_vlm", [f"result = {call}", "print(result.text.strip())"]
+        return [f"from {library} import generate, load"], ["model, processor = load(path)"], answering
 
     def _on_transformers(self) -> tuple[list[str], list[str], list[str]]:
-        sees, stops = self.tokenizer.takes_images, sorted(self.tokenizer.stop_ids)
-        model, processor = (
-            ("AutoModelForImageTextToText", "AutoProcessor")
-            if sees
-            else ("AutoModelForCausalLM", "AutoTokenizer")
-        )
+        takes_images, stops = self.tokenizer.takes_images, sorted(self.tokenizer.stop_ids)
+        model = "AutoModelForImageTextToText" if takes_images else "AutoModelForCausalLM"
+        processor = "AutoProcessor" if takes_images else "AutoTokenizer"
         imports = [f"from transformers import {model}, {processor}"]
         loading = [f"model = {model}.from_pretrained(path)"]
         if self.kind == "peft":
@@ -105,11 +103,10 @@ class Snippet:
                 f"base = {model}.from_pretrained(PeftConfig.from_pretrained(path).base_model_name_or_path)",
                 "model = PeftModel.from_pretrained(base, path)",
             ]
-        given = (
-            f"text=text, {'images=images, ' if sees else ''}add_special_tokens={self._adds_special_tokens}"
-        )
+        images = "images=images, " if takes_images else ""
+        adds_bos = not self.tokenizer.format.writes_bos or self._is_bare
         answering = [
-            f'inputs = processor({given}, return_tensors="pt")',
+            f'inputs = processor(text=text, {images}add_special_tokens={adds_bos}, return_tensors="pt")',
             f"output = model.generate(**inputs, max_new_tokens={self.answer_limit}, do_sample=False, "
             f"eos_token_id={stops})",
             'answer = output[0, inputs["input_ids"].shape[1] :].tolist()',

@@ -1,4 +1,4 @@
-"""The rows that an export is judged on. An adapter may hardly move any others."""
+"""Chooses the rows that an export is judged on. An adapter may hardly affect rows unlike its data."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -17,22 +17,22 @@ from mlx_stable.training.objectives import supervision_of
 
 TrialRows = list[tuple[Example, list[CheckedImage]]]
 
-ROWS = 4
+_ROWS = 4
 _CANDIDATES = 64
 
 
 def choose(session: Session) -> tuple[TrialRows, str] | None:
-    """With their description. From --dataset, or the run's data, or the text that run.json kept of it."""
+    """The rows and their description: from --dataset, the run's data, or run.json's sample rows."""
     options = session.options
     if options.dataset is not None:
         return _from_data(options, session), "rows of --dataset"
     if session.saved is None or (run := earlier_run.read_run(session.saved)) is None:
         return None
     with suppress(InputError, KeyError):
-        then = replace(earlier_run.run_options(run), adapter_path=options.adapter_path, cache_dir=None)
-        if earlier_run.is_on_disk(then):
-            then = replace(then, validation_dataset=None, validation_split=None)
-            return _from_data(then, session), "training rows"
+        trained = replace(earlier_run.run_options(run), adapter_path=options.adapter_path, cache_dir=None)
+        if earlier_run.is_on_disk(trained):
+            trained = replace(trained, validation_dataset=None, validation_split=None)
+            return _from_data(trained, session), "training rows"
     with suppress(InputError, LookupError, TypeError, ValueError):
         image = sample_chat.image()
         examples = [
@@ -57,7 +57,7 @@ def _from_data(options: Options, session: Session) -> TrialRows:
             rows.append((example, checked))
         except BadRow as error:
             problem = examples.problem(index, str(error))
-        if len(rows) == ROWS:
+        if len(rows) == _ROWS:
             break
     if not rows:
         raise InputError(str(problem))

@@ -20,23 +20,23 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 
 Row = dict[Any, Any]
-"""By column name. A CSV column that has no name of its own is under its position."""
+"""Cells by column name. A CSV column with an empty or repeated name is keyed by its position."""
 
 
 def as_cell(value: Any) -> str:
-    """A spreadsheet shows a cell that starts with an apostrophe as text."""
+    """A value as CSV text. A leading apostrophe keeps a spreadsheet from running it as a formula."""
     text = as_text(value, "a cell").encode(errors="backslashreplace").decode()
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 class AnswerFile:
-    """JSON Lines. `CsvAnswerFile` overrides how a row is read and written."""
+    """An answer file in JSON Lines. `CsvAnswerFile` overrides how rows are read and written."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.rows = path, list[Row]()
         self.titles: dict[Any, str] = {}
         """Each column's heading, by its key in a row."""
-        self._mark, self._line_end = "", "\n"
+        self._bom, self._line_end = "", "\n"
         self._can_append = False
         self._stamp = self._current_stamp()
 
@@ -45,7 +45,7 @@ class AnswerFile:
         return (CsvAnswerFile if path.suffix.lower() == ".csv" else AnswerFile)(path)
 
     def load(self, encoding: str | None, is_torn: Callable[[str], bool]) -> None:
-        """`is_torn` says whether an incomplete last row, given as its text, is one that a kill cut short."""
+        """`is_torn` says whether the text of an incomplete last row was left by a killed `predict`."""
         content = self.path.read_bytes() if self.path.exists() else b""
         detected: str = json.detect_encoding(content)
         try:
@@ -60,7 +60,7 @@ class AnswerFile:
                 ) from error
             else:
                 text, detected = content.decode(encoding, "replace"), encoding
-        self._mark = "" if detected == "utf-8" else "\ufeff"
+        self._bom = "" if detected == "utf-8" else "\ufeff"
         if lines := list(io.StringIO(text, newline="")):
             is_whole = self._read_lines(lines, is_torn)
             self._can_append = is_whole and text[-1] in "\r\n" and detected.startswith("utf-8")
@@ -83,14 +83,13 @@ class AnswerFile:
 
     def rewrite(self) -> None:
         self._require_unchanged()
-        lines = chain([self._mark, self._heading()], map(self.text_of, self.rows))
-        storage.write_atomically(
-            self.path.resolve(), (one.encode(errors="backslashreplace") for one in lines)
-        )
+        lines = chain([self._bom, self._heading()], map(self.text_of, self.rows))
+        encoded = (line.encode(errors="backslashreplace") for line in lines)
+        storage.write_atomically(self.path.resolve(), encoded)
         self._stamp, self._can_append = self._current_stamp(), True
 
     def as_row(self, cells: Row) -> Row:
-        """Our values as the file holds them."""
+        """Convert cells to the form in which the file holds them."""
         return dict(cells)
 
     def text_of(self, row: Row) -> str:
@@ -137,7 +136,8 @@ class AnswerFile:
 class CsvAnswerFile(AnswerFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._line_end, self._delimiter, self._above_header = "\r\n", ",", ""
+        self._line_end, self._delimiter = "\r\n", ","
+        self._above_header = ""
 
     def add_columns(self, names: Iterable[str]) -> None:
         before = len(self.titles)
@@ -148,7 +148,7 @@ class CsvAnswerFile(AnswerFile):
         return {name: as_cell(value) for name, value in cells.items() if name in self.titles}
 
     def text_of(self, row: Row) -> str:
-        # With its default line end, the writer puts quotes around a cell that has either kind of break.
+        # Keep the writer's default line end, so that it quotes cells with either \r or \n.
         csv.writer(buffer := io.StringIO(), delimiter=self._delimiter).writerow(map(row.get, self.titles))
         return buffer.getvalue().removesuffix("\r\n") + self._line_end
 
@@ -178,7 +178,7 @@ class CsvAnswerFile(AnswerFile):
         return True
 
     def _find_header(self, lines: list[str]) -> int:
-        """The line with our column names. Sets the delimiter that parts them."""
+        """The index of the line with our column names. Also sets the delimiter."""
         for place, line in enumerate(islice(lines, grids.HEADER_WITHIN)):
             for self._delimiter in ",;\t":
                 names = {name.strip().lower() for name in next(csv.reader([line], delimiter=self._delimiter))}

@@ -1,4 +1,4 @@
-"""An answer file that is taken up again: which rows stay, which are answered anew, and which are flagged.
+"""Continues an answer file: decides which rows stay, which are answered again, and which are flagged.
 
 One rule covers every change. A cell that the user has edited is never written to, except that a flag is
 added to its `review`.
@@ -33,7 +33,7 @@ class Settings:
 
     digest: str
     as_version_1: str
-    """The hash that release 0.2.0 recorded."""
+    """The digest as release 0.2.0 computed it."""
     answer_limit: int
 
 
@@ -68,7 +68,7 @@ def open_sheet(
 
 
 def _require_our_columns(file: AnswerFile, overwrite: bool) -> None:
-    """A file that the ledger does not know may be a copy of ours, or the user's own. It is only added to."""
+    """A file that the ledger does not know may be the user's own: add to it, but never overwrite it."""
     if file.titles and (overwrite or not file.titles.keys() >= {"file", *RESULT_COLUMNS}):
         raise InputError(
             f"{file.path} is in the way. Nothing shows that predict wrote it, so it stays as it is. Move it, "
@@ -91,21 +91,22 @@ class AnswerSheet:
         settings: Settings,
         overwrite: bool,
     ) -> None:
-        self._file, self._ledger, self._settings, self._overwrite = file, ledger, settings, overwrite
+        self._file, self._ledger = file, ledger
+        self._settings, self._overwrite = settings, overwrite
         self._results = [*RESULT_COLUMNS, *task_columns]
         self._by_question: dict[int, _Line] = {}
         self._is_unsaved, self._saved_at = False, time.monotonic()
         self.review_column = ledger.header.get("review_column") if file.rows else None
-        """None until a name is chosen."""
+        """The name of the file's review column, or None if the file has not fixed one yet."""
         if ledger.is_version_1 and file.rows and inputs.REVIEW in file.titles:
             self.review_column = inputs.review_column(file.titles)
 
     def take_up(self, questions: Sequence[Question], review_column: str) -> list[int]:
-        """Settle every row of the file. Returns the indices of the questions that need an answer."""
+        """Match the file's rows to the questions. Returns the indices of the questions that need answers."""
         self._questions, self._review = questions, review_column
         own = list(dict.fromkeys(name for question in questions for name in question.cells))
         self._columns = [*own, *self._results, review_column]
-        lines = self._read_lines()
+        lines = self._match_lines()
         if self._overwrite:
             lines = self._for_overwriting(lines)
         else:
@@ -116,14 +117,13 @@ class AnswerSheet:
         self._columns = [name for name in self._columns if name not in deleted]
         places = matching.rows_of(questions, [line.entry for line in lines], own)
         self._by_question = {index: lines[place] for index, place in places.items()}
-        changed = [line for index, line in self._by_question.items() if _differ(line, questions[index])]
+        changed = [line for at, line in self._by_question.items() if _photos_differ(line, questions[at])]
         paired = set(self._by_question.values())
         unpaired = [line for line in lines if line not in paired]
         displaced = self._displaced(unpaired)
         self._flag([line for line in (*changed, *displaced) if self._is_corrected(line)])
-        self._withdraw(
-            [line for line in (unpaired if self._overwrite else displaced) if not self._is_corrected(line)]
-        )
+        outdated = unpaired if self._overwrite else displaced
+        self._withdraw([line for line in outdated if not self._is_corrected(line)])
         waiting = [index for index in range(len(questions)) if self._settle(index)]
         self.save()
         return waiting
@@ -143,13 +143,13 @@ class AnswerSheet:
             self.save()
 
     def save(self) -> None:
-        """Write the rows that have changed in place."""
+        """Rewrite the file if any existing row has changed."""
         if self._is_unsaved:
             self._is_unsaved = False
             self._file.rewrite()
         self._saved_at = time.monotonic()
 
-    def _read_lines(self) -> list[_Line]:
+    def _match_lines(self) -> list[_Line]:
         file, ledger = self._file, self._ledger
         entries = matching.entries_of(file.rows, ledger.entries, self._columns)
         if file.rows and not (ledger.is_version_1 or any(entries)):
@@ -167,9 +167,8 @@ class AnswerSheet:
 
     def _is_corrected(self, line: _Line) -> bool:
         answers = (name for name in self._results if name != "error" and name in line.row)
-        return line.entry.author != "predict" or any(
-            is_edited(line.row, line.entry, name) for name in answers
-        )
+        edits = (is_edited(line.row, line.entry, name) for name in answers)
+        return line.entry.author != "predict" or any(edits)
 
     def _require_same_settings(self, lines: list[_Line]) -> None:
         answered = (line for line in lines if not (line.entry.cells.get("error") or self._is_corrected(line)))
@@ -206,15 +205,15 @@ class AnswerSheet:
         return self._is_corrected(line) or any(is_edited(line.row, line.entry, name) for name in line.row)
 
     def _displaced(self, unpaired: list[_Line]) -> list[_Line]:
-        """The rows that have no question now, and whose name has gone to another photo."""
+        """The rows that match no question, and whose file name now belongs to another photo."""
         by_name = defaultdict(list)
         for question in self._questions:
             by_name[plain(question.cells["file"])].append(question)
         pairs = ((line, by_name[plain(line.row.get("file"))]) for line in unpaired)
-        return [line for line, named in pairs if named and all(_differ(line, one) for one in named)]
+        return [line for line, named in pairs if named and all(_photos_differ(line, one) for one in named)]
 
     def _flag(self, lines: list[_Line]) -> None:
-        """On disk at once, before the ledger takes the new photo for the row's own."""
+        """Mark corrected rows whose photo changed. Save now, before the ledger records the new photo."""
         lines = [line for line in lines if PHOTO_CHANGED not in plain(line.row.get(self._review))]
         for line in lines:
             reasons = filter(None, [plain(line.row.get(self._review)), PHOTO_CHANGED])
@@ -228,7 +227,7 @@ class AnswerSheet:
             )
 
     def _withdraw(self, lines: list[_Line]) -> None:
-        """Take our answers out of these rows. A row that holds nothing of the user's goes too."""
+        """Remove our answers from these rows, and delete the rows that the user has not edited."""
         gone = {id(line.row) for line in lines if not self._is_edited(line)}
         for line in lines:
             self._update(line, self._emptied(line.entry))
@@ -242,7 +241,8 @@ class AnswerSheet:
         """Bring the question's row up to date with its input. Returns whether it needs an answer."""
         if (line := self._by_question.get(index)) is None:
             return True
-        question, is_changed = self._questions[index], _differ(line, self._questions[index])
+        question = self._questions[index]
+        is_changed = _photos_differ(line, question)
         # A file keeps the name that it had. An embedded image is named by its row, which may have moved.
         name = {} if question.is_embedded else {"file": line.entry.cells.get("file")}
         entry = replace(line.entry, cells=line.entry.cells | question.cells | name)
@@ -266,7 +266,7 @@ class AnswerSheet:
         line.entry = entry
 
 
-def _differ(line: _Line, question: Question) -> bool:
+def _photos_differ(line: _Line, question: Question) -> bool:
     """Whether the row is known to be about other photos than the question."""
     then, now = line.entry.subject.photos, question.subject.photos
     return None not in (then, now) and then != now

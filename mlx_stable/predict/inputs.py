@@ -1,4 +1,4 @@
-"""What `predict` is given -> rows, and the cells that name each in the output."""
+"""Turns `predict`'s inputs into rows, and into the cells that identify each row in the output."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -26,12 +26,12 @@ _PHOTOS = "the photos"
 
 
 def task_column(name: str) -> str:
-    """A field of a JSON answer may have any name."""
+    """The output column for a task's field. A JSON field's name may clash with ours, and gets a prefix."""
     return f"answer_{name}" if name in ("file", *RESULT_COLUMNS) or name.startswith("answer_") else name
 
 
 def review_column(taken: Collection[str]) -> str:
-    """The name of our column of reasons to look at a row. It gives way to a column of the user's."""
+    """The name of the column of reasons to review a row, prefixed until it clashes with no other."""
     return next(name for name in (f"{'predict_' * n}{REVIEW}" for n in count()) if name not in taken)
 
 
@@ -40,7 +40,7 @@ def place_of(paths: Iterable[Path]) -> str:
 
 
 def subject_of(examples: Examples, index: int, images: ImageIndex) -> Subject:
-    """Of a row that cannot be read or whose photo is missing, less is known."""
+    """Hash what a row is about. Parts stay None if the row is unreadable or its photo is missing."""
     try:
         example = examples[index]
     except BadRow:
@@ -55,7 +55,7 @@ def subject_of(examples: Examples, index: int, images: ImageIndex) -> Subject:
     photos = None if None in digests else storage.digest_values(digests)
     paths = [source.content for source in example.images if isinstance(source.content, Path)]
     question = storage.digest_values([(turn.role, turn.text) for turn in example.turns], example.tools)
-    # An embedded image has no place but its content.
+    # An embedded image has no path, so its content serves as its place.
     return Subject(place_of(paths) if paths else photos, photos, question)
 
 
@@ -81,7 +81,7 @@ def open_table(inputs: Sequence[str], options: Options) -> Table:
 
 
 def _photos(path: Path) -> list[str]:
-    """Nothing, if this is a table."""
+    """The photos at `path`, or an empty list if `path` is a table."""
     if path.is_dir():
         with reading(str(path)):
             found = image_folders.pictures_among(files := list(image_folders.walk(path)))
@@ -98,7 +98,7 @@ def _of_photos(names: list[str]) -> Table:
 
 
 def cells(record: Record, image_column: str | None, added: Collection[str]) -> dict[str, Any]:
-    """`file`, and then the row's own columns. One that has a name of ours gets `input_` before it."""
+    """`file`, then the row's own columns. A column whose name clashes with ours gets `input_` before it."""
     values = record.values if isinstance(record.values, Mapping) else {}
     if record.file == _PHOTOS:
         return {"file": str(values["image"])}
@@ -113,12 +113,11 @@ def cells(record: Record, image_column: str | None, added: Collection[str]) -> d
 
 
 def _image_names(values: Mapping[str, Any], image_column: str | None) -> Iterator[str]:
-    """From the row as it is written, since it must be named even if its images are missing."""
+    """Read image names from the raw row, since a row needs a name even if its images are missing."""
     with suppress(BadRow):
         row = (ledger := Ledger(frozenset())).open(values)
-        keys = row.present(map(columns.canonical, (image_column or "").split(","))) or pictures.image_keys(
-            row
-        )
+        named = map(columns.canonical, (image_column or "").split(","))
+        keys = row.present(named) or pictures.image_keys(row)
         inline = (leaf for _, leaf in media.leaves("", row.take(*columns.CHAT)) if media.is_image(leaf))
         for image in pictures.take_pictures(row, keys, ledger) or inline:
             if not media.is_embedded(image):

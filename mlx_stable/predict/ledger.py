@@ -24,7 +24,7 @@ class Subject:
     """What a row is about, as hashes. A part that is not known is None."""
 
     place: str | None = None
-    """Where its photos are, whichever path names them."""
+    """A hash of the photos' real paths, so it does not depend on how the input spells them."""
     photos: str | None = None
     question: str | None = None
 
@@ -38,7 +38,7 @@ class Entry:
     cut_at: int = 0
     """The limit on tokens, if the answer reached it."""
     author: str = "predict"
-    """Or "user" once the row's answer is theirs for good, or "unknown" for a row of release 0.2.0."""
+    """One of "predict", "user" (the answer is the user's for good) and "unknown" (from release 0.2.0)."""
 
 
 class Ledger:
@@ -68,7 +68,7 @@ class Ledger:
 
     def start_again(self, review_column: str, entries: Iterable[Entry]) -> None:
         self.header = {"format_version": FORMAT_VERSION, "review_column": review_column}
-        self.path.write_text(json.dumps(self.header))  # In place, since this file holds the lock.
+        self.path.write_text(json.dumps(self.header))  # Not atomic: the lock is held on this file.
         self.add(entries)
 
     def add(self, entries: Iterable[Entry]) -> None:

@@ -24,13 +24,13 @@ class Question:
 
 
 def plain(value: Any) -> str:
-    """A cell's text, without what saving it in a spreadsheet changes."""
+    """A cell's text, normalised so that saving the file in a spreadsheet does not change it."""
     return re.sub(r"\r\n?", "\n", composed(as_cell(value))).lstrip("'").strip()
 
 
 def is_edited(row: Row, entry: Entry, column: str) -> bool:
     found, written = plain(row.get(column)), plain(entry.cells.get(column))
-    if column == "confidence":  # A spreadsheet saves a number as it shows it: rounded, or as a percentage.
+    if column == "confidence":  # A spreadsheet may save a number rounded, or as a percentage.
         with suppress(ValueError):
             number = float(found.replace(",", ".").removesuffix("%")) / (100 if found.endswith("%") else 1)
             return not math.isclose(number, float(written), abs_tol=0.0051)
@@ -64,7 +64,7 @@ def entries_of(rows: Sequence[Row], entries: Sequence[Entry], columns: Collectio
                 found[number] = max(likeness, key=likeness.__getitem__)
                 taken.add(found[number])
 
-    def answered(cells: Row) -> Hashable:  # For a row whose file name a spreadsheet has changed.
+    def answered(cells: Row) -> Hashable:  # A key that survives a spreadsheet changing the file name.
         return content(cells) if plain(cells.get("confidence")) else None
 
     _pair_up(rows, written, answered, found)
@@ -74,9 +74,9 @@ def entries_of(rows: Sequence[Row], entries: Sequence[Entry], columns: Collectio
 def rows_of(
     questions: Sequence[Question], entries: Sequence[Entry], columns: Collection[str]
 ) -> dict[int, int]:
-    """For the questions that have a row, its place in `entries`. `columns` are the input's own.
+    """Maps each question that has a row to its index in `entries`. `columns` are the input's own.
 
-    The same photo is looked for first, by its place and then by its name. A changed photo comes last.
+    Rows with the same photo are matched first, by path and then by name. Changed photos are matched last.
     """
 
     def parts(one: Question | Entry) -> dict[str, Hashable]:
@@ -92,9 +92,7 @@ def rows_of(
         for locator in ("place", "name"):
             _pair_up(asked, answered, key(locator, *rest), found)
     # Release 0.2.0 gave an embedded image no name.
-    nameless = [
-        own | {"name": "" if q.is_embedded else None} for own, q in zip(asked, questions, strict=True)
-    ]
+    nameless = [asked[at] | {"name": "" if one.is_embedded else None} for at, one in enumerate(questions)]
     _pair_up(nameless, answered, key("name", "cells"), found)
     return found
 

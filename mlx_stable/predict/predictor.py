@@ -33,12 +33,13 @@ from mlx_stable.tasks.text import Text
 _SHOWN_ERRORS = 5
 
 Write = Callable[[int, dict[str, Any], bool], None]
-"""Gets a row's index, its results by column, and whether its answer was cut."""
+"""A writer gets a row's index, its results by column, and whether its answer was cut."""
 
 
 class Predictor:
     def __init__(self, session: Session, table: Table) -> None:
-        self._session, self._table, self._examples = session, table, session.questions(table)
+        self._session, self._table = session, table
+        self._examples = session.questions(table)
         self._image_column = session.options.image_column or session.record.columns.get("image_column")
         self._task = session.record.task or Text((), "")
         self._added = list(map(inputs.task_column, self._task.columns))
@@ -48,21 +49,22 @@ class Predictor:
         """The first few errors."""
         self.counts = {"rows": len(table), "answered": 0, "errors": 0, "answered_before": 0, "cut": 0}
 
-    def to_terminal(self, streams: bool, keeps: bool) -> list[dict[str, Any]]:
-        """With `keeps`, nothing is shown, and the rows are returned."""
-        kept, shown, has_boxes = [], "", isinstance(self._task, Detection)
+    def to_terminal(self, streams: bool, as_rows: bool) -> list[dict[str, Any]]:
+        """Print the answers, or with `as_rows` return them and print nothing."""
+        kept, shown = [], ""
+        has_boxes = isinstance(self._task, Detection)
 
         def stream(text: str) -> None:
             nonlocal shown
-            if text.startswith(shown) and not text.endswith("\ufffd"):  # Half a character waits for the rest.
+            if text.startswith(shown) and not text.endswith("\ufffd"):  # Wait for a split character.
                 events.emit(Message(text[len(shown) :], "result", end=""))
                 shown = text
 
         def show(index: int, results: dict[str, Any], is_cut: bool) -> None:
             row = self._cells(index) | results
-            # A model's own numbers for boxes would mean nothing to the reader.
+            # Show parsed boxes: the model's raw coordinates would mean nothing to the reader.
             answer = as_json(row["boxes"], "a box") if has_boxes else row["answer"]
-            if keeps:
+            if as_rows:
                 kept.append(row)
             elif len(self._table) == 1 and not row["error"]:
                 events.say(answer.removeprefix(shown))
@@ -75,9 +77,8 @@ class Predictor:
         return kept
 
     def to_file(self, path: Path, overwrite: bool) -> None:
-        with open_sheet(
-            path, self._added, self._settings(), self._session.options.encoding, overwrite
-        ) as sheet:
+        encoding = self._session.options.encoding
+        with open_sheet(path, self._added, self._settings(), encoding, overwrite) as sheet:
             self._review = sheet.review_column or self._review
             rest = sheet.take_up(self._questions(), self._review)
             if done := len(self._table) - len(rest):
@@ -91,13 +92,10 @@ class Predictor:
         session = self._session
         split = session.checked(replace(self._examples, table=ChosenRows(self._table, rows)))
         usable = split.stats.rows["index"].tolist()
-        faults = dict(
-            zip(np.setdiff1d(np.arange(len(rows)), usable).tolist(), split.stats.problems, strict=True)
-        )
-        if (
-            not (usable or self.counts["answered_before"])
-            and len({one.message for one in faults.values()}) == 1
-        ):
+        unusable = np.setdiff1d(np.arange(len(rows)), usable).tolist()
+        faults = dict(zip(unusable, split.stats.problems, strict=True))
+        messages = {fault.message for fault in faults.values()}
+        if not (usable or self.counts["answered_before"]) and len(messages) == 1:
             raise InputError(f"Nothing can be answered: {faults[0].message}")
         with ExitStack() as stack:
             answers: Iterator[Answer] = iter(())
@@ -117,9 +115,8 @@ class Predictor:
             cells, problem = self._cells(index), self._examples.problem(index, answer.error)
             if len(self.errors) < _SHOWN_ERRORS:
                 self.errors.append(f"{cells['file']}: {answer.error}" if len(cells) == 1 else str(problem))
-            return dict.fromkeys([*inputs.RESULT_COLUMNS, *self._added, self._review]) | {
-                "error": answer.error
-            }
+            empty = dict.fromkeys([*inputs.RESULT_COLUMNS, *self._added, self._review])
+            return empty | {"error": answer.error}
         parsed, confidence = self._task.cells(answer), float(f"{math.exp(answer.log_probability):.4g}")
         return {
             **{"answer": answer.answer, "confidence": confidence, "error": None},
@@ -145,18 +142,17 @@ class Predictor:
         return found
 
     def _full_name(self, index: int, sources: list[ImageSource]) -> str:
-        """For photos that have no name, or whose name another photo of the input has too."""
-        paths, record = (
-            [str(one.content) for one in sources if isinstance(one.content, Path)],
-            self._table[index],
-        )
+        """A name for photos that have none, or that share theirs with another photo of the input."""
+        paths = [str(one.content) for one in sources if isinstance(one.content, Path)]
+        record = self._table[index]
         return "; ".join(paths) or f"{Path(record.file).name}, row {record.row}"
 
     def _cells(self, index: int) -> dict[str, Any]:
         return inputs.cells(self._table[index], self._image_column, [*self._added, self._review])
 
     def _settings(self) -> Settings:
-        session, options, record = self._session, self._session.options, self._session.record
+        session = self._session
+        options, record = session.options, session.record
         weights = session.saved and storage.digest_files([session.saved.path])
         chosen = [getattr(options, name) for name in (*names_in(ProcessingOptions), "prompt", "quantize")]
         prompt = {"prompt": record.usual_prompt.as_option} if record.usual_prompt.question else {}

@@ -12,15 +12,8 @@ EXAMPLE = (
     "mlx-stable probe --model-path HuggingFaceTB/SmolVLM-256M-Instruct --dataset photos/ --prompt 'What?'"
 )
 NAMES = config.names_in(TrainOptions, ProbeOptions)
-_WITHOUT_EFFECT = [
-    *config.names_in(RunOptions),
-    "validate_every",
-    "early_stopping",
-    "samples",
-    "score_rows",
-    "best_by",
-    "max_new_tokens",
-]
+_VALIDATION = ["validate_every", "early_stopping", "samples", "score_rows", "best_by", "max_new_tokens"]
+_WITHOUT_EFFECT = [*config.names_in(RunOptions), *_VALIDATION]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,4 +1,4 @@
-"""What the device can do, and what the system says it is doing."""
+"""Measures the device's peak speed, and samples the GPU utilization that macOS reports."""
 
 import re
 import shutil
@@ -39,7 +39,7 @@ def parse_gpu_utilization(ioreg_output: str) -> float | None:
 
 @contextmanager
 def sampling_gpu() -> Iterator[list[float]]:
-    """macOS's own figure for the whole GPU, twice a second. The list stays empty where there is none."""
+    """Yields a list that gains the whole GPU's utilization twice a second, if macOS reports it."""
     samples: list[float] = []
     program, done = None if on_cpu() else shutil.which("ioreg"), threading.Event()
 

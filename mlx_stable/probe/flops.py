@@ -10,18 +10,16 @@ from mlx_stable.processing.batch import Batch, collate
 
 
 def step_flops(model: Model, adapter: Trainable, batch: Batch) -> float:
-    """The matrix products, forward and back, without recomputation. A shared prefix counts once."""
+    """Matmul FLOPs, forward and backward, without gradient checkpointing. A shared prefix counts once."""
     inputs, layers = collate(model, batch), model.find(model.layers_path)
     (rows, length), width = inputs["sources"].shape, matrix_shape(model.embedding)[0]
-    tokens, supervised = (
-        inputs["cells"].size if "cells" in inputs else rows * length,
-        int(mx.sum(inputs["target_weights"])),
-    )
+    tokens = inputs["cells"].size if "cells" in inputs else rows * length
+    supervised = int(mx.sum(inputs["target_weights"]))
     plans = [placed.plan for row in batch.sequences for placed in row.images]
     total, passes = 4.0 * supervised * width * model.vocabulary_size, 1
     for layer in layers:
         if any(isinstance(part, LoraLinear) for part in layer.modules()):
-            passes = 2  # Frozen matrices need only their input's gradient, and only from here up.
+            passes = 2  # From the first adapted layer up, frozen matrices also pass a gradient back.
         late = linear_weights(layer.mlp) if layer is layers[-1] and "mlp" in layer else 0
         keys = model.cross_attended_tokens(layer, len(plans), model.tower_work(plans[0]) if plans else None)
         total += 2 * passes * ((linear_weights(layer) - late) * tokens + late * supervised)

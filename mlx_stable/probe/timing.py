@@ -27,7 +27,7 @@ _CANDIDATE_UPDATES = 500
 
 @dataclass
 class Phase:
-    """Seconds for each update, without warm-up."""
+    """The seconds per update in one phase of the probe, without warm-up."""
 
     seconds: list[float] = field(default_factory=list)
     """One mean for each repeat."""
@@ -49,7 +49,7 @@ class Timings:
 
 
 class _ColdCache(FeatureCache):
-    """Misses until it is `warm`, so that few rows can stand for a first epoch."""
+    """A cache that always misses until `warm` is set, so that a few rows can imitate a first epoch."""
 
     warm = False
 
@@ -61,38 +61,33 @@ class _ColdCache(FeatureCache):
 
 
 def measure(trainer: Trainer, same_batch: bool) -> Timings:
-    options, loader, features = trainer.options, trainer.frozen_loader, trainer.loader.features
+    options, repeats = trainer.options, trainer.options.probe_repeats
+    loader, features = trainer.frozen_loader, trainer.loader.features
     # Batches arrive from the workers in bursts, so a repeat covers a whole burst.
     burst = max(options.workers // options.gradient_accumulation_steps, 1)
     steps = math.ceil(options.probe_steps / burst) * burst
-    schedule = _typical_updates(trainer.sampler, burst + steps * options.probe_repeats)
+    schedule = _typical_updates(trainer.sampler, burst + steps * repeats)
     has_cache = features.cache is not None and len(loader.split.stats.images) > 0
-    total = 1 + same_batch * steps * options.probe_repeats + (1 + has_cache) * len(schedule)
-    with (
-        ownership.scratch_folder(
-            options.cache_path if options.cache_path.is_dir() else Path(tempfile.gettempdir())
-        ) as scratch,
-        events.phase("Timing updates", total) as bar,
-    ):
+    total = 1 + same_batch * steps * repeats + (1 + has_cache) * len(schedule)
+    parent = options.cache_path if options.cache_path.is_dir() else Path(tempfile.gettempdir())
+    with ownership.scratch_folder(parent) as scratch, events.phase("Timing updates", total) as bar:
 
         def run(update: Update) -> None:
             trainer.step(trainer.state, update)
             bar.advance()
 
         def stream() -> Phase:
-            # Endless, so that the workers are as busy at the end as they are in a real run.
+            # Cycle the schedule, so that the workers stay as busy at the end as in a real run.
             with closing(loader.prefetch_updates(cycle(schedule), trainer.own_batches)) as fetched:
                 updates = (Update(rows, own, loader) for rows, own in fetched)
                 for update in islice(updates, burst):
                     run(update)
-                return _time(run, updates, features, options.probe_repeats, steps)
+                return _time(run, updates, features, repeats, steps)
 
         features.cache = cache = _ColdCache(scratch, math.inf) if has_cache else None
         resident = ResidentUpdate(schedule[0], map(loader.fetch, trainer.own_batches(schedule[0])), loader)
         run(resident)
-        replayed = (
-            _time(run, repeat(resident), features, options.probe_repeats, steps) if same_batch else None
-        )
+        replayed = _time(run, repeat(resident), features, repeats, steps) if same_batch else None
         with device.sampling_gpu() as gpu_samples:
             first_epoch, cached = stream(), None
             if cache:
@@ -106,7 +101,7 @@ def measure(trainer: Trainer, same_batch: bool) -> Timings:
 
 
 class ResidentUpdate(Update):
-    """Keeps its batches on the device, so that going through it again is compute alone."""
+    """An update that keeps its batches on the device, so that repeating it times only compute."""
 
     kept: Sequence[Batch] = ()
 
@@ -116,7 +111,7 @@ class ResidentUpdate(Update):
 
 
 def _typical_updates(sampler: Sampler, count: int) -> list[list[int]]:
-    """Real updates of the first epoch, those nearest the median size first, so that all have like shapes."""
+    """Updates of the first epoch, nearest the median size first, so that their shapes are similar."""
     candidates = list(islice(sampler.updates(), min(sampler.updates_per_epoch, _CANDIDATE_UPDATES)))
     sizes = np.array([sampler.lengths[np.searchsorted(sampler.rows, rows)].sum() for rows in candidates])
     distances = np.abs(sizes - np.percentile(sizes, 50, method="higher"))

@@ -22,11 +22,8 @@ _COMPUTE_STAGES = ("vision_tower", "image_tokens", "forward_backward", "optimize
 
 def judge(trainer: Trainer, timings: Timings) -> dict[str, Any]:
     """Figures for the whole run: the first epoch and the cached ones, each weighted by its updates."""
-    cold, cached, share = (
-        timings.first_epoch,
-        timings.cached or timings.first_epoch,
-        _cold_share(trainer, timings),
-    )
+    cold, cached = timings.first_epoch, timings.cached or timings.first_epoch
+    share = _cold_share(trainer, timings)
 
     def mixed(first: Any, later: Any) -> Any:
         return share * np.array(first) + (1 - share) * np.array(later)
@@ -39,9 +36,8 @@ def judge(trainer: Trainer, timings: Timings) -> dict[str, Any]:
     is_data_bound = data_share > DATA_BOUND_SHARE
     slowest = _slowest_data_stage(stages) if is_data_bound else max(_COMPUTE_STAGES, key=stages.__getitem__)
     busy = sum(stages[name] for name in DEVICE_STAGES)
-    flops = timings.step_flops + timings.image_flops * float(
-        mixed(cold.images_encoded, cached.images_encoded)
-    )
+    images_encoded = float(mixed(cold.images_encoded, cached.images_encoded))
+    flops = timings.step_flops + timings.image_flops * images_encoded
     peak_memory = trainer.memory.peak_so_far()
     phases = {"first_epoch": cold} | ({"cached_epochs": timings.cached} if timings.cached else {})
     return {
@@ -70,19 +66,17 @@ def judge(trainer: Trainer, timings: Timings) -> dict[str, Any]:
 
 
 def _slowest_data_stage(stages: dict[str, float]) -> str:
-    """Of those that hold up the run. The workers' stages do so only by being waited for."""
+    """The data stage that delays the run most. A worker's stage delays it only through waiting."""
     slowest = max(DATA_STAGES, key=stages.__getitem__)
     return max(WORKER_STAGES, key=stages.__getitem__) if slowest == "wait" else slowest
 
 
 def _cold_share(trainer: Trainer, timings: Timings) -> float:
-    """The share of the run's updates that are like the first epoch's: each image is encoded once."""
+    """The share of the run's updates that miss the feature cache, given that each image misses once."""
     if not timings.first_epoch.images_encoded:
         return 1.0
-    cold_updates = (
-        len(np.unique(trainer.loader.split.stats.images["content"])) / timings.first_epoch.images_encoded
-    )
-    return min(cold_updates / trainer.total_steps, 1.0)
+    images = len(np.unique(trainer.loader.split.stats.images["content"]))
+    return min(images / timings.first_epoch.images_encoded / trainer.total_steps, 1.0)
 
 
 def _describe(phase: Phase) -> dict[str, float]:
@@ -107,44 +101,30 @@ def _advice(trainer: Trainer, slowest: str) -> str:
     shares_images = len(np.unique(rows["group"])) < 0.5 * len(rows)
     reuses_images = trainer.total_steps > trainer.sampler.updates_per_epoch or shares_images
     is_tower = slowest == "vision_tower"
-    candidates = [
-        (
-            on_cpu() and trainer.model.precision.dtype_name != "float32",
-            "Pass --dtype float32: a CPU is slow in half precision.",
-        ),
-        (blas.advice(), blas.advice()),
-        (
-            is_tower and options.no_feature_cache and reuses_images,
-            "Leave out --no-feature-cache, so that each image is encoded once.",
-        ),
-        ((rows["tiles"] > rows["images"]).any(), "Pass --no-image-splitting, for one tile an image."),
-        (
-            is_tower,
+    if on_cpu() and trainer.model.precision.dtype_name != "float32":
+        return "Pass --dtype float32: a CPU is slow in half precision."
+    if advice := blas.advice():
+        return advice
+    if is_tower and options.no_feature_cache and reuses_images:
+        return "Leave out --no-feature-cache, so that each image is encoded once."
+    if (rows["tiles"] > rows["images"]).any():
+        return "Pass --no-image-splitting, for one tile an image."
+    if is_tower:
+        return (
             "The vision tower takes longest. A later run with the feature cache skips it. Lowering "
-            "--max-image-size shortens it, unless the model resizes every image to one size.",
-        ),
-        (
-            not options.freeze_image_tokens and (trainer.frozen_work or 1) < 0.5,
-            f"Pass {freezing.FLAG}, if the task suits it (see docs/freezing.md).",
-        ),
-        (
-            shares_images and not options.group_by_image,
-            "Pass --group-by-image, so that rows which share an image compute it once.",
-        ),
-        (
-            options.gradient_checkpointing,
-            "Leave out --gradient-checkpointing, so that the plan may do without.",
-        ),
-        (
-            trainer.memory.plan.relative_time > 1.2,
-            "Memory is short: close other programs, or shorten the rows.",
-        ),
-        (
-            not options.lora_layers,
-            "Pass --lora-layers with half of the model's layers, to halve the backward pass.",
-        ),
-    ]
-    return next((str(advice) for applies, advice in candidates if applies), "Choose a smaller model.")
+            "--max-image-size shortens it, unless the model resizes every image to one size."
+        )
+    if not options.freeze_image_tokens and (trainer.frozen_work or 1) < 0.5:
+        return f"Pass {freezing.FLAG}, if the task suits it (see docs/freezing.md)."
+    if shares_images and not options.group_by_image:
+        return "Pass --group-by-image, so that rows which share an image compute it once."
+    if options.gradient_checkpointing:
+        return "Leave out --gradient-checkpointing, so that the plan may do without."
+    if trainer.memory.plan.relative_time > 1.2:
+        return "Memory is short: close other programs, or shorten the rows."
+    if not options.lora_layers:
+        return "Pass --lora-layers with half of the model's layers, to halve the backward pass."
+    return "Choose a smaller model."
 
 
 def show(result: dict[str, Any]) -> None:
@@ -159,18 +139,14 @@ def show(result: dict[str, Any]) -> None:
         events.say(f"An update on the same, resident batch: {result['same_batch_seconds']:.3f} s")
     events.say(f"An update behind the loader, averaged over the run: {result['loader_seconds']:.3f} s\n")
     phases = result["stages"]
-    shown = [name for name in (*_STAGES, "update") if any(phase[name] for phase in phases.values())]
-    events.table(
-        ["seconds an update", *(name.replace("_", " ") for name in phases)],
-        (
-            [
-                name.replace("_", " ") + (" (workers)" if name in WORKER_STAGES else ""),
-                *(f"{p[name]:.4f}" for p in phases.values()),
-            ]
-            for name in shown
-        ),
-    )
-    achieved, peak, system = result["achieved_flops"], result["peak_flops"], result["system_gpu_share"]
+    rows = []
+    for name in (*_STAGES, "update"):
+        if any(seconds := [phase[name] for phase in phases.values()]):
+            label = name.replace("_", " ") + (" (workers)" if name in WORKER_STAGES else "")
+            rows.append([label, *(f"{value:.4f}" for value in seconds)])
+    events.table(["seconds an update", *(name.replace("_", " ") for name in phases)], rows)
+    achieved, peak = result["achieved_flops"], result["peak_flops"]
+    system = result["system_gpu_share"]
     events.say(
         f"\n{result['device']}: busy {result['device_busy_share']:.0%} of the time, "
         f"at about {achieved / 1e9:,.1f} GFLOP/s, "

@@ -17,7 +17,7 @@ _LABELS = {"base": "Before", "adapter": "After"}
 class Card:
     row: Answer
     answers: dict[str, tuple[str, bool | None]]
-    """By label, the text and whether it is right."""
+    """The text of each answer and whether it is right, under "Before" or "After"."""
     found: Sequence[Box] = ()
 
     @property
@@ -26,7 +26,7 @@ class Card:
 
 
 def of_assessment(found: Assessment) -> list[Card]:
-    """Mistakes first: the worst, and among equals those that the model was surest of."""
+    """Cards with the worst mistakes first, and among equal mistakes the most confident first."""
     task, rows = found.task, found.answers.get(found.subject, [])
 
     def badness(place: int) -> tuple[bool, float, float]:
@@ -34,18 +34,12 @@ def of_assessment(found: Assessment) -> list[Card]:
             return False, 0, 0
         return not task.is_right(row), -task.overall([row]), max(row.probabilities.values(), default=0)
 
-    return [
-        Card(
-            rows[place],
-            {
-                name: _shown(task, found.answers[side][place])
-                for side, name in _LABELS.items()
-                if side in found.answers
-            },
-            task.boxes(rows[place]),
-        )
-        for place in sorted(range(len(rows)), key=badness, reverse=True)[:_MOST_CARDS]
-    ]
+    def card(place: int) -> Card:
+        sides = [side for side in _LABELS if side in found.answers]
+        answers = {_LABELS[side]: _shown(task, found.answers[side][place]) for side in sides}
+        return Card(rows[place], answers, task.boxes(rows[place]))
+
+    return list(map(card, sorted(range(len(rows)), key=badness, reverse=True)[:_MOST_CARDS]))
 
 
 def _shown(task: Task, row: Answer) -> tuple[str, bool | None]:
@@ -54,13 +48,12 @@ def _shown(task: Task, row: Answer) -> tuple[str, bool | None]:
     if likeliest not in row.probabilities:
         return row.answer, is_right
     guess = f"{likeliest}, {row.probabilities[likeliest]:.0%}"
-    return (
-        guess if matches(row.answer, likeliest, key=task.key) else f"{row.answer} (likeliest label: {guess})"
-    ), is_right
+    agrees = matches(row.answer, likeliest, key=task.key)
+    return guess if agrees else f"{row.answer} (likeliest label: {guess})", is_right
 
 
 def of_samples(records: list[dict[str, Any]]) -> list[Card]:
-    """While a run goes on: the samples before training, and those of the best step so far."""
+    """Cards for a run in progress: the samples before training, and those of the best step so far."""
 
     def shown(sample: dict[str, Any]) -> tuple[str, bool | None]:
         by_text = matches(sample["answer"], sample["expected"] or "", *sample.get("accepted", ()))

@@ -7,7 +7,8 @@ import numpy as np
 
 Series = list[tuple[float, float]]
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 440, 200, 52, 12, 10, 24
+_LEFT, _PLOT_WIDTH = 52, 376
+_TOP, _PLOT_HEIGHT = 10, 166
 _MAX_POINTS = 400
 
 
@@ -24,18 +25,16 @@ def chart(title: str, lines: dict[str, Series], logarithmic: bool = False) -> Ch
         return None
     everything = np.concatenate([np.array(points) for points in lines.values()])
     logarithmic = logarithmic and bool(everything[:, 1].min() > 0)
-    last, heights = (
-        max(everything[:, 0].max(), 1),
-        np.log(everything[:, 1]) if logarithmic else everything[:, 1],
-    )
+    last = max(everything[:, 0].max(), 1)
+    heights = np.log(everything[:, 1]) if logarithmic else everything[:, 1]
     low, high = heights.min() if logarithmic else min(heights.min(), 0), heights.max()
     low, high = (low, high) if high > low else (low - math.log(2), high + math.log(2))
 
     def x(step: float) -> float:
-        return round(_LEFT + step / last * (_WIDTH - _LEFT - _RIGHT), 1)
+        return round(_LEFT + step / last * _PLOT_WIDTH, 1)
 
     def y(height: float) -> float:
-        return round(_TOP + (high - height) / (high - low) * (_HEIGHT - _TOP - _BOTTOM), 1)
+        return round(_TOP + (high - height) / (high - low) * _PLOT_HEIGHT, 1)
 
     def label(height: float) -> str:
         value = math.exp(height) if logarithmic else height

@@ -33,7 +33,7 @@ def require_free(output: Path) -> None:
 def publish(found: Assessment, data: ValidatedData, options: ModelOptions, output: Path) -> EvalResult:
     split, scores = data.splits["train"], found.scores
     answered = sum(split.examples[index].has_answer for index in split.stats.rows["index"])
-    rows, seen = len(data.splits["train"].stats.rows), data.seen_in_training("train")
+    rows, seen = len(split.stats.rows), data.seen_in_training("train")
     caveat = _caveat(seen, rows, data.history.is_complete) if "adapter" in scores or seen != 0 else ""
     for table in tables(scores, found.subject):
         events.say(f"\n{table.title}")
@@ -42,37 +42,29 @@ def publish(found: Assessment, data: ValidatedData, options: ModelOptions, outpu
     for words in filter(None, (caveat, lead)):
         events.say(f"\n{words}")
 
+    predictions_path, report_path = output / PREDICTIONS_FILE, output / REPORT_FILE
     pairs = zip(found.answers[found.subject], found.answers["base"], strict=True)
     try:
         output.mkdir(parents=True, exist_ok=True)
-        ownership.write(
-            output / PREDICTIONS_FILE, "".join(_line(found.task, *pair) for pair in pairs).encode()
-        )
+        ownership.write(predictions_path, "".join(_line(found.task, *pair) for pair in pairs).encode())
     except OSError as error:
         raise InputError(
             f"Cannot write to {output}: {error.strerror}. Choose another --output-path."
         ) from error
     records = RunFolder(Path(options.adapter_path).expanduser()).read_log() if options.adapter_path else []
-    thumbnails = Thumbnails({"validation": data.splits["train"]})
-    report.write(
-        output / REPORT_FILE, report.page(str(options.model_path), lead, caveat, found, thumbnails, records)
-    )
-    events.say(f"\nPredictions: {output / PREDICTIONS_FILE}\nReport: {output / REPORT_FILE}")
+    thumbnails = Thumbnails({"validation": split})
+    report.write(report_path, report.page(str(options.model_path), lead, caveat, found, thumbnails, records))
+    events.say(f"\nPredictions: {predictions_path}\nReport: {report_path}")
 
     counts = {"rows": rows, "scored_rows": answered, "seen_in_training": seen}
     task = {"task": found.task.name, "constant_answer": found.task.constant, "verdict": found.verdict}
-    paths = {"predictions_path": str(output / PREDICTIONS_FILE), "report_path": str(output / REPORT_FILE)}
+    paths = {"predictions_path": str(predictions_path), "report_path": str(report_path)}
     return cast(EvalResult, counts | task | scores[found.subject] | scores | paths)
 
 
 def _line(task: Task, row: Answer, base: Answer) -> str:
-    """`correct` judges the answer as it was generated, and not the likeliest label."""
-    line: dict[str, object] = {
-        "file": row.file,
-        "row": row.row,
-        "question": row.question,
-        "expected": row.expected,
-    }
+    """A line of predictions.jsonl. `correct` judges the generated answer, not the likeliest label."""
+    line = {name: getattr(row, name) for name in ("file", "row", "question", "expected")}
     line |= {"prediction": row.answer, "base_prediction": base.answer}
     line["correct"] = None if row.expected is None else task.is_right(replace(row, probabilities={}))
     line |= {"parsed": task.cells(row)} if task.columns else {}

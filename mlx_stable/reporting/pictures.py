@@ -30,7 +30,7 @@ def draw_boxes(picture: Image.Image, boxes: Sequence[Box], colour: str, label_on
 
 
 class Thumbnails:
-    """JPEGs in base64. An image that is no longer readable is left out."""
+    """Makes base64 JPEGs of a row's images. A row with an unreadable image gets none."""
 
     def __init__(self, splits: Mapping[str, Split]) -> None:
         self._splits, self._made = splits, dict[tuple[str, int], list[Image.Image]]()

@@ -42,7 +42,7 @@ _TEMPLATES = jinja2.Environment(
 def page(
     title: str, lead: str, summary: str, found: Assessment | None, thumbnails: Thumbnails, records: Records
 ) -> str:
-    """Until there is an assessment, the samples of the log stand in for its rows."""
+    """The report's HTML. Until there is an assessment, it shows the samples from the log."""
 
     def both(name: str) -> dict[str, Series]:
         return {"training": _series(records, name), "validation": _series(records, f"validation_{name}")}
@@ -115,7 +115,7 @@ def _series(records: Records, name: str) -> Series:
 
 
 def _groups(records: Records) -> list[Table]:
-    """The first that was logged, and the latest few."""
+    """Tables of GRPO's sampled answers: the first group that was logged, and the last three."""
     groups = [record for record in records if record.get("event") == "group"]
 
     def table(group: dict[str, Any]) -> Table:

@@ -1,4 +1,4 @@
-"""A run with its listeners: its log, its report, and any tracker or callback that was asked for."""
+"""Runs training with its listeners: the log, the report, and any trackers and callbacks."""
 
 import importlib
 import time
@@ -25,7 +25,7 @@ from mlx_stable.training.checkpointing.run_folder import REPORT_FILE, RunFolder
 from mlx_stable.training.trainer import Trainer
 
 Callback = Callable[[dict[str, Any]], object]
-"""Gets each line of metrics.jsonl as it is written."""
+"""A callback gets each line of metrics.jsonl as it is written."""
 
 _TRACKERS = {"tensorboard": "tensorboardX", "wandb": "wandb"}
 _REFRESH_SECONDS = 30
@@ -33,7 +33,7 @@ _REFRESH_EVENTS = ("validation", "finished", "verdict", "interrupted", "paused",
 
 
 def import_trackers(report_to: Names | None) -> dict[str, Any]:
-    """The library of each tracker."""
+    """Import the library of each tracker in --report-to."""
     libraries = {}
     for name in split_names(report_to):
         if name not in _TRACKERS:
@@ -48,7 +48,7 @@ def import_trackers(report_to: Names | None) -> dict[str, Any]:
 def train_and_assess(
     given: dict[str, Any], callbacks: Sequence[Callback] = (), session: Session | None = None
 ) -> TrainResult:
-    """A whole run. `session` may have the model loaded already."""
+    """Train, then score the adapter and write the report. `session` may hold an already loaded model."""
     import_trackers(given.get("report_to"))  # A missing package should show before the model loads.
     with open_run(given) as run:
         trainer = Trainer(run, session)
@@ -62,13 +62,11 @@ def train_and_assess(
             limit = trainer.validator.answer_limit if trainer.validator else 0
             writer.assessment = found = assess_run(session, trainer.data, *weights, limit)
             if found.audit.classifier:
+                features = classifier_file.features_id(session)
                 with writer.folder.writing():
-                    classifier_file.save(
-                        run.path, found.audit.classifier, classifier_file.features_id(session)
-                    )
-            message = (
-                found.verdict["message"] if found.verdict else NO_ANSWERS if found.answers else NO_VALIDATION
-            )
+                    classifier_file.save(run.path, found.audit.classifier, features)
+            unjudged = NO_ANSWERS if found.answers else NO_VALIDATION
+            message = found.verdict["message"] if found.verdict else unjudged
             events.log("verdict", **{**(found.verdict or {}), "message": message})
     events.note(f"Report: {run.path / REPORT_FILE}. {suspects.mention(found.audit)}".strip())
     events.note(message)
@@ -78,20 +76,19 @@ def train_and_assess(
 @contextmanager
 def logging_run(trainer: Trainer, own_callbacks: Sequence[Callback] = ()) -> Iterator["ReportWriter | None"]:
     """Hands each log line to metrics.jsonl, then to the report, the trackers and the user's callbacks."""
-    folder, options, step = trainer.run.folder, trainer.options, trainer.state.progress.step
-    if folder is None:  # Only rank 0 keeps a log.
+    if (folder := trainer.run.folder) is None:  # Only rank 0 keeps a log.
         yield None
         return
-    writer = ReportWriter(
-        folder, str(options.model_path), trainer.total_steps, Thumbnails(trainer.data.splits)
-    )
+    options, step = trainer.options, trainer.state.progress.step
+    thumbnails = Thumbnails(trainer.data.splits)
+    writer = ReportWriter(folder, str(options.model_path), trainer.total_steps, thumbnails)
     callbacks: list[Callback] = [folder.log, writer]
 
     def listen(event: Event) -> None:
         nonlocal step
         if isinstance(event, LogLine):
             step = event.details.get("step", step)
-            # `after_step` keeps an event apart from the lines of updates, which have a `step`.
+            # An event has `after_step`, so that only the lines of updates have a `step`.
             heading = {"event": event.event, "after_step": step} if event.event else {}
             for callback in (*callbacks, *own_callbacks):
                 callback(heading | event.details)
@@ -145,7 +142,7 @@ class ReportWriter:
         page = report.page(self.title, lead, rest, self.assessment, self.thumbnails, records)
         try:
             report.write(self.folder.path / REPORT_FILE, page)
-        except InputError as error:  # The report is not worth a night's training.
+        except InputError as error:  # A failed report must not end the run.
             events.warn(str(error))
-        # A long log takes a while to draw, which must stay a sliver of the run.
+        # A long log is slow to render, so spend at most 0.5% of the time on refreshes.
         self._due = started + max(_REFRESH_SECONDS, 200 * (time.monotonic() - started))

@@ -63,7 +63,7 @@ def _details(title: str, noun: str, parts: Mapping[str, Mapping[str, Any]] | Non
 
 
 def _confusion(title: str, counts: Mapping[str, Mapping[str, int]] | None) -> Table | None:
-    """A grid that would be too wide to read becomes a list of its largest mistakes."""
+    """The confusion matrix, or a list of its largest mistakes if it is too wide to read."""
     if not counts:
         return None
     if len(given := next(iter(counts.values()))) <= _WIDEST_CONFUSION:

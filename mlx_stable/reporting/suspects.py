@@ -39,11 +39,8 @@ def show(found: Audit) -> None:
         events.say("\nLabels are checked where rows with images all ask the same, under --task label.")
     if pairs := found.near_duplicates:
         events.say(f"\n{plural(len(pairs), 'near-duplicate')} of training photos:")
-        lines = (
-            [p.photo.split, p.photo.image, p.training_photo.image, f"{p.similarity:.2f}"]
-            for p in pairs[:MOST_LISTED]
-        )
-        events.table(["split", "image", "in training", "similarity"], lines)
+        lines = [[p.photo.split, p.photo.image, p.training_photo.image, f"{p.similarity:.2f}"] for p in pairs]
+        events.table(["split", "image", "in training", "similarity"], lines[:MOST_LISTED])
     elif len(found.vectors) > 1:
         events.say("\nNo photo of another split is a near-duplicate of a training photo.")
 

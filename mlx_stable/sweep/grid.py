@@ -1,4 +1,4 @@
-"""--try flags -> the settings of each trial."""
+"""Turns --try flags into the settings of each trial."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -17,7 +17,7 @@ VARIABLE = [
     *("steps", "epochs", "batch_size", "gradient_accumulation_steps", "group_by_image"),
     *("freeze_image_tokens", "unfrozen_finish", "max_image_size", "max_image_tokens", "no_image_splitting"),
 ]
-"""The others would change the model, the validation rows, or what their loss means."""
+"""The options that --try can vary. Others change the model, the validation rows or the loss's meaning."""
 _RATE_FACTORS = (0.5, 1, 2.5, 5)
 _MOST_TRIALS = 64
 _EXAMPLE = "such as --try learning-rate=1e-4,5e-4"
@@ -55,12 +55,9 @@ def _parse_try(text: str) -> tuple[str, list[Any]]:
     if (name := key.strip().lstrip("-").replace("-", "_")) not in VARIABLE:
         known = [config.flag(one)[2:] for one in VARIABLE]
         hint = "" if name in config.FIELDS else did_you_mean(key, known)
-        raise InputError(f"--try cannot vary {excerpt(key)}.{hint or f' It takes {_listed(known)}.'}")
+        listing = f" It takes {', '.join(known[:-1])} and {known[-1]}."
+        raise InputError(f"--try cannot vary {excerpt(key)}.{hint or listing}")
     return name, [config.gather({name: _value(name, word)}, VARIABLE)[name] for word in words]
-
-
-def _listed(names: list[str]) -> str:
-    return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def _value(name: str, word: str) -> Any:

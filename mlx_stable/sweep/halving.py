@@ -19,7 +19,7 @@ from mlx_stable.training.checkpointing.run_folder import RunFolder
 from mlx_stable.training.trainer import Trainer
 
 _CUTS = (0.25, 0.5)
-"""After these shares of their length, the worse half of the trials stop."""
+"""The shares of training after which the worse half of the trials stop."""
 _FINALISTS = 2
 
 
@@ -31,7 +31,7 @@ def sweep(given: dict[str, Any], tried: list[grid.Settings]) -> dict[str, Any]:
         record, session = open_record(folder, given, tried)
         for share in (*_CUTS, 1.0):
             _run_round(record, folder, session, share)
-        while (winner := record.ranked[0]).status == "stopped":  # Those that went on have all failed.
+        while (winner := record.ranked[0]).status == "stopped":  # Every trial that went further has failed.
             winner.status = "running"
             _run_round(record, folder, session, 1.0)
         _show(record)
@@ -54,20 +54,16 @@ def _run_round(record: Record, root: RunFolder, session: Session, share: float) 
     for trial in record.trials:
         if trial.status == "running" and trial.share < share:
             goal = f"to {share:.0%} of its length" if share < 1 else "to its end"
-            events.note(
-                f"\nTrial {trial.number} of {len(record.trials)}, {goal}: {grid.describe(trial.settings)}"
-            )
+            settings = grid.describe(trial.settings)
+            events.note(f"\nTrial {trial.number} of {len(record.trials)}, {goal}: {settings}")
             _advance(trial, record.options_of(trial), root, session, share)
-            gc.collect()  # The next trial's plan counts on this one's optimizer state being gone.
+            gc.collect()  # Free this trial's optimizer state before the next trial plans its memory.
             if share < 1 and all(one.share >= share for one in record.running):
-                _stop_the_worse_half(record.running)
+                survivors = max(math.ceil(len(record.running) / 2), _FINALISTS)
+                for loser in record.running[survivors:]:
+                    loser.status = "stopped"
             with root.writing():
                 record.write(root.path)
-
-
-def _stop_the_worse_half(ranked: list[Trial]) -> None:
-    for trial in ranked[max(math.ceil(len(ranked) / 2), _FINALISTS) :]:
-        trial.status = "stopped"
 
 
 def _advance(trial: Trial, given: dict[str, Any], root: RunFolder, session: Session, share: float) -> None:
@@ -76,7 +72,7 @@ def _advance(trial: Trial, given: dict[str, Any], root: RunFolder, session: Sess
         try:
             trainer = Trainer(run, session)
         except InputError as error:
-            if run.saved is not None:  # It could run before, so the fault is not in its settings.
+            if run.saved is not None:  # The trial ran before, so its settings are not at fault.
                 raise
             return _fail(trial, error)
         trainer.load()
@@ -88,7 +84,7 @@ def _advance(trial: Trial, given: dict[str, Any], root: RunFolder, session: Sess
                     loss, score = trainer.train()["validation_loss"], None
         except UnstableTrainingError as error:
             return _fail(trial, error)
-    if number := trainer.stop.number:  # It came too late to stop this trial.
+    if number := trainer.stop.number:  # A signal came too late to stop this trial.
         raise Interrupted(number, "--resume continues the sweep.")
     progress = trainer.state.progress
     if share == 1:
@@ -104,7 +100,7 @@ def _fail(trial: Trial, error: Exception) -> None:
 
 
 def _copy_winner(record: Record, root: RunFolder, winner: Trial) -> None:
-    """Its last checkpoint is enough, since resuming from it writes the rest."""
+    """Copy the winner's last checkpoint to the sweep's folder. Resuming from it writes the rest."""
     if record.winner == "in_place" and root.holds_a_run:
         return
     if record.winner == "undecided" and root.holds_a_run:

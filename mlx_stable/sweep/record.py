@@ -20,7 +20,7 @@ class Trial:
     settings: Settings
     status: Literal["running", "stopped", "finished", "refused", "diverged"] = "running"
     share: float = 0.0
-    """Of its own length that it had trained when it was measured."""
+    """The share of its training that the trial had done when it was last measured."""
     steps: int = 0
     validation_loss: float | None = None
     validation_score: float | None = None
@@ -38,7 +38,7 @@ class Trial:
 @dataclass
 class Record:
     options: dict[str, Any]
-    """Those that all the trials share."""
+    """The options that all the trials share."""
     trials: list[Trial]
     winner: Literal["undecided", "being_copied", "in_place"] = "undecided"
 

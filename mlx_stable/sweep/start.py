@@ -1,4 +1,4 @@
-"""A sweep's record: a new one once the data is accepted, or the one that is being resumed."""
+"""Starts or resumes a sweep: checks its inputs, and opens its record."""
 
 import gc
 from datetime import date
@@ -24,7 +24,7 @@ _OF_THIS_CALL = ("resume", "overwrite", "output_path")
 
 
 def open_record(root: RunFolder, given: dict[str, Any], tried: list[grid.Settings]) -> tuple[Record, Session]:
-    """With the loaded model. Nothing in the folder changes until every input is accepted."""
+    """The record and the model's session. Nothing in the folder changes until every input is accepted."""
     shared = manifest.with_absolute_paths({n: value for n, value in given.items() if n not in _OF_THIS_CALL})
     ownership.require_replaceable([root.path / FILE])
     has_sweep = (root.path / FILE).exists()
@@ -46,7 +46,7 @@ def open_record(root: RunFolder, given: dict[str, Any], tried: list[grid.Setting
         return record, session
     _require_a_possible_trial(record, session)
     with root.writing():
-        ownership.remove([root.path / FILE])  # First, so that it never describes trials that are gone.
+        ownership.remove([root.path / FILE])  # The record goes first, so it never lists deleted trials.
         root.clear()
         for path in sorted((root.path / TRIALS).glob("trial-[0-9][0-9]/")):
             with run_folder.claim(path) as trial_folder:
@@ -67,11 +67,11 @@ def _require_a_possible_trial(record: Record, session: Session) -> None:
             if trial is record.trials[-1]:
                 raise
         finally:
-            gc.collect()  # The next plan counts on this trainer's optimizer state being gone.
+            gc.collect()  # Free this trainer's optimizer state before the next memory plan.
 
 
 def _require_same_inputs(record: Record, root: RunFolder, session: Session) -> None:
-    """As each trial that has begun had them. Otherwise the trials would be ranked on different rows."""
+    """Refuse inputs that changed since a trial began, or trials would be ranked on different rows."""
     for trial in record.trials:
         if (trial.path(root.path) / run_folder.RUN_FILE).exists():
             saved = manifest.load(RunFolder(trial.path(root.path)))
@@ -86,7 +86,7 @@ def _require_same_inputs(record: Record, root: RunFolder, session: Session) -> N
 def _new(shared: dict[str, Any], tried: list[grid.Settings]) -> Record:
     if both := sorted(shared.keys() & (tried[0].keys() if tried else set())):
         events.note(f"--try takes the place of {' and '.join(map(config.flag, both))}.")
-    # Each trial's options are checked now, and not hours from now.
+    # Check every trial's options now, not hours into the sweep.
     options, *_ = [
         config.Options(**with_adapter(config.merge(shared, settings, config.FIELDS)))
         for settings in tried or [{}]
@@ -119,6 +119,6 @@ def _resumed(record: Record, shared: dict[str, Any], tried: list[grid.Settings])
             f"Cannot resume: {' and '.join(changed)} changed. Undo that, or start a sweep in another folder."
         )
     record.options |= shared
-    if all(trial.error for trial in record.trials):  # A free option, such as the memory, may have changed.
+    if all(trial.error for trial in record.trials):  # A memory limit, for example, may have been raised.
         record.trials = [Trial(trial.number, trial.settings) for trial in record.trials]
     return record

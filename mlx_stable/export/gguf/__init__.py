@@ -1,1 +1,1 @@
-"""Exports for llama.cpp, Ollama and LM Studio. Only `exporter` can be imported without the gguf package."""
+"""Exports for llama.cpp, Ollama and LM Studio. Needs the gguf extra."""

@@ -1,12 +1,11 @@
 """The chat format of training, in the form that llama.cpp needs."""
 
 import json
-from dataclasses import dataclass
+from typing import Any
 
 from mlx_stable.data.example import Example, Turn
 from mlx_stable.export.gguf.images import ImageHandling
 from mlx_stable.processing.tokens import RowTokenizer, Written
-from mlx_stable.session.session import Session
 
 # llama.cpp hands a template an image as a marker in the text, such as <__media__> or <__media_x1__>.
 _FIND_IMAGES = """\
@@ -35,30 +34,24 @@ _FIND_IMAGES = """\
 """
 
 
-@dataclass(frozen=True)
 class Chat:
-    template: str | None
-    stop_ids: list[int]
-    """The most important first."""
-    tokenizer: RowTokenizer
-
-    @classmethod
-    def of(cls, session: Session) -> "Chat":
-        tokenizer = session.tokenizer
-        closing = session.folder.tokenizer.convert_tokens_to_ids(tokenizer.controls.closing)
-        stop_ids = sorted(tokenizer.stop_ids, key=lambda token: (token != closing, token))
-        return cls(session.folder.tokenizer.chat_template, stop_ids, tokenizer)
+    def __init__(self, tokenizer: RowTokenizer, hf_tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.template: str | None = hf_tokenizer.chat_template
+        closing = hf_tokenizer.convert_tokens_to_ids(tokenizer.controls.closing)
+        self.stop_ids = sorted(tokenizer.stop_ids, key=lambda token: (token != closing, token))
+        """The token that closes a turn comes first, since a GGUF file can name only three."""
 
     def write(self, *turns: tuple[str, str]) -> Written:
-        """Roles and their texts, as training wrote them."""
+        """Render (role, text) turns as training did."""
         return self.tokenizer.write(Example(tuple(Turn(role, (text,)) for role, text in turns)), [])[0]
 
     def template_for(self, images: ImageHandling | None) -> str | None:
-        """The model's own, wrapped where needed so that it frames an image as it did in training."""
+        """The model's chat template, wrapped where needed to frame an image as training did."""
         if not (self.template and images and images.token):
             return self.template
-        token, margin, own = json.dumps(images.token), json.dumps(images.margin), self.template
+        token, margin = json.dumps(images.token), json.dumps(images.margin)
         marked = f"rendered.replace({token}, {margin} + found.marker + {margin})"
-        # Jinja drops the newline that ends a template, which this one no longer does.
-        own = own.removesuffix("\n")
+        # Jinja drops a template's final newline, but would keep it inside the wrapper.
+        own = self.template.removesuffix("\n")
         return f"{_FIND_IMAGES}{own}{{% endset %}}{{{{ {marked} if found.marker else rendered }}}}"

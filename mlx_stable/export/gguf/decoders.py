@@ -22,7 +22,7 @@ def require(holds: bool, what: str) -> None:
 
 
 class Decoder:
-    """Qwen2's and Qwen3's, from which the others differ a little."""
+    """The decoder of Qwen2 and Qwen3. Subclasses hold what differs in other families."""
 
     activations: tuple[str, ...] = ("silu",)
     takes_output_bias = False
@@ -33,7 +33,7 @@ class Decoder:
 
     @property
     def context_length(self) -> int:
-        """Up to a sliding window's length, a decoder that has no window in llama.cpp is still right."""
+        """llama.cpp ignores this decoder's sliding window, so the context must fit in the window."""
         windows = filter(None, map(self.model.window, range(len(self.model.layers))))
         return min([self.text["max_position_embeddings"], *windows])
 
@@ -93,11 +93,11 @@ class Llama(Decoder):
     takes_output_bias = True
 
     def describe_rope_scaling(self, writer: gguf.GGUFWriter) -> None:
-        if self.rope["rope_type"] != "llama3":  # That one is a tensor.
+        if self.rope["rope_type"] != "llama3":  # llama3 scaling is stored as the rope_freqs tensor.
             super().describe_rope_scaling(writer)
 
     def row_order(self, path: str, rows: int) -> np.ndarray:
-        """Here llama.cpp rotates neighbouring channels together, where we pair a head's two halves."""
+        """llama.cpp's Llama rotates adjacent channels together, whereas we pair a head's two halves."""
         if path.endswith((".q_proj", ".k_proj")):
             return np.arange(rows).reshape(-1, 2, self.head_width // 2).swapaxes(1, 2).ravel()
         return np.arange(rows)
@@ -147,13 +147,13 @@ class Gemma3(Decoder):
         if module.weight.ndim > 1:
             yield from super().tensors_of(path, module)
         else:
-            # Gemma's norms multiply by one more than their weights, and llama.cpp's by just the weights.
+            # Gemma's norms multiply by 1 + weight, and llama.cpp's by the weight alone.
             gain = self._query_gain if path.endswith(".q_norm") else 1.0
             yield tensors.in_memory(f"{self.name_of(path)}.weight", gain * (1 + module.weight))
 
     @property
     def _query_gain(self) -> float:
-        """llama.cpp infers the scores' scale from the model's size. The queries' norm makes up the rest."""
+        """llama.cpp infers the attention scale from the model's size. This gain on q_norm corrects it."""
         text, is_27b = self.text, len(self.model.layers) == _GEMMA_27B_LAYERS
         assumed = text["hidden_size"] // text["num_attention_heads"] if is_27b else self.head_width
         return (assumed / text["query_pre_attn_scalar"]) ** 0.5

@@ -1,4 +1,4 @@
-"""The families that can be written as GGUF, and the way out for the others."""
+"""The families that can be written as GGUF, and advice for the others."""
 
 from dataclasses import dataclass
 

@@ -21,7 +21,7 @@ from mlx_stable.models.weights import Weights
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Read with plain reads, since the pages of a mapped file would count as the process's memory."""
+    """A tensor in a GGUF file. It is not memory-mapped, as mapped pages count as the process's memory."""
 
     path: Path
     offset: int
@@ -46,7 +46,7 @@ def row_blocks(shape: tuple[int, ...]) -> Iterator[slice]:
 def write(
     path: Path, writer: gguf.GGUFWriter, tensors: list[Tensor], kind: str, weights: Weights
 ) -> dict[str, StoredTensor]:
-    """`writer` has the metadata. Returns the tensors as the finished file has them."""
+    """`writer` holds the metadata. Returns the tensors as the finished file stores them."""
     types = {tensor.name: _type_of(tensor, kind) for tensor in tensors}
     sizes = {tensor.name: _bytes(tensor.shape, types[tensor.name]) for tensor in tensors}
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
@@ -85,13 +85,13 @@ def _bytes(shape: tuple[int, ...], kind: GGMLQuantizationType) -> int:
 
 
 def _append(file: BinaryIO, tensor: Tensor, kind: GGMLQuantizationType) -> str:
-    """Returns the hash of what it wrote."""
+    """Write a tensor in blocks of rows. Returns the hash of the bytes written."""
     digest = xxhash.xxh3_128()
     for rows in row_blocks(tensor.shape):
         values = tensor.rows(rows)
         if tensor.may_be_rounded and not np.abs(values).max() <= np.finfo(np.float16).max:
             raise InputError(f"{tensor.name} has values that float16 cannot hold. Use --format merged.")
-        with np.errstate(all="ignore"):  # A block of nearly zeros overflows on its way to a scale of zero.
+        with np.errstate(all="ignore"):  # Near-zero blocks overflow on the way to a scale of zero.
             content = gguf.quantize(values, kind).tobytes()
         file.write(content)
         digest.update(content)
@@ -115,13 +115,14 @@ def _read_back(path: Path, digests: dict[str, str]) -> dict[str, StoredTensor]:
 
 
 class _TensorReader(gguf.GGUFReader):
-    """Steps over arrays. The library makes objects of each token, a gigabyte for a large vocabulary."""
+    """Skips metadata arrays. The library makes objects for each token: a gigabyte for a big vocabulary."""
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         rest = np.asarray(self.data).data[int(orig_offs) :]
-        kind, count = GGUFValueType(int.from_bytes(rest[:4], "little")), int.from_bytes(rest[4:12], "little")
+        kind = GGUFValueType(int.from_bytes(rest[:4], "little"))
+        count = int.from_bytes(rest[4:12], "little")
         end = 12
         if kind == GGUFValueType.STRING:
             for _ in range(count):

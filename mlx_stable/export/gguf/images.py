@@ -14,40 +14,41 @@ _SHAPES = (PHONE_PHOTO, (1000, 1000), (1000, 1500), (900, 1600))
 @dataclass(frozen=True)
 class ImageHandling:
     differences: tuple[str, ...] = ()
-    """What llama.cpp will see that training did not, each with its remedy."""
+    """How llama.cpp's input will differ from training's, each with its remedy."""
     flags: tuple[str, ...] = ()
-    """For llama.cpp's programs."""
+    """Command-line flags for llama.cpp."""
     tiled_edge: int | None = None
-    """For the mmproj: the longer side of an image's grid of tiles. At 0 it gets only the whole view."""
+    """The mmproj's limit on the longer side of a grid of tiles. 0 means one tile for the whole image."""
     token: str | None = None
-    """What the chat template writes for an image, if it must see images to write the prompt of training."""
+    """The chat template's image token, if the template must see images to write training's prompt."""
     margin: str = ""
     """The text that training put on both sides of an image."""
     lead: str = ""
     """The text that llama.cpp puts before an image, whether or not training did."""
     without_lead: str = ""
-    """The difference, if training did not."""
+    """The warning to give if training did not put `lead` before an image."""
 
     def differences_for(self, question: str) -> list[str]:
-        """`question` is that of training, with `<image>` for any image that did not come first."""
+        """`question` is the training prompt, with `<image>` for any image that did not come first."""
         has_lead = question.count(f"{self.lead}<image>") == question.count("<image>") > 0
         return [*([self.without_lead] if self.lead and not has_lead else []), *self.differences]
 
     def prompt_for(self, question: str) -> str:
-        """What makes llama.cpp write that question."""
+        """The prompt to give llama.cpp so that the model sees `question`."""
         return question.replace(f"{self.lead}<image>", MARKER).replace("<image>", MARKER)
 
 
 Describe = Callable[[ImageRecipe, bool], ImageHandling]
-"""Takes the adapter's recipe, and whether the export has an mmproj of its own."""
+"""A function of the adapter's image recipe, and of whether the export has its own mmproj."""
 
 
 def tiled(recipe: ImageRecipe, has_mmproj: bool) -> ImageHandling:
-    """SmolVLM."""
+    """SmolVLM cuts an image into tiles."""
     plans = [recipe.plan(shape) for shape in _SHAPES]
     (rows, columns), side = plans[0].grid, plans[0].tile[0]
     edges = [max(plan.grid) * side if plan.thumbnail else 0 for plan in plans]
-    edge, handling, differences = edges[0], ImageHandling(), []
+    edge = edges[0]
+    handling, differences = ImageHandling(), []
     if not has_mmproj and edge != recipe.settings["size"].get("longest_edge"):
         differences.append(
             "The base model's mmproj cuts a photo into more tiles than training did. Leave out --lora-only, "
@@ -61,7 +62,7 @@ def tiled(recipe: ImageRecipe, has_mmproj: bool) -> ImageHandling:
         )
     else:
         handling = ImageHandling(
-            # Builds after b9222 take an edge of 0 to mean the photo's own size, unless this limits it.
+            # Builds after b9222 read an edge of 0 as the photo's own size, unless this flag limits it.
             flags=("--image-max-tokens", str(recipe.tokens(plans[0]))),
             lead="\n\n",
             without_lead="llama.cpp puts a blank line before a one-tile image, and that can change many "
@@ -81,7 +82,7 @@ def tiled(recipe: ImageRecipe, has_mmproj: bool) -> ImageHandling:
 
 
 def native(recipe: ImageRecipe, has_mmproj: bool) -> ImageHandling:
-    """Qwen. llama.cpp takes these limits only as flags."""
+    """Qwen keeps an image's own size, within token limits that llama.cpp takes only as flags."""
     assert isinstance(recipe, QwenRecipe)
     least, most = (max(pixels // recipe.step**2, 1) for pixels in recipe.pixel_limits)
     differences = []
@@ -96,7 +97,7 @@ def native(recipe: ImageRecipe, has_mmproj: bool) -> ImageHandling:
 
 
 def square(recipe: ImageRecipe, has_mmproj: bool) -> ImageHandling:
-    """Gemma 3."""
+    """Gemma 3 stretches every image to one square."""
     height, width = recipe.plan(PHONE_PHOTO).tile
     differences = [
         "llama.cpp adds black bars to a photo that is not square, and training stretched it. No training "

@@ -1,4 +1,4 @@
-"""An adapter alone, for llama.cpp to apply to a base model that is a GGUF already."""
+"""The --lora-only file, which llama.cpp applies to a base model that is already GGUF."""
 
 from collections.abc import Iterator
 
@@ -39,7 +39,7 @@ class LoraFile:
         spec = self._adapter.spec
         writer.add_type(gguf.GGUFType.ADAPTER)
         writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
-        # llama.cpp divides by the rank, also where rsLoRA divided by its root.
+        # llama.cpp always divides alpha by the rank, whereas rsLoRA divides by its square root.
         writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, spec.scale * spec.rank)
 
     def tensors(self) -> Iterator[Tensor]:
@@ -49,7 +49,7 @@ class LoraFile:
             yield tensors.in_memory(b, np.array(layer.lora_b.T)[self._order(path)], may_be_rounded=True)
 
     def weights_in(self, stored: dict[str, StoredTensor]) -> mx.array:
-        """The adapter's vector, as the file has it."""
+        """The adapter's flat weight vector, with the rounding of the stored file."""
         matrices: dict[str, np.ndarray] = {}
         for path in self._adapter.layers:
             a, b = (stored[name].rows(slice(None)) for name in self._names(path))

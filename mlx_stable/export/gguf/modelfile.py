@@ -2,25 +2,26 @@
 
 import json
 import re
+from typing import Any
 
 from mlx_stable.core.errors import BadRow
 from mlx_stable.export.gguf.chat import Chat
-from mlx_stable.export.gguf.images import ImageHandling
 from mlx_stable.export.gguf.usage import LORA_FILE, Usage
+from mlx_stable.export.gguf.vocabulary import leading_token
 
 _MARK = "\ue000text\ue001"
 _PLAIN_TOKEN = re.compile(r'[^"\s]+')
 
 
-def modelfile(usage: Usage, chat: Chat, stop_tokens: list[str], bos_token: str) -> str:
-    """`bos_token` is what the tokenizer puts first by itself, if anything."""
+def modelfile(usage: Usage, chat: Chat, tokenizer: Any) -> str:
+    stop_tokens = tokenizer.convert_ids_to_tokens(chat.stop_ids)
     lines = [f"# {caveat}" for caveat in usage.ollama_caveats]
     lines += [f"FROM ./{name}" for name in usage.model_files]
     if usage.lora_only:
         lines.append(f"ADAPTER ./{LORA_FILE}")
     if chat.template:
-        lines.append(f'TEMPLATE """{_go_template(chat, bos_token)}"""')
-    # A Modelfile has no escapes. The GGUF file names the stop tokens as well.
+        lines.append(f'TEMPLATE """{_go_template(chat, leading_token(tokenizer))}"""')
+    # A Modelfile cannot escape quotes or spaces. The GGUF file names the stop tokens too.
     lines += [f'PARAMETER stop "{token}"' for token in stop_tokens if _PLAIN_TOKEN.fullmatch(token)]
     lines += [
         "PARAMETER temperature 0",
@@ -32,26 +33,8 @@ def modelfile(usage: Usage, chat: Chat, stop_tokens: list[str], bos_token: str) 
     return "\n".join(lines) + "\n"
 
 
-def ollama_caveats(lora_only: bool, chat: Chat, images: ImageHandling | None) -> list[str]:
-    """Where Ollama does not follow the Modelfile."""
-    caveats = []
-    if lora_only:
-        caveats.append("Ollama 0.34.1 and later take no ADAPTER. For them, export without --lora-only.")
-    if images and "--image-min-tokens" in images.flags:
-        caveats.append(
-            "Ollama gives this model at least 1,024 tokens for an image, whatever training gave it, so its "
-            "answers about small photos may differ."
-        )
-    if re.search("tools|think", chat.template or ""):
-        caveats.append(
-            "Ollama uses the GGUF's own chat template in place of the Modelfile's, since it has tools or "
-            "thinking. If the model can think, Ollama then has it think, unless you pass --think=false."
-        )
-    return caveats
-
-
 def _go_template(chat: Chat, bos_token: str) -> str:
-    """Ollama's templates are Go's, so this one is put together from what ours writes around each turn."""
+    """Ollama needs a Go template. Build it from the text that training writes around each turn."""
 
     def gaps(*roles: str) -> list[str]:
         return chat.write(*((role, _MARK) for role in roles)).text.removeprefix(bos_token).split(_MARK)
@@ -75,6 +58,6 @@ def _go_template(chat: Chat, bos_token: str) -> str:
 
 
 def _literal(text: str) -> str:
-    """A Go string, whose text can neither start an action nor close the Modelfile's quotes."""
+    """A Go string literal, escaped so that it cannot start an action or close the Modelfile's quotes."""
     spelled = re.sub(r'["\\\x00-\x09\x0b-\x1f]', lambda found: f"\\x{ord(found[0]):02x}", text)
     return '{{ "' + spelled.replace("\n", "\\n") + '" }}'

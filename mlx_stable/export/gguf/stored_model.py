@@ -20,7 +20,7 @@ class _StoredLinear(nn.Module):
         super().__init__()
         self._tensors = [tensor for _, tensor in parts]
         self._places = mx.array(np.argsort(np.concatenate([origin.order for origin, _ in parts])))
-        self.weight = mx.zeros((len(self._places), 0))  # The model asks how many rows there are.
+        self.weight = mx.zeros((len(self._places), 0))  # The model reads only the number of rows.
         self.bias = parts[0][0].base.get("bias", mx.array(0.0))
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -43,7 +43,7 @@ class _StoredEmbedding(_StoredLinear):
 
 
 def use_stored_matrices(model: Model, tensors: list[Tensor], stored: dict[str, StoredTensor]) -> None:
-    """For good: the model loses its own matrices and its adapter."""
+    """Replace the model's matrices with the stored ones. The model loses its adapter permanently."""
     parts: dict[str, _Parts] = defaultdict(list)
     for tensor in tensors:
         if tensor.origin:

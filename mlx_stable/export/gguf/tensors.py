@@ -1,4 +1,4 @@
-"""A tensor as a GGUF file will hold it. A matrix is described here, and made only as it is written."""
+"""Tensors to write to a GGUF file. A matrix's values are computed only while it is being written."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Origin:
 
     path: str
     base: nn.Module
-    """Without its adapter."""
+    """The module without its adapter."""
     order: np.ndarray
     """The module's rows that the tensor holds."""
 
@@ -28,7 +28,7 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     rows: Callable[[slice], np.ndarray]
-    """In float32."""
+    """Computes a slice of rows, in float32."""
     may_be_rounded: bool
     origin: Origin | None = None
 
@@ -39,14 +39,14 @@ def in_memory(name: str, values: mx.array | np.ndarray, may_be_rounded: bool = F
 
 
 def own_weights(root: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    """The modules with a weight, by their full paths."""
+    """The modules under `root` that have a weight, with their full paths."""
     for name, module in outer_modules(root):
         if "weight" in base_of(module):
             yield f"{prefix}.{name}", module
 
 
 def of_module(name: str, path: str, module: nn.Module, order: np.ndarray | None = None) -> Iterator[Tensor]:
-    """A matrix's or a norm's weight, with any adapter merged in, and its bias."""
+    """The weight of a linear layer, embedding or norm, with any adapter merged in, and its bias."""
     base = base_of(module)
     order = np.arange(len(base.weight)) if order is None else order
     if base.weight.ndim == 1:

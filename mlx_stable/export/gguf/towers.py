@@ -24,12 +24,12 @@ _QWEN_EPSILON = 1e-6
 class Tower(ABC):
     projector_type: ClassVar[str]
     prefixes: ClassVar[dict[str, str]] = {}
-    """Parts of our paths, and what the gguf package's name map knows them as."""
+    """Replacements that turn our module paths into those of the gguf package's name map."""
 
     def __init__(self, model: Model, recipe: ImageRecipe) -> None:
         self.model, self.vision, self.recipe = model, model.vision, recipe
         self.depth: int = self.vision.get("depth") or self.vision["num_hidden_layers"]
-        # The map counts a projector's three layers as blocks.
+        # The name map counts a projector's three layers as blocks.
         self._names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, max(self.depth, 3))
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
@@ -40,10 +40,10 @@ class Tower(ABC):
         writer.add_vision_projection_dim(self.model.text["hidden_size"])
         writer.add_vision_patch_size(self.vision["patch_size"])
         writer.add_vision_block_count(self.depth)
-        # With neither, llama.cpp takes the quick GELU.
+        # With neither flag set, llama.cpp uses quick GELU.
         writer.add_vision_use_silu(activation == "silu")
         writer.add_vision_use_gelu(activation.startswith("gelu"))
-        # llama.cpp always divides by 255 first.
+        # llama.cpp always divides pixels by 255 before it normalises them.
         mean, std = (np.broadcast_to(part, 3) / (255 * recipe.rescale) for part in (recipe.mean, recipe.std))
         writer.add_vision_image_mean(mean.tolist())
         writer.add_vision_image_std(std.tolist())
@@ -73,7 +73,7 @@ class Tower(ABC):
             if "bias" in module:
                 yield tensors.in_memory("v.patch_embd.bias", module.bias)
         elif isinstance(module, nn.Embedding | nn.QuantizedEmbedding):
-            # llama.cpp adds and stretches the positions, which it does only in float32.
+            # llama.cpp can add and interpolate position embeddings only in float32.
             yield tensors.in_memory(f"{self.name_of(path)}.weight", dense_weight(module))
         else:
             yield from tensors.of_module(self.name_of(path), path, module)
@@ -119,7 +119,7 @@ class Gemma3(Siglip):
 
     def tensors(self) -> Iterator[Tensor]:
         yield from super().tensors()
-        # llama.cpp transposes it as it runs, so it cannot be in blocks.
+        # llama.cpp transposes the projection at run time, so it cannot be quantized.
         projection = self.model.module.multi_modal_projector.mm_input_projection_weight
         yield tensors.in_memory("mm.input_projection.weight", projection)
 
@@ -141,16 +141,15 @@ class Qwen2VL(Tower):
         require(vision["rope_parameters"]["rope_theta"] == 10000, "rotation in the vision tower")
         writer.add_vision_image_size(self.nominal_size)
         writer.add_vision_embedding_length(width)
-        writer.add_vision_feed_forward_length(
-            vision.get("intermediate_size") or int(width * vision["mlp_ratio"])
-        )
+        mlp_width = vision.get("intermediate_size") or int(width * vision["mlp_ratio"])
+        writer.add_vision_feed_forward_length(mlp_width)
         writer.add_vision_head_count(vision["num_heads"])
         writer.add_vision_attention_layernorm_eps(_QWEN_EPSILON)
         writer.add_vision_spatial_merge_size(vision["spatial_merge_size"])
 
     @property
     def nominal_size(self) -> int:
-        """The file must have one, although each image keeps its own."""
+        """The file must state an image size, although each image keeps its own."""
         return 40 * self.vision["patch_size"]
 
     def patch_tensors(self, convolution: nn.Module) -> Iterator[Tensor]:
@@ -199,7 +198,7 @@ class Qwen3VL(Qwen2VL):
 
     def name_of(self, path: str) -> str:
         if found := re.search(r"\.deepstack_merger_list\.(\d+)\.(\w+)$", path):
-            # llama.cpp numbers these by the block that they follow.
+            # llama.cpp numbers a deepstack merger by the block that it follows.
             block = self.vision["deepstack_visual_indexes"][int(found[1])]
             return self._names[f"model.visual.deepstack_merger_list.{block}.{found[2]}"]
         return super().name_of(path)

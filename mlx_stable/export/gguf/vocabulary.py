@@ -1,4 +1,4 @@
-"""The tokenizer that training used, as one of the two kinds that llama.cpp has for these families."""
+"""Writes the tokenizer as one of llama.cpp's two kinds: byte-level BPE or SentencePiece."""
 
 import json
 import re
@@ -14,11 +14,9 @@ _SPACE = "▁"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
 _REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD, _UPPER, _LOWER = (
-    r"[^\r\n\p{L}\p{N}]?",
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-)
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _SPLITTERS: dict[tuple[str, ...], str] = {
     ("words",): "gpt-2",
@@ -27,13 +25,13 @@ _SPLITTERS: dict[tuple[str, ...], str] = {
     (rf"{_WORDS}|\p{{N}}|{_REST}",): "qwen2",
     (rf"{_CASED_WORDS}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",): "tekken",
 }
-"""llama.cpp's names for the ways to split a text before its bytes are merged."""
+"""llama.cpp's name for each pre-tokenizer, by the rules with which it splits text."""
 
 Json = dict[str, Any]
 
 
 def describe(writer: gguf.GGUFWriter, tokenizer: Any, size: int, chat: Chat) -> list[str]:
-    """`size` is the embedding's. Returns how llama.cpp's tokens will differ from ours."""
+    """`size` is the embedding's number of rows. Returns how llama.cpp's tokens will differ from ours."""
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
     model, steps = spec["model"], _steps(spec["normalizer"]) + _steps(spec["pre_tokenizer"])
     if model["type"] != "BPE":
@@ -57,7 +55,7 @@ def describe(writer: gguf.GGUFWriter, tokenizer: Any, size: int, chat: Chat) -> 
 
 
 def leading_token(tokenizer: Any) -> str:
-    """What the tokenizer puts before every text, if anything."""
+    """The BOS token if the tokenizer puts it before every text, or else an empty string."""
     adds_bos = tokenizer.backend_tokenizer.encode("").ids[:1] == [tokenizer.bos_token_id]
     return tokenizer.bos_token if adds_bos else ""
 
@@ -74,23 +72,19 @@ def _steps(step: Json | None) -> list[Json]:
         return []
     if step["type"] != "Sequence":
         return [step]
-    return [
-        inner for part in step.get("normalizers") or step.get("pretokenizers", []) for inner in _steps(part)
-    ]
+    parts = step.get("normalizers") or step.get("pretokenizers", [])
+    return [inner for part in parts for inner in _steps(part)]
 
 
 def _tokens(spec: Json, size: int) -> tuple[list[str], list[TokenType]]:
-    """One for each row of the embedding, which may have spare rows or lack the last tokens."""
+    """A token and its type for each row of the embedding, which may have spare rows or too few."""
     model = spec["model"]
-    known = {
-        index: (
-            text,
-            TokenType.BYTE if model["byte_fallback"] and _BYTE.fullmatch(text) else TokenType.NORMAL,
-        )
-        for text, index in model["vocab"].items()
-    }
+    known = {}
+    for text, index in model["vocab"].items():
+        is_byte = model["byte_fallback"] and _BYTE.fullmatch(text)
+        known[index] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
     for added in spec["added_tokens"]:
-        # Gemma lists its runs of spaces here too, but it is the merges that make them.
+        # Gemma lists runs of spaces as added tokens, but its merges are what produce them.
         if added["special"] or not (_SPACE in added["content"] and added["id"] in known):
             kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
             known[added["id"]] = added["content"], kind
@@ -101,13 +95,11 @@ def _tokens(spec: Json, size: int) -> tuple[list[str], list[TokenType]]:
 def _describe_controls(writer: gguf.GGUFWriter, tokenizer: Any, stop_ids: list[int]) -> list[str]:
     writer.add_add_bos_token(bool(leading_token(tokenizer)))
     writer.add_add_eos_token(False)
-    for index, add in [
-        (tokenizer.bos_token_id, writer.add_bos_token_id),
-        (tokenizer.unk_token_id, writer.add_unk_token_id),
-    ]:
-        if index is not None:
-            add(index)
-    # Templates print the first as `eos_token`, so it must be the tokenizer's own.
+    if tokenizer.bos_token_id is not None:
+        writer.add_bos_token_id(tokenizer.bos_token_id)
+    if tokenizer.unk_token_id is not None:
+        writer.add_unk_token_id(tokenizer.unk_token_id)
+    # Templates print the first stop token as `eos_token`, so it must be the tokenizer's own.
     stops = [index for index in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if index is not None]
     places = [writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id]
     for index, add in zip(stops, places, strict=False):
@@ -140,7 +132,7 @@ def _only_marks_spaces(step: Json) -> bool:
 
 
 def _scores(tokens: list[str], merges: list[list[str]]) -> list[float]:
-    """llama.cpp makes the token with the highest score first, so an earlier merge gets a higher one."""
+    """llama.cpp merges the highest-scoring token first, so an earlier merge gets a higher score."""
     ranks: dict[str, int] = {}
     for left, right in merges:
         ranks.setdefault(left + right, len(ranks))
@@ -148,12 +140,12 @@ def _scores(tokens: list[str], merges: list[list[str]]) -> list[float]:
 
 
 def _describe_spacing(writer: gguf.GGUFWriter, tokenizer: Any, chat: Chat, controls: set[str]) -> list[str]:
-    """llama.cpp adds a space after every control token or after none. A chat shows which we do."""
+    """llama.cpp adds a space after every control token or after none. Choose from a sample chat."""
     turns = [("user", "One"), ("assistant", "Two")] * 2 if chat.template else [("text", "One")]
     written = chat.write(*turns)
     encoding = tokenizer.backend_tokenizer.encode(written.text, add_special_tokens=False)
     tokens, offsets = encoding.tokens, encoding.offsets
-    # For each stretch of text, whether it gained a space.
+    # For each stretch of text between control tokens, whether tokenizing added a space before it.
     gains = {
         token.startswith(_SPACE) and not written.text.startswith(" ", start)
         for token, before, (start, _) in zip(tokens, [None, *tokens], offsets, strict=False)
