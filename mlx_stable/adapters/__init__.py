@@ -1,1 +1,1 @@
-"""LoRA layers and their file format."""
+"""What is trained, a LoRA adapter or full weights, and its files."""

@@ -1,4 +1,4 @@
-"""What is trained: a LoRA adapter, or the model's own weights. The rest of the package sees only this."""
+"""The interface to what is trained: a LoRA adapter, or the model's full weights."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,22 +20,22 @@ Snapshot = TypeVar("Snapshot")
 
 class TrainingBytes(NamedTuple):
     state: int
-    """What stays in memory between updates."""
+    """Bytes that stay in memory between updates."""
     gradients: int
-    """What a backward pass adds."""
+    """Bytes that a backward pass adds."""
     optimizer: int
-    """What the optimizer's step adds."""
+    """Bytes that the optimizer's step adds."""
 
 
 class Trainable(ABC, Generic[Snapshot]):
     """The trained tensors of one model. A snapshot stands for their values at one point in a run."""
 
     noun: ClassVar[str]
-    """What a run leaves in its folder."""
+    """The word that messages use for a run's result."""
     too_large: ClassVar[tuple[str, str]]
-    """For a message that it does not fit in memory: the subject, and the fix."""
+    """The subject and the fix, for the message that training does not fit in memory."""
     is_updated_in_place: ClassVar[bool] = False
-    """If so, memory holds only the latest snapshot, and gradients exist a layer at a time."""
+    """If true, memory holds only the latest snapshot, and gradients exist a layer at a time."""
 
     base: Snapshot
     """The snapshot under which the model is the base model."""
@@ -43,7 +43,8 @@ class Trainable(ABC, Generic[Snapshot]):
 
     def __init__(self, model: Model, places: dict[str, tuple[nn.Module, str]], undo: ExitStack) -> None:
         """`places` has each trained tensor's module and key. Closing `undo` restores the base model."""
-        self.model, self._places, self._undo = model, places, undo
+        self.model = model
+        self._places, self._undo = places, undo
         self.shapes = {name: owner[key].shape for name, (owner, key) in places.items()}
         for owner, key in places.values():
             owner.unfreeze(keys=[key], recurse=False)  # Gradient checkpointing follows only unfrozen tensors.
@@ -52,11 +53,11 @@ class Trainable(ABC, Generic[Snapshot]):
     @classmethod
     @abstractmethod
     def new(cls, model: Model, options: Options) -> Self:
-        """Ready for the first update of a run."""
+        """Attach new trainable weights to the model, for a run's first update."""
 
     @classmethod
     def defaults(cls, of_task: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The options whose usual defaults do not suit this kind of training."""
+        """Option defaults for this kind of training, given the task's."""
         return of_task
 
     @property
@@ -74,15 +75,15 @@ class Trainable(ABC, Generic[Snapshot]):
 
     @abstractmethod
     def tensors(self, weights: Snapshot) -> Arrays:
-        """By name. The weights must be installed."""
+        """A snapshot's tensors by name. Full weights must be installed first."""
 
     @abstractmethod
     def digest(self, weights: Snapshot) -> str:
-        """Equal for snapshots that give the same model, and empty for the base model."""
+        """A hash that is shared only by snapshots of the same model, and is empty for the base model."""
 
     @abstractmethod
     def training_bytes(self, ranks: int, extra_copies: int) -> TrainingBytes:
-        """`extra_copies` are further values for each weight, such as the best by validation."""
+        """`extra_copies` counts further copies of the weights, such as the best by validation."""
 
     @contextmanager
     def using(self, weights: Snapshot) -> Iterator[None]:
@@ -95,7 +96,7 @@ class Trainable(ABC, Generic[Snapshot]):
             self.install(previous)
 
     def turned_off(self) -> AbstractContextManager[None]:
-        """The base model, to the last bit."""
+        """Make the model compute exactly as the base model does."""
         return self.using(self.base)
 
     def assign(self, tensors: Arrays) -> None:
@@ -112,21 +113,20 @@ class Trainable(ABC, Generic[Snapshot]):
         return tensors
 
     def detach(self) -> None:
-        """Leave the base model as it was."""
         self._undo.close()
 
 
 class SavedWeights(ABC):
-    """What a run of ours or another tool wrote."""
+    """Trained weights on disk, written by one of our runs or by another tool."""
 
     facts: ClassVar[tuple[str, ...]] = ()
-    """For the table of refused combinations."""
+    """The facts that these weights add to the check for refused combinations."""
     tags: ClassVar[tuple[str, ...]] = ()
-    """For a model card."""
 
     def __init__(self, path: Path, config: dict[str, Any]) -> None:
         """`path` is a file whose content changes whenever the weights do."""
-        self.path, self.config, self.record = path, config, TrainingRecord.from_json(config)
+        self.path, self.config = path, config
+        self.record = TrainingRecord.from_json(config)
 
     @property
     def fixed_options(self) -> dict[str, Any]:
@@ -138,4 +138,4 @@ class SavedWeights(ABC):
 
     @abstractmethod
     def describe(self, is_merged: bool) -> str:
-        """The start of a model card's first sentence, which the base model's name ends."""
+        """A model card's first sentence, up to the base model's name."""

@@ -33,7 +33,7 @@ _WRONG_MODEL = "Load the adapter with the model that it was trained on."
 
 
 def save_adapter(folder: Path, adapter: LoraAdapter, weights: mx.array, record: TrainingRecord) -> None:
-    """No work goes to the device, which may be what has failed."""
+    """Saving uses only NumPy, since it may follow a failure of the device."""
     if not np.isfinite(vector := np.array(weights)).all():
         raise UnstableTrainingError(f"The adapter has non-finite weights, so it was not written to {folder}.")
     spec = adapter.spec
@@ -53,21 +53,21 @@ def save_adapter(folder: Path, adapter: LoraAdapter, weights: mx.array, record: 
     }
     ownership.require_replaceable([folder / WEIGHTS_FILE])
     if (folder / WEIGHTS_FILE).exists() and SavedAdapter.open(folder).spec.targets != spec.targets:
-        # An earlier release named these layers otherwise. Beside the new config, its file would not be ours.
+        # An earlier release named these layers differently, so its file would not match the new config.
         ownership.remove([folder / WEIGHTS_FILE])
     ownership.write(folder / CONFIG_FILE, storage.json_bytes(config | record.to_json()))
-    ownership.write(
-        folder / WEIGHTS_FILE, safetensors.numpy.save(adapter.matrices(vector), {"format": "mlx"})
-    )
+    content = safetensors.numpy.save(adapter.matrices(vector), {"format": "mlx"})
+    ownership.write(folder / WEIGHTS_FILE, content)
 
 
 class SavedAdapter(SavedWeights):
     tags = ("lora",)
 
     def __init__(self, path: Path, config: dict[str, Any], spec: LoraSpec) -> None:
-        """`spec` may lack the modules, which only a model can name."""
+        """`spec.targets` may be empty until the adapter is attached to a model."""
         super().__init__(path, config)
         self.spec = spec
+        self.is_peft = _is_peft(config)
 
     @classmethod
     def open(cls, name: StrPath) -> "SavedAdapter":
@@ -84,9 +84,8 @@ class SavedAdapter(SavedWeights):
         try:
             spec = peft.read_spec(config, config_path) if is_peft else _read_spec(config, config_path)
             is_valid = spec.rank > 0 and math.isfinite(spec.alpha) and 0 <= spec.dropout < 1
-            is_valid &= all(
-                isinstance(config.get(key, {}), dict) for key in ("preprocessing", "base_quantization")
-            )
+            mappings = (config.get(key, {}) for key in ("preprocessing", "base_quantization"))
+            is_valid &= all(isinstance(value, dict) for value in mappings)
         except InputError:
             raise
         except (KeyError, TypeError, ValueError, OverflowError):
@@ -95,10 +94,6 @@ class SavedAdapter(SavedWeights):
             raise InputError(f"{config_path} needs a positive rank and a finite scale. Restore the file.")
         weights = path / (peft.WEIGHTS_FILE if is_peft else WEIGHTS_FILE) if path.is_dir() else path
         return cls(weights, config, spec)
-
-    @property
-    def is_peft(self) -> bool:
-        return _is_peft(self.config)
 
     @property
     def fixed_options(self) -> dict[str, Any]:
@@ -126,17 +121,15 @@ class SavedAdapter(SavedWeights):
         modules = dict(model.module.named_modules())
         for name in [name for name in tensors if name.endswith(peft.BASE_COPY)]:
             head = modules.get(name.removesuffix(peft.BASE_COPY))
-            model.weights.run(
-                [head] if head else [], partial(self._require_base_copy, name, tensors.pop(name), head)
-            )
+            to_load = [head] if head else []
+            model.weights.run(to_load, partial(self._require_base_copy, name, tensors.pop(name), head))
         parameters = dict(tree_flatten(model.module.parameters()))
         targets = {name.rpartition(".")[0] for name in tensors if name.endswith((".lora_a", ".lora_b"))}
         if "format_version" in self.config and not self.is_peft:  # Our own config lists what must be there.
             targets = {names.to_mlx(type(model), name) for name in self.spec.targets}
         full_tensors = self.spec.full_tensors or tuple(sorted(name for name in tensors if name in parameters))
-        experts = {
-            name for name in targets if model.layers and not self.spec.dora and is_experts(modules.get(name))
-        }
+        allows_experts = model.layers and not self.spec.dora
+        experts = {name for name in targets if allows_experts and is_experts(modules.get(name))}
         absent = [name for name in sorted(targets - experts) if not isinstance(modules.get(name), LINEARS)]
         if absent := absent + [name for name in full_tensors if name not in parameters]:
             raise InputError(
@@ -144,9 +137,8 @@ class SavedAdapter(SavedWeights):
             )
         if not targets:
             raise InputError(f"{self.path} has no LoRA matrices. Choose a LoRA or DoRA adapter.")
-        adapter = LoraAdapter(
-            model, replace(self.spec, targets=tuple(sorted(targets)), full_tensors=full_tensors), undo
-        )
+        spec = replace(self.spec, targets=tuple(sorted(targets)), full_tensors=full_tensors)
+        adapter = LoraAdapter(model, spec, undo)
         adapter.install(_joined(self.path, tensors, adapter))
         return adapter
 
@@ -178,8 +170,7 @@ def _is_peft(config: dict[str, Any]) -> bool:
 
 
 def read_weights(folder: Path, adapter: LoraAdapter) -> mx.array:
-    """The weights that `save_adapter` wrote for this same adapter."""
-    # A text model that an earlier release ran in mlx-vlm's tree had this prefix there.
+    # An earlier release ran text models in mlx-vlm's tree, which added this prefix.
     matrices = {
         name if name in adapter.shapes else name.removeprefix("language_model."): matrix
         for name, matrix in _load_tensors(folder / WEIGHTS_FILE).items()
@@ -198,7 +189,7 @@ def _load_tensors(path: Path) -> dict[str, np.ndarray]:
 
 
 def _joined(path: Path, matrices: dict[str, np.ndarray], adapter: LoraAdapter) -> mx.array:
-    """Every tensor must be finite and have its place, and none may be missing."""
+    """The adapter's vector from a file's tensors, which must be finite and match it exactly."""
     for name in sorted(matrices.keys() | adapter.shapes.keys()):
         if name not in matrices:
             fault = "is missing"
@@ -221,16 +212,15 @@ def _read_spec(config: dict[str, Any], path: Path) -> LoraSpec:
     if kind not in ("lora", "dora"):
         raise InputError(f"{path} is a {kind!r} adapter. Only 'lora' and 'dora' can be loaded.")
     if "lora_parameters" not in config:  # mlx-vlm's older layout.
-        return LoraSpec(
-            int(config["rank"]), float(config.get("alpha", 0.1)), float(config.get("dropout", 0)), ()
-        )
+        rank, alpha = int(config["rank"]), float(config.get("alpha", 0.1))
+        return LoraSpec(rank, alpha, float(config.get("dropout", 0)), ())
     saved = config["lora_parameters"]
-    rank, scale, rslora = int(saved["rank"]), float(saved["scale"]), bool(config.get("use_rslora"))
+    rank, scale = int(saved["rank"]), float(saved["scale"])
+    rslora = bool(config.get("use_rslora"))
     # The scale is what every reader uses, so it wins over an alpha that disagrees.
     alpha = scale * (math.sqrt(rank) if rslora else rank)
     alpha = config["lora_alpha"] if math.isclose(config.get("lora_alpha", math.nan), alpha) else alpha
     targets = tuple(map(str, saved.get("keys") or ()))
     full_tensors = tuple(map(str, config.get("whole_weights") or ()))
-    return LoraSpec(
-        rank, alpha, float(saved.get("dropout", 0)), targets, kind == "dora", rslora, full_tensors
-    )
+    dropout = float(saved.get("dropout", 0))
+    return LoraSpec(rank, alpha, dropout, targets, kind == "dora", rslora, full_tensors)

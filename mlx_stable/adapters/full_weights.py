@@ -1,7 +1,6 @@
 """Full fine-tuning: the model's own weights are trained, and a run leaves a model.
 
-There is no room for copies of the weights. The latest are in memory, and the base model and the saved
-one are read from disk.
+Memory has room only for the latest weights. The base model's and the saved model's are read from disk.
 """
 
 import math
@@ -32,9 +31,9 @@ from mlx_stable.models.tensor_files import TensorFiles
 from mlx_stable.models.weights import Arrays, Leaf, Reader
 
 BYTES_A_WEIGHT = 16
-"""The master weight, AdamW's two moments and the gradient."""
+"""Four float32 values: the master weight, AdamW's two moments and the gradient."""
 _STAGE_COPIES = 4
-"""A stage's gradient exists as it is made, unscaled, joined into a message, and summed."""
+"""A stage's gradient exists four times: as computed, unscaled, joined into a message, and summed."""
 _OPTIMIZER_COPIES = 9
 _BUFFERS = ("layer_scalar", "_min", "_max", "std_bias", "std_scale")
 """Endings of constants that MLX's trees hold beside the weights."""
@@ -42,7 +41,7 @@ _BUFFERS = ("layer_scalar", "_min", "_max", "std_bias", "std_scale")
 
 @dataclass(frozen=True)
 class Version:
-    """Names the weights after this many updates, wherever they are."""
+    """Identifies the weights after `step` updates, in memory or on disk."""
 
     step: int
 
@@ -90,7 +89,7 @@ class FullWeights(Trainable[Version]):
 
     @property
     def config(self) -> dict[str, Any]:
-        """What marks a folder as holding these weights."""
+        """The config that marks a folder as holding full weights."""
         kind = {"format_version": FORMAT_VERSION, "fine_tune_type": "full", "use_rslora": False}
         return kind | {"whole_weights": list(self.shapes)}
 
@@ -116,15 +115,14 @@ class FullWeights(Trainable[Version]):
             for leaf in (leaf for leaf in self._leaves if not leaf.is_loaded):
                 leaf.release()  # A gradient's trace may have left its own arrays in the module.
             return
-        find = (
-            self.latest.__getitem__ if is_latest else self._saved_tensors(weights) if weights.step else None
-        )
+        find: Callable[[str], mx.array] | None = self.latest.__getitem__ if is_latest else None
+        if weights.step and not is_latest:
+            find = self._saved_tensors(weights)
         for leaf, names in self._leaves.items():
             base = self._open_base[leaf]
-            leaf.is_resident &= not self.latest  # Beside the latest weights, others pass through memory.
-            leaf.reset(
-                partial(_open, base, names, find) if find else base, is_latest or not is_matrix(leaf.module)
-            )
+            leaf.is_resident &= not self.latest  # Only the latest weights stay resident, once they exist.
+            reader = partial(_open, base, names, find) if find else base
+            leaf.reset(reader, is_latest or not is_matrix(leaf.module))
 
     def _saved_tensors(self, weights: Version) -> Callable[[str], mx.array]:
         assert self.saved is not None and self.saved[0] == weights
@@ -149,7 +147,8 @@ class FullWeights(Trainable[Version]):
 
     def training_bytes(self, ranks: int, extra_copies: int) -> TrainingBytes:
         # In one float32 process, the model's weights are the master weights.
-        is_shared, wide = ranks == 1 and self.model.precision.compute_dtype == mx.float32, mx.float32.size
+        is_shared = ranks == 1 and self.model.precision.compute_dtype == mx.float32
+        wide = mx.float32.size
         stages = Stages.of(self.model, self.tensors(self.installed)).from_last_to_first
         return TrainingBytes(
             (BYTES_A_WEIGHT - wide * is_shared) * self.size // ranks,
@@ -173,9 +172,8 @@ class SavedModel(SavedWeights):
     @classmethod
     def find(cls, name: StrPath) -> "SavedModel | None":
         folder = Path(name).expanduser()
-        if (config := read_settings(folder)).get("fine_tune_type") != "full" or (
-            folder / CONFIG_FILE
-        ).exists():
+        config = read_settings(folder)
+        if config.get("fine_tune_type") != "full" or (folder / CONFIG_FILE).exists():
             return None
         if not (isinstance(config.get("whole_weights"), list) and isinstance(config.get("step"), int)):
             raise InputError(f"{folder / SETTINGS_FILE} is damaged. Restore the file.")

@@ -1,4 +1,4 @@
-"""Opens saved weights of either kind, and completes the options from what they record."""
+"""Opens a saved adapter or fine-tuned model, and completes the options from its record."""
 
 import os
 import re
@@ -50,16 +50,15 @@ def with_adapter(given: dict[str, Any]) -> dict[str, Any]:
             has = "decides which modules are adapted" if name in _SHAPE else f"has {value}"
             raise InputError(f"{config.flag(name)} conflicts with --adapter-path, which {has}. Leave it out.")
     try:
-        inherited = config.gather(
-            saved.record.inherited | {"model_path": saved.record.base_model}, config.FIELDS
-        )
+        recorded = saved.record.inherited | {"model_path": saved.record.base_model}
+        inherited = config.gather(recorded, config.FIELDS)
     except InputError as error:
         raise InputError(f"The settings saved with {given['adapter_path']} are damaged: {error}") from error
     return {"lora_dropout": dropout} | inherited | given | fixed
 
 
 def as_change_to_its_base(given: dict[str, Any]) -> dict[str, Any]:
-    """Take a model that a run wrote for an adapter, so that it can be compared with its base model."""
+    """Treat a fully fine-tuned model as an adapter, so that it can be compared with its base model."""
     path = given.get("model_path")
     if not path or given.keys() & {"adapter_path", "quantize"} or not SavedModel.find(path):
         return given
@@ -67,7 +66,7 @@ def as_change_to_its_base(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_hub_id(name: StrPath) -> bool:
-    """A missing name inside a folder that exists is a mistyped path."""
+    """OWNER/NAME is a Hub id unless the folder OWNER exists, which suggests a mistyped path."""
     return bool(REPOSITORY_ID.fullmatch(os.fspath(name))) and not Path(name).parent.exists()
 
 

@@ -20,7 +20,7 @@ class LoraSpec:
     alpha: float
     dropout: float
     targets: tuple[str, ...]
-    """Full module names."""
+    """The full names of the adapted modules."""
     dora: bool = False
     rslora: bool = False
     full_tensors: tuple[str, ...] = ()
@@ -56,7 +56,7 @@ class LoraLinear(nn.Module):
 
     @property
     def weight(self) -> mx.array:
-        """Some of mlx-vlm's forward passes read a projection's dtype from here."""
+        """Some of mlx-vlm's forward passes read a projection's dtype from `weight`."""
         return self.linear.weight
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -65,7 +65,7 @@ class LoraLinear(nn.Module):
         x, low, b, *rest = self._project_down(x, *(self[name] for name in self.matrices))
         linear = self.linear
         if "scales" not in linear and not rest and x.dtype == linear.weight.dtype != mx.float32:
-            # Added inside the product. An already rounded one would swallow a young adapter's small update.
+            # Add inside the product: a product already rounded to 16 bits would swallow a small update.
             return add_product(linear, x, (low @ b + linear.get("bias", 0)).astype(x.dtype))
         base = linear(x)
         if base.dtype != mx.float32 and not rest:
@@ -73,7 +73,7 @@ class LoraLinear(nn.Module):
         return self.rescale(mx.addmm(base.astype(mx.float32), low, b), *rest).astype(base.dtype)
 
     def _project_down(self, x: mx.array, *matrices: mx.array) -> list[mx.array]:
-        """`x`, then its product with A, then the other matrices. The backward pass keeps only `x` itself."""
+        """Returns `x`, its product with A, and the other matrices. The backward pass keeps only `x`."""
         key = self._dropout_key
         dropped = partial(self._dropped, key=key)
 
@@ -117,8 +117,9 @@ def _add_update(base: mx.array, low: mx.array, b: mx.array) -> mx.array:
 
 @_add_update.vjp
 def _add_update_gradient(primals: Any, cotangent: mx.array, _: Any) -> tuple[mx.array, ...]:
-    # The default would widen the cotangent and narrow it again for `base`.
-    (_, low, b), wide = primals, cotangent.astype(mx.float32)
+    # MLX's own gradient would widen the cotangent and narrow it again for `base`.
+    _, low, b = primals
+    wide = cotangent.astype(mx.float32)
     return cotangent, wide @ b.T, _as_rows(low).T @ _as_rows(wide)
 
 
@@ -175,7 +176,7 @@ def base_of(module: nn.Module) -> nn.Module:
 
 
 def outer_modules(root: nn.Module) -> list[tuple[str, nn.Module]]:
-    """`named_modules` in order, where an adapted layer stands for the one that it wraps."""
+    """Sorted `named_modules`, without the linear layers inside adapted layers."""
     named = sorted(root.named_modules(), key=lambda pair: pair[0])
     wrapped = {id(module.linear) for _, module in named if isinstance(module, LoraLinear)}
     return [(name, module) for name, module in named if id(module) not in wrapped]

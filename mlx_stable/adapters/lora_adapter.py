@@ -25,14 +25,15 @@ _OPTIMIZER_COPIES = 9
 
 
 class LoraAdapter(Trainable[mx.array]):
-    """With one vector, clipping, the finiteness test and AdamW each cost a few kernels in all."""
+    """One vector lets clipping, the finiteness test and AdamW each run in a few kernels."""
 
     noun = "adapter"
     too_large = "Training an adapter of this size", "Lower --lora-rank or --lora-layers"
 
     def __init__(self, model: Model, spec: LoraSpec, undo: ExitStack) -> None:
         self.spec = spec
-        modules, kind = dict(model.module.named_modules()), DoraLinear if spec.dora else LoraLinear
+        modules = dict(model.module.named_modules())
+        kind = DoraLinear if spec.dora else LoraLinear
         self.layers = {
             name: model.weights.run(
                 [modules[name]] if spec.dora else [],
@@ -51,10 +52,8 @@ class LoraAdapter(Trainable[mx.array]):
         undo.callback(model.module.update_modules, tree_unflatten([(n, modules[n]) for n in self.layers]))
         super().__init__(model, places, undo)
         self._boundaries = np.cumsum([math.prod(shape) for shape in self.shapes.values()])[:-1].tolist()
-        self.base = mx.concatenate(
-            [owner[key].astype(mx.float32).flatten() for owner, key in places.values()]
-        )
-        self.installed = self.base
+        pieces = [owner[key].astype(mx.float32).flatten() for owner, key in places.values()]
+        self.base = self.installed = mx.concatenate(pieces)
         mx.eval(self.base)
 
     @classmethod
@@ -73,12 +72,8 @@ class LoraAdapter(Trainable[mx.array]):
         return self.join(matrices)
 
     def rate_multipliers(self, for_b: float) -> mx.array:
-        return self.join(
-            {
-                name: np.full(shape, for_b if name.endswith(".lora_b") else 1.0)
-                for name, shape in self.shapes.items()
-            }
-        )
+        rates = {name: for_b if name.endswith(".lora_b") else 1.0 for name in self.shapes}
+        return self.join({name: np.full(self.shapes[name], rate) for name, rate in rates.items()})
 
     def join(self, matrices: dict[str, np.ndarray]) -> mx.array:
         return mx.array(np.concatenate([matrices[name].ravel() for name in self.shapes], dtype=np.float32))
@@ -88,7 +83,6 @@ class LoraAdapter(Trainable[mx.array]):
         return {name: piece.reshape(shape) for (name, shape), piece in pieces}
 
     def matrices(self, vector: mx.array | np.ndarray) -> dict[str, np.ndarray]:
-        """`tensors`, as NumPy arrays."""
         pieces = zip(self.shapes.items(), np.split(np.array(vector), self._boundaries), strict=True)
         return {name: piece.reshape(shape) for (name, shape), piece in pieces}
 

@@ -22,9 +22,8 @@ _UNIMPLEMENTED = (
 
 def read_spec(config: dict[str, Any], path: Path) -> LoraSpec:
     refused = [key for key in _UNIMPLEMENTED if config.get(key)]
-    refused += [
-        key for key, usual in (("peft_type", "LORA"), ("bias", "none")) if config.get(key, usual) != usual
-    ]
+    usual = {"peft_type": "LORA", "bias": "none"}
+    refused += [key for key, value in usual.items() if config.get(key, value) != value]
     # These initialisations also change the base weights.
     if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq")):
         refused.append("init_lora_weights")
@@ -44,7 +43,7 @@ def read_spec(config: dict[str, Any], path: Path) -> LoraSpec:
 
 
 def from_peft(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """With our endings and layout, under transformers' module names."""
+    """PEFT's tensors with our name endings and layout, still under transformers' module names."""
     result = {}
     for name, tensor in tensors.items():
         name = name.removeprefix(_PREFIX)

@@ -16,12 +16,12 @@ from mlx_stable.tasks.base import Task
 
 FORMAT_VERSION = 1
 SETTINGS_FILE = "training_settings.json"
-"""Holds the record in an export, whose other files have no place for it."""
+"""The file for an export's record, which its other files have no place for."""
 IMAGE_SETTINGS = ("no_image_splitting", "max_image_size", "max_image_tokens")
 INHERITED = (*IMAGE_SETTINGS, "max_seq_length", "ignore_columns", "classes", "box_style")
-"""Options that are the defaults for whoever uses the weights."""
+"""Options whose training values become the defaults when the weights are used."""
 COLUMNS = ("prompt", "answer_column", "image_column")
-"""Options that apply only to the rows that they suit."""
+"""Options that are inherited only by rows that they suit."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class TrainingRecord:
             return value if isinstance(value := saved.get(key), kind) else None
 
         settings = {name: value for name, value in (part("preprocessing", dict) or {}).items() if value}
-        usual, prompt = UsualPrompt.from_json(saved.get("usual_prompt")), settings.get("prompt")
+        usual = UsualPrompt.from_json(saved.get("usual_prompt"))
+        prompt = settings.get("prompt")
         if "usual_prompt" not in saved and isinstance(prompt, str):  # Release 0.1.0 recorded only --prompt.
             has_fields = any(match[1] for match in PROMPT_FIELD.finditer(prompt))
             usual = UsualPrompt("" if has_fields else PROMPT_FIELD.sub(lambda brace: brace[0][0], prompt))
@@ -61,7 +62,7 @@ class TrainingRecord:
 
     @classmethod
     def of_model(cls, folder: Path) -> "TrainingRecord | None":
-        """None for a model that we did not write."""
+        """The record in a model's folder, or None for a model that we did not write."""
         return cls.from_json(saved) if (saved := read_settings(folder)) else None
 
     def to_json(self) -> dict[str, Any]:
@@ -72,7 +73,7 @@ class TrainingRecord:
         }
 
     def for_export(self) -> dict[str, Any]:
-        """Without the base model's path, and without a quantization that the export does not have."""
+        """The record without the base model's path and quantization, which do not hold for an export."""
         kept = {key: v for key, v in self.to_json().items() if key not in ("base_model", "base_quantization")}
         return {"format_version": FORMAT_VERSION} | kept
 
@@ -82,12 +83,11 @@ class TrainingRecord:
 
     @property
     def columns(self) -> dict[str, str]:
-        return {
-            n: value for n, value in self.preprocessing.items() if n in COLUMNS and isinstance(value, str)
-        }
+        settings = self.preprocessing.items()
+        return {name: value for name, value in settings if name in COLUMNS and isinstance(value, str)}
 
     def limit_for(self, longest_answer: int = 0) -> int:
-        """The default of --max-new-tokens: room for training's answers, and for one of this length."""
+        """The default of --max-new-tokens: room for training's answers, and for `longest_answer`."""
         return max(self.answer_limit or DEFAULT_ANSWER_LIMIT, math.ceil(1.5 * longest_answer))
 
 

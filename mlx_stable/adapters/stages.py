@@ -9,7 +9,7 @@ from mlx_stable.models.base import Model
 from mlx_stable.models.decoder import Context, Inputs
 
 HIDDEN = "hidden"
-"""The residual stream's name among a stage's inputs and outputs. The others are the model's states."""
+"""The residual stream's key in a stage's inputs and outputs. Other keys name the model's states."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class Stages:
 
     @classmethod
     def of(cls, model: Model, tensors: Inputs) -> "Stages":
-        stages, inside = cls({}, [{} for _ in model.layers], {}), f"{model.layers_path}."
+        stages = cls({}, [{} for _ in model.layers], {})
+        inside = f"{model.layers_path}."
         for name, tensor in tensors.items():
             if name.startswith(inside):
                 stages.layers[int(name.removeprefix(inside).partition(".")[0])][name] = tensor
@@ -59,7 +60,7 @@ def differentiate_layer(
     wanted: Inputs,
     cotangents: Inputs,
 ) -> tuple[list[mx.array], Inputs]:
-    """The layer's outputs, and the gradient of each of `wanted`: its matrices, and some of `arrays`."""
+    """A layer's outputs, and the gradients of `wanted`: its trained tensors and some of `arrays`."""
 
     def layer(*values: mx.array) -> list[mx.array]:
         given = dict(zip(wanted, values, strict=True))

@@ -16,7 +16,9 @@ from mlx_stable.models.precision import is_experts
 def choose(model: Model, options: AdapterOptions) -> LoraSpec:
     linears = sorted(name for name, module in model.module.named_modules() if isinstance(module, LINEARS))
     if options.train_experts:
-        linears += _experts(model, options)
+        if not (experts := [name for name, module in model.module.named_modules() if is_experts(module)]):
+            raise InputError("This model has no experts. Leave out --train-experts.")
+        linears += experts
     first = max(len(model.find(model.layers_path)) - (options.lora_layers or 2**31), 0)
     in_layers = (re.match(rf"{re.escape(model.layers_path)}\.(\d+)\.", name) for name in linears)
     targets = [match.string for match in in_layers if match and int(match[1]) >= first]
@@ -57,12 +59,6 @@ def require_images(model: Model, options: AdapterOptions) -> None:
         raise InputError(
             "--train-vision and --train-projector need a vision model of a family in docs/models.md."
         )
-
-
-def _experts(model: Model, options: AdapterOptions) -> list[str]:
-    if not (found := [name for name, module in model.module.named_modules() if is_experts(module)]):
-        raise InputError("This model has no experts. Leave out --train-experts.")
-    return found
 
 
 def _named(candidates: list[str], wanted: Names) -> list[str]:

@@ -24,7 +24,7 @@ def preload() -> None:
 
 
 def advice() -> str | None:
-    """What to do about a slow BLAS, or None when it is fine."""
+    """The warning about a slow BLAS, or None if the BLAS is fast."""
     if sys.platform != "linux" or loaded:
         return None
     return (
@@ -34,7 +34,7 @@ def advice() -> str | None:
 
 
 def _opencv_copies() -> list[str]:
-    # NumPy's and SciPy's copies prefix their symbols, so they cannot serve.
+    # NumPy and SciPy bundle OpenBLAS too, but with prefixed symbols that MLX cannot bind to.
     spec = importlib.util.find_spec("cv2")
     if spec is None or spec.origin is None:
         return []

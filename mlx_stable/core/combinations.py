@@ -69,7 +69,7 @@ REFUSED: list[tuple[tuple[str, ...], str, str]] = [
     (("--format peft", "--format gguf"), "--merged-precision", "Leave it out. For GGUF, use --gguf-type."),
     ((FULLY_TUNED_MODEL,), "--format peft", "There is no adapter for PEFT. Use --format transformers."),
 ]
-"""Any fact of the first column, with the fact of the second."""
+"""Each fact of the first column is refused together with the fact of the second."""
 
 NEEDED: list[tuple[tuple[str, ...], tuple[str, ...]]] = [
     (("--beta",), (*_PREFERENCES, _GRPO)),
@@ -82,11 +82,12 @@ NEEDED: list[tuple[tuple[str, ...], tuple[str, ...]]] = [
 
 
 def require_allowed(facts: Collection[str]) -> None:
+    def first_given(candidates: tuple[str, ...]) -> str | None:
+        return next((fact for fact in candidates if fact in facts), None)
+
     for firsts, second, reason in REFUSED:
-        if second in facts and (first := next((fact for fact in firsts if fact in facts), None)):
+        if second in facts and (first := first_given(firsts)):
             raise InputError(f"{first} cannot be used with {second}. {reason}")
     for flags, needed in NEEDED:
-        if not any(fact in facts for fact in needed) and (
-            flag := next((f for f in flags if f in facts), None)
-        ):
+        if (flag := first_given(flags)) and not first_given(needed):
             raise InputError(f"{flag} applies to {' or '.join(needed)}. Add that, or leave it out.")

@@ -14,7 +14,7 @@ import yaml
 
 from mlx_stable.core import combinations
 from mlx_stable.core.errors import InputError
-from mlx_stable.core.launch import launched_rank
+from mlx_stable.core.host import launched_rank
 from mlx_stable.core.options import (
     DEFAULT_BETA,
     CheckOptions,
@@ -32,10 +32,10 @@ HOLDOUT_RULE = 2
 
 @dataclass(frozen=True, kw_only=True)
 class Options(TrainOptions, CheckOptions, ProbeOptions, ExportOptions):
-    """Those of every command. One that a command does not take keeps its default."""
+    """The options of all commands. An option that a command does not take keeps its default."""
 
     holdout_rule: int = field(default=HOLDOUT_RULE, metadata={"free_on_resume": False})
-    """No flag sets this. A resumed run keeps the rule by which it was split."""
+    """A resumed run keeps the rule that split its data. No flag sets the rule."""
 
     def __post_init__(self) -> None:
         self.require_allowed()
@@ -59,7 +59,7 @@ class Options(TrainOptions, CheckOptions, ProbeOptions, ExportOptions):
             is_simple = isinstance(value, str | Real)  # An in-memory data set cannot be compared.
             if value is not None and not (is_simple and value == option.default):
                 facts |= {flag(name), f"{flag(name)} {value if is_simple else ''}".removesuffix(".0")}
-        if self.beta == DEFAULT_BETA:  # run.json records this for every objective.
+        if self.beta == DEFAULT_BETA:  # run.json records the default for every objective.
             facts.remove("--beta")
         if self.batch_size == self.gradient_accumulation_steps == 1:
             facts.add(combinations.ONE_ROW)
@@ -70,7 +70,7 @@ class Options(TrainOptions, CheckOptions, ProbeOptions, ExportOptions):
             raise InputError(f"{' and '.join(missing)} must be given.")
 
     def to_json(self) -> dict[str, Any]:
-        """For run.json. In-memory data has no name, so it is left out."""
+        """The options for run.json. In-memory data has no name, so it is left out."""
         values = {name: getattr(self, name) for name in names_in(TrainOptions)}
         values["beta"] = self.beta or 0.0 if self.objective == "grpo" else self.preference_beta
         return {n: v for n, v in values.items() if isinstance(v, str | Real | None) or is_path_list(v)}
@@ -83,7 +83,7 @@ _EXCLUSIVE = (
     ("validation_fraction", "validation_split"),
     ("validation_fraction", "validation_dataset"),
 )
-"""A flag of one of these pairs overrides both in a config file."""
+"""Either flag of a pair overrides both of the pair's keys in a config file."""
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -119,11 +119,10 @@ def gather_saved(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def merge(saved: dict[str, Any], chosen: dict[str, Any], allowed: Collection[str]) -> dict[str, Any]:
-    """One file serves every command, each of which takes the keys that it has flags for."""
+    """A config file's options, overridden by flags. Keys meant for other commands are dropped."""
     overridden = {other for pair in _EXCLUSIVE if chosen.keys() & set(pair) for other in pair}
-    return {
-        name: value for name, value in saved.items() if name in allowed and name not in overridden
-    } | chosen
+    kept = {name: value for name, value in saved.items() if name in allowed and name not in overridden}
+    return kept | chosen
 
 
 def kinds(name: str) -> list[Any]:
@@ -131,9 +130,8 @@ def kinds(name: str) -> list[Any]:
     hint = FIELDS[name].type
     members = typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else [hint]
     plain = [member for member in members if typing.get_origin(member) not in (os.PathLike, Sequence)]
-    return [
-        kind for member in plain for kind in typing.get_args(member) or [member] if kind is not type(None)
-    ]
+    found = (kind for member in plain for kind in typing.get_args(member) or [member])
+    return [kind for kind in found if kind is not type(None)]
 
 
 def accepts(name: str, container: Any) -> bool:
@@ -157,10 +155,10 @@ def _validate(name: str, value: Any, allowed: Collection[str]) -> Any:
     else:
         wanted = " or ".join(_KIND_NAMES.get(kind, str(kind)) for kind in kinds(name))
         raise InputError(f"{flag(name)} is {excerpt(value)}. It must be {wanted}.")
-    if name == "reward":  # So that a resume finds the files from any directory.
+    if name == "reward":  # Absolute paths let a resume find the files from any directory.
+        names = converted.split(",")
         return ",".join(
-            str(Path(one.strip()).expanduser().absolute()) if ":" in one else one
-            for one in converted.split(",")
+            str(Path(one.strip()).expanduser().absolute()) if ":" in one else one for one in names
         )
     if isinstance(converted, int | float):
         bounds = FIELDS[name].metadata
@@ -175,7 +173,7 @@ def _validate(name: str, value: Any, allowed: Collection[str]) -> Any:
 
 
 def _convert(value: Any, kind: Any) -> Any:
-    """`value` as a `kind`, or None. Flags arrive as text, and so does 1e-4 from YAML."""
+    """Convert `value` to `kind`, or return None. Flags arrive as text, and so does 1e-4 from YAML."""
     if kind is Any:
         return None if isinstance(value, str) and not value else value
     if isinstance(kind, str | int):
@@ -193,7 +191,7 @@ def _convert(value: Any, kind: Any) -> Any:
 
 
 def read_file(path: StrPath) -> dict[str, Any]:
-    """Its keys that have a value, not yet validated."""
+    """The keys of a YAML file that have a value, not yet validated."""
     try:
         content = parse_yaml(Path(path).expanduser().read_bytes())
     except OSError as error:

@@ -11,7 +11,7 @@ from mlx_stable.core.errors import InputError
 def download(
     repository: str, patterns: Sequence[str], if_absent: str, revision: str | None = None, quiet: bool = True
 ) -> Path:
-    """`if_absent` is the message for a name that the Hub does not know. Its `{cause}` is filled in."""
+    """`if_absent` is the message for a name that the Hub does not know. It may contain `{cause}`."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
@@ -26,7 +26,7 @@ def download(
 
 @contextmanager
 def explaining_failures(repository: str) -> Iterator[None]:
-    """For the failures that do not mean a wrong name. The libraries often wrap them in another error."""
+    """Explain failures other than a wrong name, which the libraries often wrap in another error."""
     import httpx2
     from huggingface_hub.errors import GatedRepoError
 

@@ -25,7 +25,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def stopping_signals() -> list[signal.Signals]:
-    """Under `nohup` a hang-up is inherited as ignored, and it stays so."""
+    """The signals that stop a command. SIGHUP is left out when ignored, as under `nohup`."""
     heeds_hangup = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if heeds_hangup else [])]
 
@@ -35,7 +35,7 @@ class BadRow(InputError):
 
 
 class UnwantedRow(BadRow):
-    """A sound row that the data itself says not to learn. It is left out, with a warning."""
+    """A valid row that the data marks as not to be learned. It is left out, with a warning."""
 
 
 class UnusableData(InputError):

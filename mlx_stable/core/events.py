@@ -35,7 +35,7 @@ class LogLine:
 
 @dataclass(eq=False)
 class Phase:
-    """Work that takes a while. Listeners get it when it starts, at each milestone, and when it ends."""
+    """Work that takes a while, emitted at its start, at each milestone, and at its end. Phases may nest."""
 
     label: str
     total: int | None
@@ -68,7 +68,7 @@ _listeners: ContextVar[Sequence[Listener]] = ContextVar("listeners", default=def
 
 @contextmanager
 def listening(*listeners: Listener, alone: bool = False) -> Iterator[None]:
-    """These listeners get this thread's events too. With `alone`, no other listener does."""
+    """Send this thread's events to `listeners` too. With `alone`, send them nowhere else."""
     token = _listeners.set([*listeners, *(() if alone else _listeners.get())])
     try:
         yield
@@ -109,7 +109,6 @@ def table(header: Iterable[str], rows: Iterable[Sequence[object]]) -> None:
 
 @contextmanager
 def phase(label: str, total: int | None = None, start: int = 0) -> Iterator[Phase]:
-    """Phases may nest."""
     emit(current := Phase(label, total, start, done=start))
     try:
         yield current

@@ -1,4 +1,4 @@
-"""The machine around a run: signals and sleep."""
+"""The machine around a run: its launcher, signals and sleep. It imports no MLX."""
 
 import os
 import shutil
@@ -12,6 +12,12 @@ from dataclasses import dataclass
 from types import FrameType
 
 from mlx_stable.core.errors import Interrupted, stopping_signals
+
+
+def launched_rank() -> int | None:
+    """This process's rank, if mlx.launch started it."""
+    rank = os.environ.get("MLX_RANK", os.environ.get("OMPI_COMM_WORLD_RANK", ""))
+    return int(rank) if rank.isdigit() else None
 
 
 @dataclass
@@ -31,7 +37,7 @@ def deferring_signals() -> Iterator[StopRequest]:
         if request.number == number == signal.SIGINT:
             raise Interrupted(number, "The last checkpoint is intact.")
         request.number = number
-        # Not through the console, which the interrupted code may be in the middle of using.
+        # Bypass the console, which the interrupted code may be using.
         with suppress(OSError):
             os.write(2, b"\nSaving after this update. Ctrl-C again stops without saving.\n")
 
@@ -45,7 +51,7 @@ def deferring_signals() -> Iterator[StopRequest]:
 
 @contextmanager
 def staying_awake() -> Iterator[None]:
-    """Keep a Mac from idle sleep. The display may still turn off, and the helper dies with this process."""
+    """Keep a Mac from idle sleep. The display may still turn off. `caffeinate` ends with this process."""
     program = shutil.which("caffeinate") if sys.platform == "darwin" else None
     helper = subprocess.Popen([program, "-i", "-w", str(os.getpid())]) if program else None
     try:

@@ -13,7 +13,7 @@ DEFAULT_ANSWER_LIMIT = 256
 
 StrPath = str | os.PathLike[str]
 Names = str | Sequence[str]
-"""A list, or one string with commas."""
+"""A list of names, or one string with commas."""
 
 
 def split_names(names: Names | None) -> list[str]:
@@ -21,12 +21,12 @@ def split_names(names: Names | None) -> list[str]:
 
 
 def split_columns(names: Names | None) -> list[str]:
-    """A column's name may hold spaces."""
+    """Split at commas only, since a column's name may hold spaces."""
     return [name for name in (names.split(",") if isinstance(names, str) else names or ()) if name.strip()]
 
 
 def is_path_list(value: Any) -> bool:
-    """Several data sets by name. Any other list is the rows of one."""
+    """Whether `value` names several data sets. Any other list holds one data set's rows."""
     is_list = isinstance(value, list | tuple) and len(value) > 0
     return is_list and all(isinstance(item, str | os.PathLike) for item in value)
 
@@ -38,7 +38,7 @@ def _option(default: Any, text: str, *, free: bool = False, **bounds: float) -> 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    # Paths may change on a resume, because it compares what they hold.
+    # Paths may change on a resume, which compares the files' content.
     model_path: StrPath | None = _option(None, "a model's folder or Hugging Face id", free=True)
     trust_remote_code: bool = _option(False, "run Python code that comes with the model", free=True)
     adapter_path: StrPath | None = _option(
@@ -260,7 +260,7 @@ GROUPS = (
     *(TrainingOptions, OptimizerOptions, AdapterOptions, ObjectiveOptions, RewardOptions),
     *(ValidationOptions, ScoringOptions, MemoryOptions, CacheOptions, RunOptions),
 )
-"""In the order of `--help`."""
+"""The groups in the order of `--help`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -273,7 +273,7 @@ class EvalOptions(
     ObjectiveOptions,
     MemoryOptions,
 ):
-    """What `eval` takes."""
+    """The options of `eval`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -286,4 +286,4 @@ class TrainOptions(
     RewardOptions,
     RunOptions,
 ):
-    """What `lora` takes."""
+    """The options of `lora`."""

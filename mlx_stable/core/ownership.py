@@ -32,7 +32,7 @@ MODEL_FILES = re.compile(
     r"|((adapter|generation|tokenizer|processor|(video_)?preprocessor)_)?config\.json|merges\.txt"
     r"|(vocab|added_tokens|special_tokens_map)\.json|tokenizer\.(json|model)|chat_template\.(json|jinja)"
 )
-"""The usual files of a model. An export that release 0.1.0 wrote has these, and no manifest."""
+"""The usual files of a model. Exports of release 0.1.0 have these files, and no manifest."""
 
 
 def is_ours(path: Path) -> bool:
@@ -47,7 +47,7 @@ def is_ours(path: Path) -> bool:
 
 
 def is_exported(path: Path) -> bool:
-    """An export is mostly other people's formats, so its manifest holds each file's hash."""
+    """Whether an export wrote this file. Most of its formats are not ours, so a manifest lists hashes."""
     manifest, card = path.with_name(EXPORT_MANIFEST), path.with_name("README.md")
     with suppress(OSError):
         if isinstance(listed := _json_object(manifest).get("exported_files"), dict):
@@ -71,7 +71,7 @@ def write(path: Path, content: bytes, durable: bool = True, option: str = "--out
 
 
 def remove(paths: Iterable[Path]) -> None:
-    """Remove those that are ours. All are judged first, since one file may vouch for another."""
+    """Remove the paths that are ours. All are checked first, since one file may identify another."""
     for path in [path for path in paths if is_ours(path)]:
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
@@ -86,7 +86,7 @@ def remove_scratch(folder: Path) -> None:
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """A hidden folder that is locked while in use. Those that killed processes left in `parent` go first."""
+    """A hidden folder, locked while in use. Abandoned scratch folders in `parent` are removed first."""
     remove_abandoned(parent)
     (path := storage.scratch_path(parent)).mkdir(parents=True)
     try:
@@ -131,12 +131,8 @@ def _is_adapter_config(path: Path) -> bool:
     return _has_keys(path, "whole_weights", "use_rslora")
 
 
-def _is_checkpoint_state(path: Path) -> bool:
-    return _has_keys(path, "log_bytes", "progress")
-
-
 def _is_adapter(path: Path) -> bool:
-    """Its tensors are the ones that our config beside it lists."""
+    """Whether the file's LoRA layers are those that our config beside it lists."""
     config = path.with_name("adapter_config.json")
     with path.open("rb") as file:
         header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 1 << 26)))
@@ -181,9 +177,9 @@ def _has_signature(path: Path) -> bool:
 
 
 def _in_checkpoint(path: Path) -> bool:
-    """Either of its JSON files vouches for a checkpoint, so that a damaged one can still make way."""
+    """Either JSON file identifies a checkpoint as ours, so a damaged checkpoint can still be removed."""
     is_named = path.name in CHECKPOINT_FILES or path.match(CHECKPOINT_TENSORS)
     if not is_named or not _CHECKPOINT_FOLDER.fullmatch(path.parent.name):
         return False
     state, config = path.with_name("state.json"), path.with_name("adapter_config.json")
-    return _is_checkpoint_state(state) or _is_adapter_config(config)
+    return _has_keys(state, "log_bytes", "progress") or _is_adapter_config(config)

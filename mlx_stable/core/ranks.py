@@ -12,26 +12,23 @@ import numpy as np
 
 from mlx_stable.core.device_errors import is_out_of_memory
 from mlx_stable.core.errors import InputError
-from mlx_stable.core.launch import launched_rank
+from mlx_stable.core.host import launched_rank
 from mlx_stable.core.options import TrainingOptions
 
 _ADVICE = "Start the same command again with --resume."
 
 
-class PeerLost(InputError):
-    """Another rank died."""
-
-
 class ProcessGroup:
     def __init__(self, timeout: float = TrainingOptions.peer_timeout, alone: bool = False) -> None:
         """With `alone`, this process is the only rank even if mlx.launch started it."""
-        self._timeout, self.rank, self.size = timeout, 0, 1
+        self._timeout = timeout
+        self.rank, self.size = 0, 1
         self._last_action: Callable[[], object] = object
         if launched_rank() is not None and not alone:
             try:
                 group = mx.distributed.init()
             except RuntimeError as error:
-                raise PeerLost(f"Cannot reach the other ranks ({error}). Check the hosts.") from error
+                raise InputError(f"Cannot reach the other ranks ({error}). Check the hosts.") from error
             self.rank, self.size = group.rank(), group.size()
 
     @property
@@ -59,30 +56,28 @@ class ProcessGroup:
             return values
         names = sorted(values)
         local = mx.concatenate([values[name].astype(mx.float32).flatten() for name in names])
-        total = self._finish(mx.distributed.all_sum(local))
+        total = self._wait_for(mx.distributed.all_sum(local))
         pieces = mx.split(total, np.cumsum([values[name].size for name in names])[:-1].tolist())
         return {name: piece.reshape(values[name].shape) for name, piece in zip(names, pieces, strict=True)}
 
     def all_gather(self, part: mx.array) -> mx.array:
-        return part if self.size == 1 else self._finish(mx.distributed.all_gather(part))
+        return part if self.size == 1 else self._wait_for(mx.distributed.all_gather(part))
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, in rank order."""
         if self.size == 1:
             return [value]
         text = json.dumps(value).encode()
-        longest = int(self._finish(mx.distributed.all_gather(mx.array([len(text)]))).max())
-        texts = self._finish(
-            mx.distributed.all_gather(mx.array(np.frombuffer(text.ljust(longest), np.uint8))[None])
-        )
+        longest = int(self._wait_for(mx.distributed.all_gather(mx.array([len(text)]))).max())
+        padded = mx.array(np.frombuffer(text.ljust(longest), np.uint8))
+        texts = self._wait_for(mx.distributed.all_gather(padded[None]))
         return [json.loads(line.tobytes()) for line in np.array(texts)]
 
     def from_leader(self, values: dict[str, mx.array]) -> dict[str, mx.array]:
-        return self.all_sum(
-            values if self.is_leader else {name: mx.zeros_like(v) for name, v in values.items()}
-        )
+        own = values if self.is_leader else {name: mx.zeros_like(v) for name, v in values.items()}
+        return self.all_sum(own)
 
-    def _finish(self, result: mx.array) -> mx.array:
+    def _wait_for(self, result: mx.array) -> mx.array:
         # A machine that loses power closes no connection, and a collective cannot be interrupted.
         watchdog = threading.Timer(self._timeout, self._give_up)
         watchdog.daemon = True
@@ -92,7 +87,7 @@ class ProcessGroup:
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
-            raise PeerLost(f"Rank {self.rank} lost another rank ({error}). {_ADVICE}") from error
+            raise InputError(f"Rank {self.rank} lost another rank ({error}). {_ADVICE}") from error
         finally:
             watchdog.cancel()
         return result

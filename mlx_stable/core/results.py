@@ -21,7 +21,7 @@ class Verdict(TypedDict):
     over_base: Gain
     over_constant: Gain
     over_start: Gain | None
-    """Over the adapter that the run started from, if there was one."""
+    """The gain over the adapter that the run started from, if there was one."""
     unchanged_by_swap: float | None
     """The share of a few answers that stayed the same with another row's images."""
 
@@ -43,13 +43,13 @@ class TrainResult(TypedDict):
     float32_modules: list[str]
     planned_memory_bytes: int
     peak_memory_bytes: int
-    """MLX's own arrays, from the time that the plan was made."""
+    """The peak size of MLX's arrays since the plan was made."""
     output_path: str
     task: str
     verdict: Verdict | None
     """None without validation rows that have answers."""
     scores: dict[str, dict[str, Any]]
-    """On the validation rows, for "base", "adapter", "constant", and any "start" and "ridge"."""
+    """Validation scores of "base", "adapter", "constant", and any "start" and "ridge"."""
 
 
 class Scores(TypedDict):

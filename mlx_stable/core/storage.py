@@ -1,4 +1,4 @@
-"""Files that are whole or absent, and the hash that identifies content."""
+"""Atomic writes, file locks, and the hash that identifies content."""
 
 import fcntl
 import json
@@ -36,7 +36,7 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes], durable: bool
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Raises `BlockingIOError` if another process holds the lock. The system drops it however we end."""
+    """Raises `BlockingIOError` if another process holds the lock. Any exit releases the lock."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -46,7 +46,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def flush_to_disk(descriptor: int) -> None:
-    # On macOS, fsync stops at the drive's own cache. Network volumes refuse the call that goes further.
+    # On macOS, fsync stops at the drive's cache. F_FULLFSYNC goes further, but network volumes refuse it.
     if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
         with suppress(OSError):
             fcntl.fcntl(descriptor, full_sync)

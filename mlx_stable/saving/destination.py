@@ -30,10 +30,10 @@ def require_free(destination: Path, overwrite: bool, sources: list[Path]) -> Non
 
 @contextmanager
 def staging(destination: Path) -> Iterator[Path]:
-    """Yields the path of a folder to fill. The destination changes only once that has succeeded."""
+    """Yields the path of a folder to create and fill. The destination changes only on success."""
     destination = destination.resolve()
     try:
-        if destination.exists():  # An export that was killed before its folder existed left its files here.
+        if destination.exists():  # A killed export may have left its scratch folder in the parent.
             ownership.remove_abandoned(destination.parent)
         with ownership.scratch_folder(destination if destination.exists() else destination.parent) as scratch:
             yield (staged := storage.scratch_path(scratch))
@@ -51,18 +51,15 @@ def _publish(staged: Path, destination: Path) -> None:
     storage.write_json(manifest, {"format_version": FORMAT_VERSION, "exported_files": hashes})
     for path in [*files, staged]:
         storage.sync(path)
-    if destination.exists():
-        _replace_export(destination, [manifest, *files])
-    else:
+    if not destination.exists():
         staged.rename(destination)
-
-
-def _replace_export(destination: Path, files: list[Path]) -> None:
-    """The earlier export goes first, so that a kill never leaves a model that is a mixture of the two."""
+        return
+    files = [manifest, *files]
     ownership.require_replaceable(destination / file.name for file in files)
-    vouchers = [destination / CARD_FILE, destination / ownership.EXPORT_MANIFEST]
-    earlier = [path for path in destination.iterdir() if ownership.is_exported(path) and path not in vouchers]
-    ownership.remove([*earlier, *vouchers])
+    # Remove the earlier export first, so that a kill never leaves a mixture of two models.
+    markers = [destination / CARD_FILE, destination / ownership.EXPORT_MANIFEST]
+    earlier = [path for path in destination.iterdir() if ownership.is_exported(path) and path not in markers]
+    ownership.remove([*earlier, *markers])
     for file in files:
         file.rename(destination / file.name)
     storage.sync(destination)

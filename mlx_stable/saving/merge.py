@@ -22,13 +22,12 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def stored_dtype(model: Model) -> str:
-    """The dtype of the checkpoint's floating-point weights."""
     dtype = model.embedding.get("biases", model.embedding.weight).dtype
     return next((name for name, known in DTYPES.items() if known == dtype), "bfloat16")
 
 
 def is_quantized(model: Model) -> bool:
-    """Whether an adapted layer is."""
+    """Whether any adapted layer is quantized."""
     return any(isinstance(part, LoraLinear) and "scales" in part.linear for part in model.module.modules())
 
 
@@ -50,9 +49,8 @@ def write_for_mlx(target: Path, folder: ModelFolder, model: Model, precision: st
         return {_join(name, key): _cast(key, value, dtype_name) for key, value in own.items()}
 
     _write(target, model, tensors, "mlx")
-    config = _unquantized(
-        model.export_config(storage.read_json_object(folder.path / "config.json")), dtype_name
-    )
+    saved = storage.read_json_object(folder.path / "config.json")
+    config = _unquantized(model.export_config(saved), dtype_name)
     if quantization:
         usual = next(iter(quantization.values()))
         config["quantization"] = usual | {name: own for name, own in quantization.items() if own != usual}
@@ -61,7 +59,7 @@ def write_for_mlx(target: Path, folder: ModelFolder, model: Model, precision: st
 
 
 def write_for_transformers(target: Path, folder: ModelFolder, model: Model, dtype_name: str) -> None:
-    """Under the checkpoint's own names if transformers saved it, since converters know those best."""
+    """Keeps the checkpoint's tensor names if transformers saved it, as converters know those best."""
     family = folder.family
     saved = model.transformers_config(storage.read_json_object(folder.path / "config.json"))
     original = {names.to_mlx(family, name): name for name in TensorFiles(folder.weight_files).files}
@@ -96,13 +94,10 @@ def write_for_transformers(target: Path, folder: ModelFolder, model: Model, dtyp
 
 
 def _write(target: Path, model: Model, tensors: Callable[[str, nn.Module], Arrays], kind: str) -> None:
-    sources: list[Source] = [
-        (
-            [base_of(module)] if is_matrix(base_of(module)) or _holds_experts(module) else [],
-            partial(tensors, name, module),
-        )
-        for name, module in outer_modules(model.module)
-    ]
+    sources: list[Source] = []
+    for name, module in outer_modules(model.module):
+        must_load = is_matrix(base_of(module)) or _holds_experts(module)
+        sources.append(([base_of(module)] if must_load else [], partial(tensors, name, module)))
     write_shards(target, sources, model.weights, kind)
 
 
@@ -111,7 +106,7 @@ def _holds_experts(module: nn.Module) -> bool:
 
 
 def _dense(module: nn.Module, dtype_name: str) -> mx.array:
-    """The whole matrix with any adapter merged in. Only a block of it is ever in float32."""
+    """The dense matrix with any adapter merged in. Only one block at a time is in float32."""
     block = module.merged_weight if isinstance(module, LoraLinear) else partial(dense_weight, module)
     pieces: list[mx.array] = []
     for rows in row_blocks(base_of(module)):

@@ -21,15 +21,15 @@ _SHAPES = (PHONE_PHOTO, PHONE_PHOTO[::-1], (1080, 1920), (1000, 1000), (384, 512
 @dataclass(frozen=True)
 class ImageSettings:
     changes: dict[str, Any]
-    """To the processor's own settings."""
+    """Changes to the processor's own settings."""
     longest_side: int | None
-    """What a photo must first be shrunk to, where the processor cannot do that."""
+    """The size to shrink photos to first, where the processor cannot do that."""
 
     @classmethod
     def of(
         cls, folder: ModelFolder, options: Options, tokenizer: RowTokenizer, size: Size
     ) -> "ImageSettings":
-        """A token limit may need another side for each shape. `size` is the one to meet."""
+        """A token limit may need a different side for each shape. The settings are exact for `size`."""
         if tokenizer.recipe:
             return cls(*tokenizer.recipe.as_settings(size))
         if not folder.needs_processor:
@@ -46,17 +46,10 @@ class ImageSettings:
         ]
 
     def for_export(self, options: Options) -> Options:
-        """What a user of the export does: no more than the card's snippet."""
+        """The options of someone who uses the export, and only follows the model card's snippet."""
         return replace(
             options, max_image_size=self.longest_side, max_image_tokens=None, no_image_splitting=False
         )
-
-
-def _copy_companions(target: Path, folder: ModelFolder) -> None:
-    for file in folder.path.iterdir():
-        is_companion = file.suffix in _COMPANIONS and not file.name.startswith(_NOT_COPIED)
-        if is_companion and file.is_file() and not file.name.endswith(".index.json"):
-            shutil.copyfile(file, target / file.name)
 
 
 def write(
@@ -66,7 +59,10 @@ def write(
         content = storage.read_json_object(target / name) if (target / name).exists() else {}
         storage.write_json(target / name, change(content))
 
-    _copy_companions(target, folder)
+    for file in folder.path.iterdir():
+        is_companion = file.suffix in _COMPANIONS and not file.name.startswith(_NOT_COPIED)
+        if is_companion and file.is_file() and not file.name.endswith(".index.json"):
+            shutil.copyfile(file, target / file.name)
     if images.changes and (target / "preprocessor_config.json").exists():
         amend("preprocessor_config.json", lambda own: own | images.changes)
     if images.changes and (target / "processor_config.json").exists():
@@ -80,10 +76,10 @@ def write(
 
 def _with_changes(processor: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Transformers 5 keeps the image processor's settings inside the processor's."""
-    inner = (
-        {"image_processor": processor["image_processor"] | changes} if "image_processor" in processor else {}
-    )
-    return processor | {key: changes[key] for key in changes.keys() & processor.keys()} | inner
+    changed = processor | {key: changes[key] for key in changes.keys() & processor.keys()}
+    if "image_processor" in processor:
+        changed["image_processor"] = processor["image_processor"] | changes
+    return changed
 
 
 def _with_stops(settings: dict[str, Any], stop_ids: set[int]) -> list[int]:
@@ -93,7 +89,7 @@ def _with_stops(settings: dict[str, Any], stop_ids: set[int]) -> list[int]:
 
 
 def mismatch(trained: RowTokenizer, exported: RowTokenizer, options: Options, size: Size) -> list[str]:
-    """A warning, if no setting and no shrinking can keep every photo to what training gave it."""
+    """A warning if the export gives some photo a different number of tokens than training did."""
     ours, theirs = trained.recipe, exported.recipe
     if not (ours and theirs and (options.max_image_tokens or options.max_image_size)):
         return []

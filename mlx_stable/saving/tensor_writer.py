@@ -21,7 +21,7 @@ _DTYPE_NAMES = {
 }
 
 Source = tuple[list[nn.Module], Callable[[], Arrays]]
-"""The modules that must be loaded, and what makes lazy tensors of them."""
+"""The modules to load, and a function that makes lazy tensors from them."""
 
 
 def write_shards(target: Path, sources: list[Source], weights: Weights, kind: str) -> None:
@@ -37,11 +37,8 @@ def write_shards(target: Path, sources: list[Source], weights: Weights, kind: st
     index: dict[str, str] = {}
     with events.phase("Writing the model", total) as bar:
         for number, shard in enumerate(shards, 1):
-            name = (
-                f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-                if len(shards) > 1
-                else "model.safetensors"
-            )
+            part = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+            name = f"model{part}.safetensors"
             index |= dict.fromkeys(_write(target / name, shard, weights, kind, bar), name)
     if len(shards) > 1:
         listing = {"metadata": {"total_size": total}, "weight_map": index}

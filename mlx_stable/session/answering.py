@@ -27,16 +27,16 @@ class Request:
     """Answers whose probabilities are wanted."""
     sampling: Sampling = GREEDY
     copies: int = 1
-    """Answers to each row."""
+    """How many answers each row gets."""
     shorten: Callable[[TokenizedRow], int] | None = None
-    """Gives a row a lower limit of its own."""
+    """Returns a lower token limit for one row."""
     on_text: Callable[[str], None] | None = None
-    """Gets an answer's text each time that it grows."""
+    """Receives an answer's text each time that the text grows."""
 
 
 @dataclass
 class TolerantLoader(Loader):
-    """A row that fails is left out of its batch, since a photo can be moved while others are answered."""
+    """Leaves a failing row out of its batch, since a photo can be moved while others are answered."""
 
     errors: dict[int, str] = field(default_factory=dict)
 
@@ -50,9 +50,8 @@ class TolerantLoader(Loader):
                     raise
                 self.errors[index] = str(error.__cause__)
             else:
-                batch = FetchedBatch(
-                    [*batch.indices, index], batch.rows + one.rows, batch.images | one.images
-                )
+                indices = [*batch.indices, index]
+                batch = FetchedBatch(indices, batch.rows + one.rows, batch.images | one.images)
         return batch
 
 
@@ -64,8 +63,9 @@ def answer_batches(
     rows_at_once: int,
     on_token: Callable[[], None],
 ) -> Iterator[Answer]:
-    """The answers in the order of `rows`, which `batches` hold. `on_token` may raise, to stop the loop."""
-    model, split, tokenizer = loader.features.model, loader.split, loader.split.require_tokenizer()
+    """Answer `rows`, which `batches` hold, in their order. `on_token` may raise to stop the loop."""
+    model, split = loader.features.model, loader.split
+    tokenizer = split.require_tokenizer()
     blanks, finished = dict[int, Answer](), dict[int, Completion]()
     errors = loader.errors if isinstance(loader, TolerantLoader) else {}
 
@@ -79,10 +79,8 @@ def answer_batches(
             if blank is None:
                 errors.setdefault(index, "the row is plain text, which has no question.")
                 continue
-            blanks[index], limit = (
-                blank,
-                min(request.limit, request.shorten(row) if request.shorten else math.inf),
-            )
+            blanks[index] = blank
+            limit = min(request.limit, request.shorten(row) if request.shorten else math.inf)
             prompt = Prompt.of(model, batch, index, int(limit), weighed)
             yield from (replace(prompt, number=index * request.copies + n) for n in range(request.copies))
 
@@ -112,7 +110,7 @@ def answer_batches(
 
 
 def _spellings(choices: Sequence[str]) -> list[list[str]]:
-    """An untrained model writes "Cat." for "cat". A capital that makes another choice is not credited."""
+    """An untrained model writes "Cat." for "cat". A capitalised form that is itself a choice is skipped."""
     taken, spellings = set(choices), []
     for choice in choices:
         capitalised = choice[:1].upper() + choice[1:]
@@ -122,13 +120,13 @@ def _spellings(choices: Sequence[str]) -> list[list[str]]:
 
 
 def by_choice(choices: Sequence[str], probabilities: Sequence[float]) -> dict[str, float]:
-    """Adds up each choice's share of the probabilities of `choice_ids`."""
+    """Each choice's probability, summed over its spellings in `choice_ids`."""
     each, pairs = iter(probabilities), zip(choices, _spellings(choices), strict=True)
     return {choice: sum(islice(each, len(own))) for choice, own in pairs} if probabilities else {}
 
 
 def choice_ids(split: Split, index: int, choices: Sequence[str]) -> list[np.ndarray]:
-    """None are weighed for a row whose answer comes after reasoning, or before another turn."""
+    """The tokens of every spelling. Empty if the row's answer follows reasoning, or is not its last turn."""
     last = split.examples[index].turns[-1] if choices else None
     if last is None or last.reasoning or "</think>" in last.text or last.role != "assistant":
         return []

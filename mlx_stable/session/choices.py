@@ -1,4 +1,4 @@
-"""How likely each of a fixed set of answers is, after a prompt that has been read once."""
+"""The probability of each of a fixed set of answers, after one prefill of the prompt."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,20 +6,21 @@ import mlx.core as mx
 import numpy as np
 
 Continue = Callable[[Sequence[np.ndarray]], mx.array]
-"""For several continuations of the prompt, the logits after each of their tokens, end to end."""
+"""Returns the logits after each token of several continuations of the prompt, concatenated."""
 
 _AT_ONCE = 4
 _NEGLIGIBLE = 14.0
-"""In nats below the best so far, which is a millionth of its probability."""
+"""A choice this many nats below the best has a millionth of its probability, and is skipped."""
 
 
-def probabilities(first_logits: mx.array, choices: Sequence[np.ndarray], go_on: Continue) -> list[float]:
-    """They sum to 1. Each choice ends in a stop token, so "cat" is not credited with "caterpillar".
+def probabilities(first_logits: mx.array, choices: Sequence[np.ndarray], run: Continue) -> list[float]:
+    """The probabilities sum to 1. Each choice ends in a stop token, so "cat" excludes "caterpillar".
 
     A choice is no likelier than its first token, so among many, most are never run.
     """
     firsts = _log_probs(first_logits, mx.array([[int(choice[0]) for choice in choices]]))[0]
-    order, scores = np.argsort(-firsts, kind="stable"), np.full(len(choices), -np.inf)
+    order = np.argsort(-firsts, kind="stable")
+    scores = np.full(len(choices), -np.inf)
     for start in range(0, len(order), _AT_ONCE):
         if firsts[order[start]] < scores.max() - _NEGLIGIBLE:
             break
@@ -27,7 +28,7 @@ def probabilities(first_logits: mx.array, choices: Sequence[np.ndarray], go_on: 
         scores[part] = firsts[part]
         if longer := [place for place in part if len(choices[place]) > 1]:
             targets = mx.array(np.concatenate([choices[place][1:] for place in longer]))[:, None]
-            later = _log_probs(go_on([choices[place][:-1] for place in longer]), targets)[:, 0]
+            later = _log_probs(run([choices[place][:-1] for place in longer]), targets)[:, 0]
             np.add.at(scores, np.repeat(longer, [len(choices[place]) - 1 for place in longer]), later)
     if not np.isfinite(scores.max()):
         return []

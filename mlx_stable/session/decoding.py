@@ -1,4 +1,4 @@
-"""The logits of each row's next token: from a key-value cache, or by running the whole row again."""
+"""The logits of each row's next token: from a key-value cache, or by running the row again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,12 +18,12 @@ from mlx_stable.session.key_value_cache import KeyValueCache
 @dataclass(frozen=True)
 class Prompt:
     number: int
-    """Identifies the answer, and keys its sampling."""
+    """The number identifies the answer, and seeds its sampling."""
     sequence: EncodedSequence
     identities: np.ndarray
-    """Where two prompts start with the same of these, they have the same past."""
+    """One value for each token. Prompts that start with equal values share that part of their past."""
     text_start: int
-    """No image comes after this token."""
+    """The index of the first token after the last image."""
     max_new_tokens: int
     choices: Sequence[np.ndarray] = ()
     """The tokens of answers whose probabilities are wanted."""
@@ -32,7 +32,7 @@ class Prompt:
     def of(
         cls, model: Model, batch: Batch, number: int, max_new_tokens: int, choices: Sequence[np.ndarray] = ()
     ) -> "Prompt":
-        """What comes before the last answer of a one-row batch."""
+        """The prompt of a one-row batch: everything before the row's last answer."""
         row = batch.rows[0].with_answer([])
         (sequence,) = replace(batch, rows=[row]).encode(model, [len(row.token_ids)])
         text_start = row.images[-1].end if row.images else 0
@@ -41,16 +41,16 @@ class Prompt:
 
 class Decoding(Protocol):
     def start(self, slot: int, prompt: Prompt) -> mx.array:
-        """Give the slot to this prompt. Returns the (1, vocabulary) logits of its first token."""
+        """Put a prompt in a slot. Returns the (1, vocabulary) logits of the answer's first token."""
 
     def step(self, tokens: mx.array) -> mx.array:
         """Add a token to every slot. Returns the (slots, vocabulary) logits of the next."""
 
-    def go_on(self, continuations: Sequence[np.ndarray]) -> mx.array:
-        """The logits after each token of these, end to end, if each followed the prompt last started."""
+    def logits_after(self, continuations: Sequence[np.ndarray]) -> mx.array:
+        """The logits after each token of each continuation of the latest prompt, concatenated."""
 
     def keep(self, slots: list[int]) -> None:
-        """Drop the other slots."""
+        """Drop every slot that is not in `slots`."""
 
 
 def decoding_for(model: Model, slots: int) -> Decoding:
@@ -58,7 +58,7 @@ def decoding_for(model: Model, slots: int) -> Decoding:
 
 
 @dataclass(frozen=True)
-class _ReadPrompt:
+class _Prefilled:
     identities: np.ndarray
     text_start: int
     past: Past
@@ -68,23 +68,22 @@ class _ReadPrompt:
 class _Cached:
     def __init__(self, model: Model, slots: int) -> None:
         self._model, self._cache = model, KeyValueCache(slots)
-        self._previous: _ReadPrompt | None = None
+        self._previous: _Prefilled | None = None
 
     def start(self, slot: int, prompt: Prompt) -> mx.array:
         if self._previous is None or not np.array_equal(self._previous.identities, prompt.identities):
-            rest, self._previous = self._unread(prompt), None
+            rest, self._previous = self._to_prefill(prompt), None
             hidden, past = self._model.prefill(rest)
-            self._previous = _ReadPrompt(
-                prompt.identities, prompt.text_start, past, self._model.project(hidden)
-            )
+            logits = self._model.project(hidden)
+            self._previous = _Prefilled(prompt.identities, prompt.text_start, past, logits)
             del rest, hidden
-        read = self._previous
-        self._cache.put(slot, read.past, prompt.max_new_tokens)
-        mx.eval(read.logits, read.past.arrays, self._cache.arrays)
-        return read.logits
+        prefilled = self._previous
+        self._cache.put(slot, prefilled.past, prompt.max_new_tokens)
+        mx.eval(prefilled.logits, prefilled.past.arrays, self._cache.arrays)
+        return prefilled.logits
 
-    def _unread(self, prompt: Prompt) -> EncodedSequence:
-        """Without the start that it shares with the prompt before, if that takes in the images of both."""
+    def _to_prefill(self, prompt: Prompt) -> EncodedSequence:
+        """The prompt, less any start shared with the previous prompt that covers the images of both."""
         if (before := self._previous) and before.past.can_be_cut:
             shared = common_length(before.identities, prompt.identities[:-1])
             if shared >= max(prompt.text_start, before.text_start, 1):
@@ -96,18 +95,17 @@ class _Cached:
         inputs = model.weights.run(model.input_modules, partial(model.embed_tokens, tokens[:, None]))
         return model.project(model.hidden_states(inputs, layout=layout))
 
-    def go_on(self, continuations: Sequence[np.ndarray]) -> mx.array:
+    def logits_after(self, continuations: Sequence[np.ndarray]) -> mx.array:
         assert self._previous is not None
-        return self._model.row_logits(
-            [EncodedSequence(ids, past=self._previous.past) for ids in continuations]
-        )
+        past = self._previous.past
+        return self._model.row_logits([EncodedSequence(ids, past=past) for ids in continuations])
 
     def keep(self, slots: list[int]) -> None:
         self._cache.keep(slots)
 
 
 class _Uncached:
-    """For a model whose forward pass is not ours."""
+    """Decoding for a fallback model, whose forward pass has no cache of ours."""
 
     def __init__(self, model: Model) -> None:
         self._model, self._rows = model, dict[int, EncodedSequence]()
@@ -121,10 +119,9 @@ class _Uncached:
         self._rows = {slot: _extended(row, token) for (slot, row), token in rows}
         return mx.concatenate([self._logits(row) for row in self._rows.values()])
 
-    def go_on(self, continuations: Sequence[np.ndarray]) -> mx.array:
-        return mx.concatenate(
-            [self._logits(_extended(self._started, ids), len(ids)) for ids in continuations]
-        )
+    def logits_after(self, continuations: Sequence[np.ndarray]) -> mx.array:
+        logits = [self._logits(_extended(self._started, ids), len(ids)) for ids in continuations]
+        return mx.concatenate(logits)
 
     def keep(self, slots: list[int]) -> None:
         self._rows = dict(enumerate(self._rows[slot] for slot in slots))

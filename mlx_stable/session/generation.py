@@ -1,4 +1,4 @@
-"""Answers through the training forward, so that scoring sees images exactly as training did."""
+"""Generates with training's forward pass, so that scoring sees images exactly as training did."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_stable.models.base import Model
-from mlx_stable.session import choices
+from mlx_stable.session.choices import probabilities
 from mlx_stable.session.decoding import Prompt, decoding_for
 from mlx_stable.session.sampling import Sampling
 
@@ -17,14 +17,14 @@ GREEDY = Sampling()
 @dataclass
 class Completion:
     number: int
-    """Its prompt's."""
+    """The prompt's number."""
     max_new_tokens: int
     token_ids: list[int] = field(default_factory=list)
-    """Without the token that ended it."""
+    """The answer's tokens, without the stop token."""
     log_probability: float = 0.0
-    """Of the tokens with the one that ended them, as the model gave it before any sampling filter."""
+    """The sum over the answer and its stop token, before any sampling filter."""
     probabilities: list[float] = field(default_factory=list)
-    """Of its prompt's choices."""
+    """The probability of each of the prompt's choices."""
     stop_token: int | None = None
 
     @property
@@ -40,7 +40,7 @@ def generate(
     sampling: Sampling = GREEDY,
     watch: Callable[[Completion], None] = lambda _: None,
 ) -> Iterator[Completion]:
-    """In the order in which they finish. A finished row's place goes to the next prompt.
+    """Yields completions as they finish. A finished row's slot goes to the next prompt.
 
     `watch` sees each row whenever it gains a token.
     """
@@ -55,7 +55,7 @@ def generate(
             return None
         logits = decoding.start(slot, prompt)
         tokens[slot : slot + 1], scores[slot : slot + 1] = choose(logits, [(prompt.number, 0)])
-        weighed = choices.probabilities(logits, prompt.choices, decoding.go_on) if prompt.choices else []
+        weighed = probabilities(logits, prompt.choices, decoding.logits_after) if prompt.choices else []
         return Completion(prompt.number, prompt.max_new_tokens, probabilities=weighed)
 
     tokens, scores = mx.zeros(rows_at_once, mx.int32), mx.zeros(rows_at_once)
@@ -67,7 +67,7 @@ def generate(
         mx.async_eval(tokens, scores)
         following = mx.zeros_like(tokens), mx.zeros_like(scores)
         if any(len(row.token_ids) + 1 < row.max_new_tokens for row in rows):
-            # Queued before these tokens are read, so that the device never waits for Python.
+            # Queue the next step before reading these tokens, so the device never waits for Python.
             places = [(row.number, len(row.token_ids) + 1) for row in rows]
             mx.async_eval(following := choose(decoding.step(tokens), places))
         slots = list(rows)

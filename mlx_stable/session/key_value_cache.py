@@ -1,4 +1,4 @@
-"""The pasts of the rows that are being answered, in arrays that are allocated ahead and written in place."""
+"""The key-value cache of generation, in arrays that are allocated ahead and written in place."""
 
 from dataclasses import dataclass, field
 
@@ -10,11 +10,11 @@ from mlx_stable.models.masks import Mask
 from mlx_stable.models.past import Past, is_by_token, widen
 
 _GROWTH = 256
-"""Tokens of room that are added at a time, as most answers end long before their limit."""
+"""The cache grows by this many tokens at a time, as most answers end long before their limit."""
 
 
 class KeyValueCache:
-    """Each row has a slot, which another row takes over when it is done."""
+    """Each row has a slot, which the next row takes over when the answer ends."""
 
     def __init__(self, slots: int) -> None:
         self.arrays: dict[str, mx.array] = {}
@@ -27,20 +27,19 @@ class KeyValueCache:
             self.arrays[name][slot] = 0
         for name, array in past.arrays.items():
             if name not in self.arrays:
-                self.arrays[name] = mx.zeros(
-                    (len(self._lengths), array.shape[1], 0, *array.shape[3:]), array.dtype
-                )
+                empty_shape = (len(self._lengths), array.shape[1], 0, *array.shape[3:])
+                self.arrays[name] = mx.zeros(empty_shape, array.dtype)
             self._reserve(name, array.shape[2])
             self.arrays[name][slot : slot + 1] = widen(array, self.arrays[name].shape[2])
 
     def keep(self, slots: list[int]) -> None:
         self.arrays = {name: array[mx.array(slots)] for name, array in self.arrays.items()}
-        self._lengths, self._positions, self._limits = (
-            values[slots] for values in (self._lengths, self._positions, self._limits)
-        )
+        self._lengths = self._lengths[slots]
+        self._positions = self._positions[slots]
+        self._limits = self._limits[slots]
 
     def advance(self) -> TokenLayout:
-        """The layout of one more token in every slot. A pass with it writes them into the cache."""
+        """The layout of one more token in every slot. A forward pass with this layout fills the cache."""
         width = int(self._lengths.max()) + 1
         for name in filter(is_by_token, self.arrays):
             self._reserve(name, width)
@@ -68,7 +67,7 @@ class KeyValueCache:
 class _NextTokenLayout(TokenLayout):
     lengths: mx.array
     width: int
-    """Of the longest row, with its new token."""
+    """The length of the longest row, with its new token."""
     is_even: bool
     _written: set[str] = field(default_factory=set)
     _masks: dict[int | None, mx.array] = field(default_factory=dict)

@@ -48,7 +48,7 @@ class LoadedModel:
     def logits(self, **inputs: Any) -> np.ndarray:
         """Float32 logits of shape (rows, tokens, vocabulary) for what a transformers processor returns.
 
-        Padding may be on either side. Its logits are zero.
+        Padding may be on either side, and gets logits of zero.
         """
         arrays = {name: np.asarray(value) for name, value in inputs.items() if value is not None}
         return fast_paths.with_fallback(lambda: self._model.logits(arrays))
@@ -80,7 +80,8 @@ class LoadedModel:
         `images` also ask one question several times.
         """
         given = gather({"max_new_tokens": max_new_tokens}, ["max_new_tokens"])
-        session, (rows, is_many) = self._session, _rows(prompt, images)
+        session = self._session
+        rows, is_many = _rows(prompt, images)
         limit = given.get("max_new_tokens") or session.answer_limit
         sampling = Sampling(temperature, top_p, min_p, top_k, secrets.randbits(32) if seed is None else seed)
         if session.tokenizer.takes_images and not all(row["images"] or len(row) > 1 for row in rows):
@@ -90,9 +91,8 @@ class LoadedModel:
             place = f"Question {problem.row}" if is_many else "The question"
             raise InputError(f"{place} cannot be answered: {problem.message.replace('--prompt', 'prompt')}")
         session.features.keep_nothing()
-        answers = list(
-            session.answer(split, range(len(rows)), Request(limit, sampling=sampling), tolerant=True)
-        )
+        request = Request(limit, sampling=sampling)
+        answers = list(session.answer(split, range(len(rows)), request, tolerant=True))
         for answer in (answer for answer in answers if answer.error):
             raise InputError(f"Question {answer.index + 1} cannot be answered: {answer.error}")
         if cut := sum(answer.is_cut for answer in answers):
@@ -115,9 +115,8 @@ def _rows(prompt: Any, images: Any) -> tuple[list[dict[str, Any]], bool]:
             "Give one for all, or one for each."
         )
     groups = images if len(images) > 1 else (images or [[]]) * len(prompts)
-    return [
-        _row(one, own if _is_list(own) else [own]) for one, own in zip(prompts, groups, strict=True)
-    ], True
+    pairs = zip(prompts, groups, strict=True)
+    return [_row(one, own if _is_list(own) else [own]) for one, own in pairs], True
 
 
 def _row(prompt: Any, images: Sequence[Any]) -> dict[str, Any]:
@@ -132,7 +131,7 @@ def _is_list(value: Any) -> bool:
 
 
 def _with_pillow(value: Any) -> Any:
-    """With each array as a Pillow image."""
+    """`value`, with each array inside it converted to a Pillow image."""
     if isinstance(value, Mapping):
         return {key: _with_pillow(item) for key, item in value.items()}
     if _is_list(value) or not hasattr(value, "shape"):

@@ -16,13 +16,13 @@ from mlx_stable.processing.batch import Batch, collate
 from mlx_stable.processing.features import FeatureSource
 
 TOLERANCE = 0.1
-"""A block's mean relative error from float32. Rounding alone gives a few hundredths at most, in bfloat16."""
+"""A block's largest allowed mean relative error. Rounding gives a few hundredths at most, in bfloat16."""
 
 
 def promote_inexact_blocks(
     features: FeatureSource, load_batches: Callable[[], Iterable[Batch]], group: ProcessGroup
 ) -> bool:
-    """Returns whether any block was promoted. Every rank must call it, and all promote the same blocks."""
+    """Returns whether a block was promoted. Every rank must call this, and all promote the same blocks."""
     model, precision = features.model, features.model.precision
     if precision.compute_dtype == mx.float32:
         return False
@@ -34,7 +34,8 @@ def promote_inexact_blocks(
         return errors
 
     with events.phase(f"Checking {precision.dtype_name}"):
-        errors, before = fast_paths.with_fallback(compare), precision.promoted
+        errors = fast_paths.with_fallback(compare)
+    before = precision.promoted
     for name, error in (pair for found in group.gather(errors) for pair in found.items()):
         if error > TOLERANCE and name not in precision.promoted:
             precision.promoted |= {name}
@@ -58,7 +59,7 @@ def comparing(model: Model) -> Iterator[dict[str, float]]:
         mx.eval(narrow := precision.apply(name, block, x))
         wide = block(x)
         distances, sizes = (mx.sqrt(mx.square(value).sum(axis=-1)) for value in (narrow - wide, wide))
-        # A token that is non-finite in float32 too is the guard's to deal with.
+        # A token that is non-finite even in float32 is left to the guard.
         relative = mx.where(mx.isfinite(sizes), distances / mx.maximum(sizes, 1e-3), 0)
         error = float(relative.mean())
         errors[name] = max(errors.get(name, 0.0), error if np.isfinite(error) else np.inf)

@@ -33,14 +33,14 @@ def image() -> CheckedImage:
 
 
 def example(tokenizer: RowTokenizer) -> tuple[Example, list[CheckedImage]]:
-    """With an image if the model takes one."""
+    """The sample chat and its images: one if the model takes images, or else none."""
     shown = [image()] if tokenizer.takes_images else []
     turns = Turn("user", (*(one.source for one in shown), _QUESTION)), Turn("assistant", (_ANSWER,))
     return Example(turns), shown
 
 
 def chat(folder: ModelFolder) -> tuple[TokenizedRow, ImageRecipe | None]:
-    """A folder without a tokenizer gets arbitrary tokens."""
+    """The tokenized sample chat. A model without a tokenizer gets arbitrary tokens."""
     if not folder.has_tokenizer:
         return TokenizedRow(np.arange(1, 17, dtype=np.int32), np.arange(16) > 0, (), (1,)), None
     options = Options(no_image_splitting=not folder.needs_processor)

@@ -16,7 +16,7 @@ from mlx_stable.core.errors import InputError
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 0.0
-    """0 takes the likeliest token."""
+    """A temperature of 0 takes the likeliest token."""
     top_p: float = 1.0
     min_p: float = 0.0
     top_k: int = 0
@@ -35,15 +35,14 @@ class Sampling:
             value: Any = getattr(self, name)
             if not (isinstance(value, kind) and 0 <= float(value) <= most) or (name, value) == ("top_p", 0):
                 bounds = "up to 1" if most == 1 else "of at least 0"
-                wanted = (
-                    "a whole number" if kind is Integral else "a positive number" if most == 1 else "a number"
-                )
+                real = "a positive number" if most == 1 else "a number"
+                wanted = "a whole number" if kind is Integral else real
                 raise InputError(f"{name} is {value!r}. It must be {wanted} {bounds}.")
 
     def choose(self, logits: mx.array, places: Sequence[tuple[int, int]]) -> mx.array:
-        """`places` has each row's number, and the token's within its answer.
+        """`places` has each row's number, and the token's index in that row's answer.
 
-        They alone key the draw, so an answer does not depend on the rows that share its batch.
+        Only these and the seed fix a draw, so an answer does not depend on the rest of its batch.
         """
         if self.temperature == 0:
             return logits.argmax(axis=-1).astype(mx.int32)

@@ -47,11 +47,11 @@ from mlx_stable.session.precision_check import promote_inexact_blocks
 from mlx_stable.tasks.base import Answer
 
 _UNPLANNED_ANSWERS = 8
-"""Rows that are answered together by a model that has no memory plan."""
+"""How many rows a session without a memory plan answers at once."""
 
 
 class Session:
-    """It belongs to one thread, as MLX's lazy arrays do. Only `cancel` may come from another.
+    """A session belongs to one thread, as MLX's lazy arrays do. Only `cancel` may come from another.
 
     No weight is read until `model` is first used, so that a command can check its data before that.
     """
@@ -68,7 +68,8 @@ class Session:
         options.require("model_path")
         self.folder = folder or ModelFolder.from_options(options)
         self.group = group or ProcessGroup(alone=True)
-        self.stopwatch, self._cancelled = Stopwatch(), threading.Event()
+        self.stopwatch = Stopwatch()
+        self._cancelled = threading.Event()
         self._cast, self._resident = cast, resident
         self._adapter: Trainable | None = None
         self._quantization: Any = None
@@ -77,7 +78,7 @@ class Session:
 
     @classmethod
     def as_trained(cls, given: dict[str, Any], truncates: bool = False, resident: bool = False) -> "Session":
-        """With the settings of training, from the adapter or the export, for options that are not `given`."""
+        """A session whose options default to the settings recorded in the adapter or export."""
         given = with_adapter(given)
         if "model_path" not in given:
             raise InputError("--adapter-path or --model-path must be given.")
@@ -97,11 +98,13 @@ class Session:
         if "model" in vars(self) and quantization != self._quantization:
             raise InputError(f"{options.adapter_path} needs the base model quantized in another way.")
         self.detach()
-        self.options, self.today, self.saved = options, today or date.today(), saved
-        self.record, self._quantization = record_of(options, self.folder), quantization
+        self.options, self.saved = options, saved
+        self.today = today or date.today()
+        self.record = record_of(options, self.folder)
+        self._quantization = quantization
 
     def detach(self) -> None:
-        """Back to the base model, with nothing left of the adapter, its repairs or its plan."""
+        """Return to the base model: drop the adapter, the float32 promotions and the memory plan."""
         if self._adapter:
             self._adapter.detach()
         if "model" in vars(self):
@@ -109,7 +112,8 @@ class Session:
         if self.saved:
             self.options = replace(self.options, adapter_path=None)
             self.record = record_of(self.options, self.folder)
-        self._adapter, self.saved, self._is_precision_checked = None, None, False
+        self._adapter = self.saved = None
+        self._is_precision_checked = False
         self._memory: MemoryManager | None = None
         for name in ("tokenizer", "features", "scores"):
             vars(self).pop(name, None)
@@ -121,14 +125,14 @@ class Session:
 
     @property
     def adapter(self) -> Trainable | None:
-        """The saved weights that the options name, on the model."""
+        """The saved weights that the options name, attached to the model on first use."""
         if self._adapter is None and self.saved:
             self._adapter = self.saved.attach(self.model)
             warn_if_base_changed(self.saved, self.folder)
         return self._adapter
 
     def require_adapter(self) -> Trainable:
-        """The saved weights, or else new ones to train."""
+        """The saved weights, or else new weights to train."""
         self._adapter = self.adapter or trainable_class(self.options).new(self.model, self.options)
         return self._adapter
 
@@ -142,7 +146,8 @@ class Session:
 
     @cached_property
     def features(self) -> FeatureSource:
-        options, recipe, cache = self.options, self.folder.image_recipe(self.options), None
+        options, cache = self.options, None
+        recipe = self.folder.image_recipe(options)
         is_frozen = not (self.adapter and self.adapter.reaches_images)
         if recipe and not options.no_feature_cache:
             if is_frozen:
@@ -164,7 +169,7 @@ class Session:
         return Loader(split, self.features, self.options.workers)
 
     def questions(self, table: Table) -> Examples:
-        """Rows that are only asked. Each gets the prompt of training, unless it has one of its own."""
+        """A table's rows as questions. A row without a prompt gets the prompt of training."""
         row_format = make_row_format(self.options, self.record, "score", Supervision())
         return Examples(table, replace(row_format, usual=self.record.usual_prompt))
 
@@ -183,7 +188,7 @@ class Session:
 
     @contextmanager
     def planned_for(self, split: Split) -> Iterator[None]:
-        """Under a plan for scoring and answering these rows, with the machine kept awake."""
+        """Plan the memory for scoring and answering these rows, and keep the machine awake meanwhile."""
         self.adopt_plan(Planner(Workload(self.loader(split), self.answer_limit), self.options, self.group))
         if self.memory.plan.relative_time > 1:
             events.note(self.memory.plan.describe())
@@ -202,10 +207,11 @@ class Session:
     def answer(
         self, split: Split, rows: Sequence[int], request: Request, tolerant: bool = False
     ) -> Generator[Answer, None, None]:
-        """In the order of `rows`, on this rank alone. If `tolerant`, a row that fails gets an `error`."""
+        """Answer `rows` in order, on this rank alone. If `tolerant`, a failing row gets an `error`."""
         loader = (TolerantLoader if tolerant else Loader)(split, self.features, self.options.workers)
-        # In training, the ranks must agree on which blocks run in float32, so repairs are the guard's.
-        repairs, stream, done = not (self._memory and self.memory.planner.work.trained), None, 0
+        # In training, only the guard promotes blocks to float32, since all ranks must agree on them.
+        repairs = not (self._memory and self.memory.planner.work.trained)
+        stream, done = None, 0
 
         def start() -> Generator[Answer, None, None]:
             with closing(loader.prefetch(in_batches(rows[done:], self.features.images_at_once))) as fetched:
@@ -213,7 +219,7 @@ class Session:
 
         def next_answer() -> Answer:
             nonlocal stream
-            current, stream = stream or start(), None  # After a failure, the rest is started again.
+            current, stream = stream or start(), None  # After a failure, the remaining rows start again.
             answer = next(current)
             if repairs and not math.isfinite(answer.log_probability) and self._repair(loader, answer):
                 current.close()
@@ -225,25 +231,22 @@ class Session:
         if repairs and rows and not self._is_precision_checked:
             self.check_precision(lambda: [batch] if (batch := loader.load(rows[:1])).rows else [])
         for done in range(len(rows)):  # noqa: B007 - `start` reads it
-            with (
-                device_errors.explained("ask fewer questions at once") if not self._memory else nullcontext()
-            ):
+            with nullcontext() if self._memory else device_errors.explained("ask fewer questions at once"):
                 answer = (self.memory.retrying if self._memory else fast_paths.with_fallback)(next_answer)
             yield answer
 
     def answer_all(self, split: Split, rows: Sequence[int], request: Request, label: str) -> list[Answer]:
-        """Without rows of plain text. Rows with the same images are asked together, to read those once."""
+        """Skips rows of plain text. Rows that share images are answered together, to encode them once."""
         found = split.stats.rows[np.searchsorted(split.stats.rows["index"], rows)]
         ordered = found["index"][np.argsort(found["group"], kind="stable")].tolist()
-        answers = {
-            one.index: one for one in events.track(self.answer(split, ordered, request), label, len(rows))
-        }
+        tracked = events.track(self.answer(split, ordered, request), label, len(rows))
+        answers = {answer.index: answer for answer in tracked}
         return [answers[index] for index in rows if not answers[index].error]
 
     def answer_loaded(
         self, loader: Loader, rows: Sequence[int], batches: Iterable[Batch], request: Request
     ) -> Iterator[Answer]:
-        """For a caller that has loaded the rows already, and does its own retrying."""
+        """Answer batches that the caller has loaded. The caller does any retrying."""
         at_once = self.memory.plan.strategy.answers_at_once if self._memory else _UNPLANNED_ANSWERS
         return answer_batches(loader, rows, batches, request, at_once, self._stop_if_cancelled)
 

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from mlx_stable.core import config, events, options
 from mlx_stable.core.errors import InputError, Interrupted, UnstableTrainingError, stopping_signals
-from mlx_stable.core.launch import launched_rank
+from mlx_stable.core.host import launched_rank
 from mlx_stable.core.wording import did_you_mean, excerpt, printable
 from mlx_stable.terminal import display
 
@@ -25,7 +25,7 @@ _ARITY: dict[str, dict[str, Any]] = {
     "reward": {"action": "append"},
     "dataset": {"action": "append"},
 }
-"""The first two are as mlx-vlm takes them."""
+"""Flags that do not take exactly one value. The first two follow mlx-vlm."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _StoreLast(argparse.Action):
 
 
 class Parser(argparse.ArgumentParser):
-    """Its help opens with an example, and its errors are two lines long."""
+    """A parser whose help opens with an example, and whose errors are two lines long."""
 
     def __init__(self, name: str, description: str | None, example: str, usage: str = "[options]") -> None:
         self._example = example
@@ -60,9 +60,8 @@ class Parser(argparse.ArgumentParser):
     def parse_flags(self, argv: Sequence[str] | None) -> argparse.Namespace:
         given, unknown = self.parse_known_intermixed_args(argv)
         if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
-            shown = (
-                name for name, one in self._option_string_actions.items() if one.help != argparse.SUPPRESS
-            )
+            actions = self._option_string_actions
+            shown = (name for name, action in actions.items() if action.help != argparse.SUPPRESS)
             self.error(f"There is no option {flags[0]}.{did_you_mean(flags[0], shown)}")
         if unknown:
             self.error(f"{unknown[0]!r} follows no option. Put quotes around a value that has spaces.")
@@ -81,20 +80,17 @@ def make_parser(
     for group in options.GROUPS:
         section = parser.add_argument_group(group.__name__.removesuffix("Options").lower())
         for option in (option for option in fields(group) if option.name in names):
-            flag, text = config.flag(option.name), option.metadata["help"].replace("%", "%%")
+            flag = config.flag(option.name)
+            text = option.metadata["help"].replace("%", "%%")
             if (kinds := config.kinds(option.name)) == [bool]:
-                # This one can be on by default, so it needs its --no- form.
-                action: Any = (
-                    argparse.BooleanOptionalAction if option.name == "freeze_image_tokens" else "store_true"
-                )
+                # --freeze-image-tokens can be on by default, so it needs a --no- form.
+                is_negatable = option.name == "freeze_image_tokens"
+                action: Any = argparse.BooleanOptionalAction if is_negatable else "store_true"
                 section.add_argument(flag, action=action, default=None, help=text)
                 continue
-            words = {
-                int: "N",
-                float: "X",
-                str: "PATH" if config.accepts(option.name, os.PathLike) else "TEXT",
-            }
-            metavar = "|".join(str(words.get(kind, "DATA" if kind is Any else kind)) for kind in kinds)
+            is_path = config.accepts(option.name, os.PathLike)
+            words = {int: "N", float: "X", str: "PATH" if is_path else "TEXT", Any: "DATA"}
+            metavar = "|".join(str(words.get(kind, kind)) for kind in kinds)
             default = "" if option.default is None else f" (default: {option.default})"
             section.add_argument(flag, metavar=metavar, help=text + default, **_ARITY.get(option.name, {}))
     return parser
@@ -105,7 +101,7 @@ def run(parser: Parser, argv: Sequence[str] | None, action: Callable[[dict[str, 
     given = vars(parser.parse_flags(argv))
     as_json = given.pop("json")
     previous = {n: signal.signal(n, _interrupt) for n in stopping_signals() if n != signal.SIGINT}
-    # The libraries' imports make millions of lasting objects, which the default would scan again and again.
+    # Imports create millions of lasting objects, which the garbage collector would rescan too often.
     gc.set_threshold(50_000)
     try:
         with redirect_stdout(sys.stderr) if as_json else nullcontext():

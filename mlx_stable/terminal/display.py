@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mlx_stable.core.events import Event, Message, Phase, ResultTable
-from mlx_stable.core.launch import launched_rank
+from mlx_stable.core.host import launched_rank
 from mlx_stable.core.wording import duration, printable
 
 FIRST_LINE_SECONDS = 2.0
@@ -129,7 +129,7 @@ class _Progress:
             delay = LINE_SECONDS
 
     def _print_line(self, phase: Phase) -> None:
-        """No count is printed twice."""
+        """Print a phase's progress to a file, unless the same count was just printed."""
         if not (stderr.is_terminal or (phase.total and self._printed == (phase, phase.done))):
             self._printed = phase, phase.done
             stderr.print(printable(f"{phase.label} {describe(phase)}"))

@@ -1,4 +1,4 @@
-"""Flags and YAML keys of `mlx_lm.lora` and `mlx_vlm.train` -> ours, each by its own meaning."""
+"""Translates the flags and YAML keys of `mlx_lm.lora` and `mlx_vlm.train` into ours."""
 
 import argparse
 import math
@@ -29,7 +29,7 @@ _RENAMED = {
     "max_completion_length": "max_new_tokens",
 }
 _IN_BATCHES = {"iters": "steps", "steps_per_eval": "validate_every", "steps_per_save": "save_every"}
-"""They count batches, and we count updates."""
+"""Options that the peers count in batches, and we count in updates."""
 _REWORKED = (
     *("num_layers", "fine_tune_type", "train_type", "lora_parameters", "optimizer_config", "hf_dataset"),
     *("hf_dataset_config", "adapter_file", "wandb", "prompt_feature", "image_resize_shape"),
@@ -57,7 +57,7 @@ _ALWAYS: dict[str, tuple[tuple[Any, ...], str]] = {
     "max_minutes": ((), "Set --steps. A run that gets Ctrl-C or SIGTERM saves first, and --resume goes on."),
     "max_iters": ((), "Set --steps."),
 }
-"""The values that ask for what we do anyway, and what to use instead of any other."""
+"""For each option: the values that match what we always do, and the advice for any other value."""
 _ANSWERS_ONLY = "Only answers are learned. A row with just a `text` column is learned whole."
 _NOT_APPLIED = {
     **dict.fromkeys(["mask_prompt", "train_on_completions"], _ANSWERS_ONLY),
@@ -74,7 +74,7 @@ _NOT_APPLIED = {
     "bias_correction": "AdamW always corrects its bias, as PyTorch's does.",
     "project_name": "WANDB_PROJECT in the environment names the project.",
 }
-"""The run can do without these, and says so."""
+"""Options that are ignored with a warning, each with its advice."""
 _MET_WHEN = {"mask_prompt": True, "train_on_completions": True, "bias_correction": True, "test": False}
 _SWITCHES = (
     *("train", "test", "grad_checkpoint", "mask_prompt", "train_on_completions", "bias_correction"),
@@ -85,7 +85,7 @@ NAMES = (*_RENAMED, *_IN_BATCHES, *_REWORKED, *_ALWAYS, *_NOT_APPLIED)
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
-    """They stay out of --help, which teaches our own."""
+    """Add the peers' flags, hidden from --help."""
     parser.add_argument("-c", dest="config", help=argparse.SUPPRESS)
     parser.add_argument(
         "--no-compile", dest="compile", action="store_const", const="off", help=argparse.SUPPRESS
@@ -103,9 +103,8 @@ def translate(given: Mapping[str, Any], command: str, allowed: Collection[str]) 
     flags |= config.gather({"dataset": flags.get("dataset")}, ["dataset"])
     saved = config.read_file(path) if path else {}
     both = saved | flags
-    if not (
-        both.keys() & set(NAMES) or _is_peer_schedule(both.get("lr_schedule")) or both.get("task") == "vlm"
-    ):
+    has_peer_value = _is_peer_schedule(both.get("lr_schedule")) or both.get("task") == "vlm"
+    if not (has_peer_value or both.keys() & set(NAMES)):
         return {name: value for name, value in given.items() if name not in NAMES}
     try:
         saved = config.gather_saved(_Translation(saved, both).ours)
@@ -131,7 +130,7 @@ def _is_peer_schedule(value: Any) -> bool:
 
 class _Translation:
     def __init__(self, given: Mapping[str, Any], everything: Mapping[str, Any]) -> None:
-        """`everything` has the flags and the file together, since one value's meaning can hang on another."""
+        """`everything` has the flags and the file together, as one value's meaning can depend on another."""
         self._everything = everything
         self.ours = {name: value for name, value in given.items() if name not in NAMES}
         for name, value in given.items():
@@ -151,9 +150,8 @@ class _Translation:
 
     def _add(self, name: str, value: Any) -> None:
         if name in _RENAMED:
-            self._set(
-                name, **{_RENAMED[name]: 0 if (name, str(value).lower()) == ("grad_clip", "none") else value}
-            )
+            turns_off_clipping = name == "grad_clip" and str(value).lower() == "none"
+            self._set(name, **{_RENAMED[name]: 0 if turns_off_clipping else value})
         elif name in _IN_BATCHES:
             self._set(name, **{_IN_BATCHES[name]: self._updates(value)})
         elif name in _ALWAYS:
@@ -211,9 +209,8 @@ class _Translation:
             case "prompt_feature":
                 self._set(name, prompt=f"{{{value}}}")
             case "adapter_file":
-                self._set(
-                    name, output_path=Path(value).parent if Path(value).parent.name else Path(value).stem
-                )
+                file = Path(value)
+                self._set(name, output_path=file.parent if file.parent.name else file.stem)
             case "image_resize_shape":
                 self._set(name, max_image_size=max(map(int, value)))
             case "wandb":
@@ -229,11 +226,10 @@ class _Translation:
                 f"The schedule {value['name']} has no equivalent. Use --lr-schedule cosine or linear."
             )
         self.ours["lr_schedule"] = _SCHEDULES[value["name"]]
-        self._set(
-            "lr_schedule", warmup=value.get("warmup", None if "warmup_steps" in self._everything else 0)
-        )
+        default_warmup = None if "warmup_steps" in self._everything else 0
+        self._set("lr_schedule", warmup=value.get("warmup", default_warmup))
         if arguments := value.get("arguments"):
-            self.ours["learning_rate"] = arguments[0]  # As there, the schedule's own rate wins.
+            self.ours["learning_rate"] = arguments[0]  # As in mlx-lm, the schedule's own rate wins.
             events.warn("The schedule's length and end are not applied. It decays to 0 over the whole run.")
 
 

@@ -28,8 +28,9 @@ class Backward:
     traces: OrderedDict[Any, Callable[..., Totals]] = field(default_factory=OrderedDict)
 
     def __call__(self, weights: mx.array, batch: Batch, loss_scale: float, dropout_key: mx.array) -> Totals:
-        """The objective's totals, plus "gradient": that of the summed loss, in float32 and unscaled."""
-        model, scale = self.objective.model, mx.array(loss_scale, mx.float32)
+        """The objective's totals, plus "gradient": the summed loss's gradient, in float32 and unscaled."""
+        model = self.objective.model
+        scale = mx.array(loss_scale, mx.float32)
         constants = self.objective.constants(batch)
 
         def inputs() -> Inputs:
@@ -52,7 +53,7 @@ class Backward:
 
         def scaled_loss(tensors: dict[str, mx.array]) -> tuple[mx.array, Totals]:
             self.adapter.bind(tensors, dropout_key)
-            inputs = make_inputs()  # Here, since an adapter may reach into the encoding of images.
+            inputs = make_inputs()  # Inside the gradient, since an adapter may change the image encoding.
             hidden = model.hidden_states(inputs, inputs["logit_positions"], self.gradient_checkpointing)
             totals = self.objective.loss(target_log_probs(model, hidden, inputs["targets"]), inputs)
             return totals["loss"] * (loss_scale / mx.maximum(totals["count"], 1)), totals
@@ -63,14 +64,10 @@ class Backward:
         return totals | {"gradient": gradient * (totals["count"] / loss_scale)}
 
     def _compiled(self, inputs: Inputs) -> Callable[..., Totals]:
-        promoted = self.objective.model.precision.promoted
-        key = (
-            promoted,
-            *fast_paths.turned_off(),
-            *((name, value.shape, value.dtype) for name, value in inputs.items()),
-        )
+        shapes = [(name, value.shape, value.dtype) for name, value in inputs.items()]
+        key = (self.objective.model.precision.promoted, *fast_paths.turned_off(), *shapes)
         if key not in self.traces:
-            # A function of its own for each shape, so that dropping it frees its trace.
+            # Each shape gets its own function, so that dropping the function frees the trace.
             self.traces[key] = mx.compile(
                 lambda weights, arrays, *rest: self._differentiate(weights, lambda: arrays, *rest)
             )

@@ -1,4 +1,4 @@
-"""Whether to compile the step. It pays on a GPU, for a long run that keeps to few shapes."""
+"""Whether to compile the step. Compiling pays on a GPU, for a long run with few batch shapes."""
 
 from itertools import islice
 

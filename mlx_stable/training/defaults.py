@@ -27,8 +27,6 @@ def with_defaults(session: Session, data: ValidatedData, settled: Collection[str
     if may_reach_images or not freezing.can_freeze(session.folder.family):
         taken.add("freeze_image_tokens")
     if chosen := {name: value for name, value in defaults.items() if name not in taken}:
-        listed = (
-            flag(name) if value is True else f"{flag(name)} {value:g}" for name, value in chosen.items()
-        )
+        listed = (flag(name) if v is True else f"{flag(name)} {v:g}" for name, v in chosen.items())
         events.note(f"For this kind of training, the defaults are {' '.join(listed)}.")
     return replace(options, **chosen)

@@ -21,7 +21,7 @@ from mlx_stable.training.scorer import mean_metrics
 FLAG = "--freeze-image-tokens"
 WORTH_MENTIONING = 0.8
 _RATIO, _MARGIN = 1.2, 0.05
-"""The two losses disagree when the ordinary one is higher by both."""
+"""The ordinary loss disagrees with the frozen loss if it is higher by both this ratio and this margin."""
 
 
 def can_freeze(family: type[Model]) -> bool:
@@ -40,7 +40,7 @@ def obstacle(adapter: Trainable, rows: np.ndarray) -> str | None:
 
 
 def frozen_updates(options: TrainingOptions, total: int) -> int:
-    """How many updates come before the ordinary ones of the finish."""
+    """How many updates freeze image tokens. The rest are --unfrozen-finish's."""
     if not options.freeze_image_tokens:
         return 0
     finish = options.unfrozen_finish or 0
@@ -59,7 +59,7 @@ def work_left(adapter: Trainable, loader: Loader) -> float | None:
         return None
     frozen = rows[rows["prefix"] > 0]
     tower = model.tower_work(loader.split.tokenize(int(frozen["index"][0])).images[0].plan)
-    # Cross-attention's keys and values, in tokens. They need no gradient for their input, which halves them.
+    # An image's cross-attention keys and values, costed in tokens. Needing no input gradient halves that.
     an_image = sum(
         model.cross_attended_tokens(layer, 1, tower) * linear_weights(layer.cross_attn.k_proj)
         for layer in model.layers
@@ -70,7 +70,7 @@ def work_left(adapter: Trainable, loader: Loader) -> float | None:
 
 
 def describe(share: float | None, strategy: Strategy, frozen: int, total: int) -> str:
-    """What follows the plan on its line."""
+    """The sentence about frozen image tokens that follows the memory plan."""
     if share is None or (not frozen and share > WORTH_MENTIONING):
         return ""
     if not frozen:

@@ -1,11 +1,11 @@
-"""Updates and saves the model's own weights. A layer's gradient goes to the shards once it exists."""
+"""The step and the checkpoints of full fine-tuning. Each layer's gradient goes straight to the shards."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import mlx.core as mx
 
@@ -18,6 +18,7 @@ from mlx_stable.core.errors import InputError
 from mlx_stable.models import fast_paths
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.models.images import PHONE_PHOTO
+from mlx_stable.models.weights import Arrays
 from mlx_stable.processing.batch import Batch
 from mlx_stable.saving import merge, processor_files
 from mlx_stable.saving.destination import staging
@@ -26,8 +27,7 @@ from mlx_stable.session.session import Session
 from mlx_stable.training.checkpointing.checkpoints import OPTIMIZER_FILE, Checkpoints
 from mlx_stable.training.checkpointing.state import State
 from mlx_stable.training.layer_by_layer import LayerByLayer
-from mlx_stable.training.objectives.base import Objective, Totals
-from mlx_stable.training.optimizer import Optimizer
+from mlx_stable.training.objectives.base import Totals
 from mlx_stable.training.shards import Shards, TensorState
 from mlx_stable.training.stability.trace import largest_magnitude
 from mlx_stable.training.step import Outcome, Step, counts_of
@@ -36,18 +36,17 @@ from mlx_stable.training.update import Update
 
 class _FullBackward(LayerByLayer):
     def _differentiate_entry(self, batch: Batch, tensors: Inputs, gradients: Inputs) -> Inputs:
-        found, model = super()._differentiate_entry(batch, tensors, gradients), self.objective.model
-        padding = model.text.get("pad_token_id")
-        for name in found:  # As in transformers. Gemma 4 looks this row up in place of an image's tokens.
+        found = super()._differentiate_entry(batch, tensors, gradients)
+        padding = self.objective.model.text.get("pad_token_id")
+        # As in transformers, the padding row is not trained. Gemma 4 looks it up for an image's tokens.
+        for name in found:
             if ".embed_tokens" in name and padding is not None and 0 <= padding < len(found[name]):
                 found[name][padding] = 0
         return found
 
 
 class FullStep(Step):
-    def __init__(self, objective: Objective, optimizer: Optimizer, compiles: bool) -> None:
-        super().__init__(objective, optimizer, compiles)
-        self.adapter = cast(FullWeights, self.session.adapter)
+    adapter: FullWeights
 
     @cached_property
     def shards(self) -> Shards:
@@ -60,9 +59,9 @@ class FullStep(Step):
         return fast_paths.with_fallback(partial(self._into_shards, state, update, []))
 
     def _into_shards(self, state: State, update: Update, exchanged: list[Any]) -> Totals:
-        """`exchanged` holds the results of the exchanges with other ranks that a failed attempt has made.
+        """Add an update's gradients to the shards. `exchanged` records each exchange with other ranks.
 
-        A retry skips those, and so catches up with the ranks that are waiting for it.
+        A retry skips the exchanges already made, and so catches up with the ranks that are waiting.
         """
         turns = count()
 
@@ -97,10 +96,8 @@ class FullStep(Step):
         commit = partial(self.shards.update, self.optimizer, factor, state.progress.step)
         return Outcome.of(is_finite, means, totals, update, commit)
 
-    def replay(
-        self, state: State, batch: Batch, dropout_key: mx.array
-    ) -> tuple[mx.array, dict[str, mx.array]]:
-        peaks: dict[str, mx.array] = {}
+    def replay(self, state: State, batch: Batch, dropout_key: mx.array) -> tuple[mx.array, Arrays]:
+        peaks: Arrays = {}
 
         def keep_peaks(_: Iterable[str], gradients: Inputs, __: mx.array) -> None:
             peaks.update({name: largest_magnitude(gradient) for name, gradient in gradients.items()})
@@ -110,9 +107,8 @@ class FullStep(Step):
         return backward(state.weights, batch, state.progress.loss_scale, dropout_key)["loss"], peaks
 
     def checkpoints(self, run_path: Path, record: TrainingRecord) -> Checkpoints:
-        return FullCheckpoints(
-            run_path, record, self.session.options.keep_checkpoints, self.session, self.shards
-        )
+        keep = self.session.options.keep_checkpoints
+        return FullCheckpoints(run_path, record, keep, self.session, self.shards)
 
     def release(self) -> None:
         self.shards.release()
@@ -120,7 +116,7 @@ class FullStep(Step):
 
 @dataclass
 class FullCheckpoints(Checkpoints):
-    """A file for each tensor, so that any number of ranks can resume a checkpoint."""
+    """Each tensor has its own file, so that any number of ranks can resume a checkpoint."""
 
     session: Session
     shards: Shards
@@ -131,7 +127,7 @@ class FullCheckpoints(Checkpoints):
 
     def write_state(self, folder: Path, state: State) -> None:
         ownership.write(folder / CONFIG_FILE, storage.json_bytes(self.shards.adapter.config))
-        for name, path in self._parts(folder).items():
+        for name, path in self._tensor_files(folder).items():
             try:
                 mx.save_safetensors(path, self.shards.gathered(name)._asdict(), {"tensor": name})
             except RuntimeError as error:
@@ -142,22 +138,22 @@ class FullCheckpoints(Checkpoints):
         for name in self.shards.adapter.shapes:
             self.shards.gathered(name)
 
-    def state_files(self, folder: Path) -> list[Path]:
+    def checksummed_files(self, folder: Path) -> list[Path]:
         """Release 0.2.0 also wrote an optimizer file, which held only step numbers."""
-        return [*self._parts(folder).values(), *filter(Path.exists, [folder / OPTIMIZER_FILE])]
+        return [*self._tensor_files(folder).values(), *filter(Path.exists, [folder / OPTIMIZER_FILE])]
 
     def restore(self, folder: Path | None, state: State) -> State:
         progress = state.progress
-        for name, path in self._parts(folder or Path()).items() if progress.step else ():
+        for name, path in self._tensor_files(folder or Path()).items() if progress.step else ():
             blank = dict.fromkeys(TensorState._fields, mx.zeros(self.shards.adapter.shapes[name]))
             tensors: Any = mx.load(path) if folder else blank
             mx.eval(tensors)
             self.shards.put(name, TensorState(**self.shards.group.from_leader(tensors)))
-        latest = self.shards.settle(Version(progress.step))
+        latest = self.shards.set_version(Version(progress.step))
         return State(progress, latest, Version(progress.trusted_step), Version(progress.best_step or 0))
 
     def take_up_result(self, state: State, is_resumed: bool) -> None:
-        """A file that is in the model's way is found now, and not with hours of work in hand."""
+        """Refuse a file that is in the model's way now, before hours of training."""
         taken = [path for path in self.run_path.iterdir() if ownership.MODEL_FILES.fullmatch(path.name)]
         if (taken := [path for path in taken if path.name != "README.md"]) and not is_resumed:
             raise InputError(
@@ -182,7 +178,6 @@ class FullCheckpoints(Checkpoints):
             processor_files.write(staged, session.folder, settings, images, session.tokenizer.stop_ids)
         adapter.saved = weights, self.run_path
 
-    def _parts(self, folder: Path) -> dict[str, Path]:
-        return {
-            name: folder / f"tensor-{n:05d}.safetensors" for n, name in enumerate(self.shards.adapter.shapes)
-        }
+    def _tensor_files(self, folder: Path) -> dict[str, Path]:
+        names = self.shards.adapter.shapes
+        return {name: folder / f"tensor-{n:05d}.safetensors" for n, name in enumerate(names)}

@@ -1,7 +1,7 @@
 """The loss and gradient of one batch, with one layer's activations and weights in memory at a time.
 
-The forward pass keeps only each layer's input. Going back, each layer is read if it is not resident, run
-again, differentiated and evaluated before the next.
+The forward pass keeps only each layer's input. The backward pass loads a layer if it is not resident, reruns
+it, and evaluates its gradient before going on to the next.
 """
 
 from collections.abc import Callable, Iterable
@@ -19,13 +19,13 @@ from mlx_stable.training.backward import Backward
 from mlx_stable.training.objectives.base import Totals
 
 Sink = Callable[[Iterable[str], Inputs, mx.array], None]
-"""Gets a stage's tensor names, their gradients, and the factor that makes those the summed loss's."""
+"""Receives a stage's tensor names, their gradients, and the factor that scales them to the summed loss."""
 
 
 @dataclass
 class LayerByLayer(Backward):
     sink: Sink | None = None
-    """If given, it takes each stage's gradients as soon as they exist, and the totals have none."""
+    """A sink takes each stage's gradients as soon as they exist. The totals then have no "gradient"."""
 
     def __call__(self, weights: Any, batch: Batch, loss_scale: float, dropout_key: mx.array) -> Totals:
         model, constants = self.objective.model, self.objective.constants(batch)
@@ -35,26 +35,23 @@ class LayerByLayer(Backward):
             arrays, context = self._enter(batch, {})
             inputs = context.inputs | constants
             saved = self._forward(context, arrays, stages.first_trained_layer)
-            score = partial(
-                self._score, inputs, self.adapter.widened(stages.after), saved.pop()[HIDDEN], loss_scale
-            )
+            widened = self.adapter.widened(stages.after)
+            score = partial(self._score, inputs, widened, saved.pop()[HIDDEN], loss_scale)
             totals, gradients = model.weights.run(model.output_modules, score)
-            del score
+            del score, widened
             finish = partial(self._finish_stage, gradients=gradients, factor=totals["count"] / loss_scale)
             finish(stages.after)
             self._backward(context, saved, stages, gradients, finish)
             if stages.before:
-                entry = partial(
-                    self._differentiate_entry, batch, self.adapter.widened(stages.before), gradients
-                )
+                widened = self.adapter.widened(stages.before)
+                entry = partial(self._differentiate_entry, batch, widened, gradients)
                 gradients |= model.weights.run(model.input_modules, entry)
-                del entry
+                del entry, widened
                 finish(stages.before)
         if self.sink:
             return totals
-        pieces = [
-            gradients.get(name, mx.zeros(shape)).flatten() for name, shape in self.adapter.shapes.items()
-        ]
+        shapes = self.adapter.shapes
+        pieces = [gradients.get(name, mx.zeros(shape)).flatten() for name, shape in shapes.items()]
         return totals | {"gradient": mx.concatenate(pieces) * (totals["count"] / loss_scale)}
 
     def _finish_stage(self, tensors: Inputs, gradients: Inputs, factor: mx.array) -> None:
@@ -65,13 +62,12 @@ class LayerByLayer(Backward):
     def _enter(self, batch: Batch, tensors: Inputs) -> tuple[Inputs, Context]:
         self.adapter.assign(tensors)
         model = self.objective.model
-        hidden, context = model.enter_layers(
-            collate(model, batch, gradient_checkpointing=True, pack=self.pack)
-        )
+        inputs = collate(model, batch, gradient_checkpointing=True, pack=self.pack)
+        hidden, context = model.enter_layers(inputs)
         return {HIDDEN: hidden} | context.states, context
 
     def _forward(self, context: Context, arrays: Inputs, first_trained: int) -> list[Inputs]:
-        """The inputs of each layer from `first_trained` on, and then the last one's outputs."""
+        """The inputs of each layer from `first_trained` on, and then the last layer's outputs."""
         model, saved = self.objective.model, []
         for index, layer in enumerate(model.layers):
             if index >= first_trained:
@@ -104,7 +100,7 @@ class LayerByLayer(Backward):
         gradients: Inputs,
         finish: Callable[[Inputs], None],
     ) -> None:
-        """Adds to `gradients` each layer's tensors', and replaces its outputs' with its inputs'."""
+        """Add each layer's gradients to `gradients`, and replace its outputs' gradients with its inputs'."""
         model, first = self.objective.model, stages.first_trained_layer
         constant = () if stages.before else context.states
         for index in reversed(range(first, len(model.layers))):
@@ -125,7 +121,7 @@ class LayerByLayer(Backward):
             finish(stages.layers[index])
 
     def _differentiate_entry(self, batch: Batch, tensors: Inputs, gradients: Inputs) -> Inputs:
-        """For an adapter that reaches the embedding, the projector or the tower."""
+        """The gradients of the trained tensors in the embedding, the projector or the tower."""
         names = [name for name in gradients if name not in self.adapter.shapes]
 
         def enter(*values: mx.array) -> list[mx.array]:

@@ -42,7 +42,7 @@ class Optimizer:
         )
 
     def learning_rate(self, step: int) -> float:
-        """The rate of the update that follows `step` finished ones. No update is wasted on a rate of 0."""
+        """The rate of the update after `step` finished updates. No update is wasted on a rate of 0."""
         warmup = math.ceil(self.warmup * self.total_steps) if self.warmup < 1 else int(self.warmup)
         if step < warmup:
             return self.peak_rate * (step + 1) / warmup
@@ -62,7 +62,7 @@ class Optimizer:
         rates: mx.array | float = 1.0,
         decays: bool = True,
     ) -> tuple[mx.array, Moments]:
-        """`rates` multiplies the learning rate for each weight, as LoRA+ wants."""
+        """`rates` multiplies the learning rate of each weight, for LoRA+."""
         decay = self.weight_decay if decays else 0.0
         adam = AdamW(self.learning_rate(step) * rates, weight_decay=decay, bias_correction=True)
         adam.state.update(step=mx.array(step, mx.uint64), weights={"m": moments[0], "v": moments[1]})

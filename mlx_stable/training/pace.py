@@ -1,4 +1,4 @@
-"""How fast recent updates went, and whether they waited for data."""
+"""Shows each update on the progress bar, and warns if the run waits for data."""
 
 from collections import deque
 from typing import Any
@@ -8,27 +8,42 @@ from mlx_stable.core import events
 DATA_BOUND_SHARE = 0.2
 """A run that spends more of its time than this on turning files into pixels is data-bound."""
 _RECENT_STEPS = 20
+_PLAIN_LINES = 50
+"""How many progress lines a run prints when the output is a file."""
 
 
 class Pace:
-    def __init__(self) -> None:
+    def __init__(self, bar: events.Phase, headline: str, total_steps: int) -> None:
+        self._bar, self._headline = bar, headline
+        self._total_steps = total_steps
         self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS)
         self._has_warned = False
 
-    def rows_a_second(self, metrics: dict[str, Any]) -> float:
-        """Takes an update's metrics, and warns once if the run is data-bound."""
+    def show(self, metrics: dict[str, Any], is_filling_cache: bool) -> None:
         self._recent.append(metrics)
-        seconds, on_data, waited, examples = (
-            sum(line[key] for line in self._recent)
-            for key in ("step_seconds", "data_seconds", "data_wait_seconds", "examples")
-        )
+        self._warn_if_data_bound()
+        bar, name = self._bar, self._headline
+        if is_filling_cache:
+            bar.one_off_seconds += metrics["image_seconds"]
+        speed = self._sum("examples") / self._sum("step_seconds")
+        bar.status = f"{name} {metrics[name]:.4f}  lr {metrics['learning_rate']:.1e}  {speed:.2f} rows/s"
+        bar.advance()
+        step, total = metrics["step"], self._total_steps
+        if step in (1, total) or step % max(total // _PLAIN_LINES, 1) == 0:
+            events.emit(bar)
+
+    def _sum(self, key: str) -> float:
+        return sum(line[key] for line in self._recent)
+
+    def _warn_if_data_bound(self) -> None:
+        seconds, on_data = self._sum("step_seconds"), self._sum("data_seconds")
         slow = sum(line["data_seconds"] > DATA_BOUND_SHARE * line["step_seconds"] for line in self._recent)
         if slow >= _RECENT_STEPS // 4 and on_data > DATA_BOUND_SHARE * seconds and not self._has_warned:
             self._has_warned = True
-            fix = "Raise --workers" if 2 * waited > on_data else "Scale the photos down once"
+            is_waiting = 2 * self._sum("data_wait_seconds") > on_data
+            fix = "Raise --workers" if is_waiting else "Scale the photos down once"
             events.warn(
                 f"Training spends {on_data / seconds:.0%} of its time on reading and preparing data. {fix}, "
                 "or run mlx-stable probe with these flags to see why.",
                 "data_bound",
             )
-        return examples / seconds

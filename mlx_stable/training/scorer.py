@@ -38,8 +38,9 @@ def sum_over(
 def mean_metrics(
     objective: Objective, loader: Loader, rows: list[int], label: str
 ) -> dict[str, float | None]:
-    """Under the installed weights, with the rows taken as one update. A metric that is not finite is None."""
-    session, loss_inputs = objective.session, dict[str, Any]()
+    """Score `rows` as one update, under the installed weights. A non-finite metric is None."""
+    session = objective.session
+    loss_inputs: dict[str, Any] = {}
 
     def batches() -> Iterator[Batch]:
         strategy, group = session.memory.plan.strategy, session.group
@@ -53,14 +54,13 @@ def mean_metrics(
         mx.eval(totals := objective.evaluate(batch))
         if not mx.isfinite(totals["loss"]):
             with objective.model.precision.widened(), loader.features.bypassing_cache():
-                mx.eval(
-                    totals := objective.evaluate(replace(loader.load(batch.indices), loss_inputs=loss_inputs))
-                )
+                reloaded = replace(loader.load(batch.indices), loss_inputs=loss_inputs)
+                mx.eval(totals := objective.evaluate(reloaded))
         return totals
 
     loss_inputs |= objective.update_inputs(loader.split, rows, partial(sum_over, session, batches))
     totals = sum_over(session, batches, evaluate)
-    means = {
-        name: float(totals[name] / totals["count"]) if totals else math.nan for name in objective.metrics
-    }
+    if not totals:
+        return dict.fromkeys(objective.metrics)
+    means = {name: float(totals[name] / totals["count"]) for name in objective.metrics}
     return {name: mean if math.isfinite(mean) else None for name, mean in means.items()}

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -20,6 +20,7 @@ from mlx_stable.adapters.lora_adapter import LoraAdapter
 from mlx_stable.adapters.record import TrainingRecord
 from mlx_stable.core import ownership
 from mlx_stable.memory.plan import Way
+from mlx_stable.models.weights import Arrays
 from mlx_stable.processing.batch import Batch
 from mlx_stable.training.backward import Backward
 from mlx_stable.training.checkpointing.checkpoints import OPTIMIZER_FILE, Checkpoints
@@ -39,7 +40,7 @@ class Outcome:
     is_finite: bool
     metrics: dict[str, Any]
     commit: Callable[[], Any]
-    """Applies the update, and returns the new weights. It holds only for the step's latest outcome."""
+    """Applies the update, and returns the new weights. Only the latest outcome may be committed."""
 
     @classmethod
     def of(
@@ -51,12 +52,12 @@ class Outcome:
 
 
 class Step(ABC):
-    """What updating an adapter and updating the model's own weights share."""
-
     def __init__(self, objective: Objective, optimizer: Optimizer, compiles: bool) -> None:
-        self.objective, self.optimizer, self.compiles = objective, optimizer, compiles
+        self.objective, self.optimizer = objective, optimizer
+        self.compiles = compiles
         self.session = session = objective.session
         self.group, self.stopwatch = session.group, session.stopwatch
+        self.adapter: Any = session.require_adapter()
 
     def __call__(self, state: State, update: Update) -> Outcome:
         return self.optimizer_step(state, update, self.forward_backward(state, update))
@@ -65,10 +66,8 @@ class Step(ABC):
         """The metrics and any gradient, summed over the update's batches and the ranks."""
 
         def total(function: Callable[[Batch], Totals]) -> Totals:
-            with self.session.require_adapter().using(state.weights):
-                return sum_over(
-                    self.session, lambda: (batch for batch, _ in self.batches(update, state)), function
-                )
+            with self.adapter.using(state.weights):
+                return sum_over(self.session, lambda: (b for b, _ in self.batches(update, state)), function)
 
         update.loss_inputs = self.objective.update_inputs(update.loader.split, update.rows, total)
         totals = self.own_totals(state, update)
@@ -77,26 +76,23 @@ class Step(ABC):
 
     @abstractmethod
     def own_totals(self, state: State, update: Update) -> Totals:
-        """This rank's part of `forward_backward`."""
+        """This rank's totals, before the sum over the ranks."""
 
     @abstractmethod
     def optimizer_step(self, state: State, update: Update, totals: Totals) -> Outcome: ...
 
     @abstractmethod
-    def replay(
-        self, state: State, batch: Batch, dropout_key: mx.array
-    ) -> tuple[mx.array, dict[str, mx.array]]:
+    def replay(self, state: State, batch: Batch, dropout_key: mx.array) -> tuple[mx.array, Arrays]:
         """For the guard: one batch's loss, and the largest magnitude in each trained tensor's gradient."""
 
     @abstractmethod
-    def checkpoints(self, run_path: Path, record: TrainingRecord) -> Checkpoints:
-        """What saves and restores this step's state."""
+    def checkpoints(self, run_path: Path, record: TrainingRecord) -> Checkpoints: ...
 
     def release(self) -> None:  # noqa: B027 - an adapter's state is small
         """Free the optimizer's state, once training is over."""
 
     def batches(self, update: Update, state: State) -> Iterator[tuple[Batch, mx.array]]:
-        """Each with its dropout key, which a retry and a resumed run get again."""
+        """Each batch with its dropout key. A retry and a resumed run get the same keys."""
         strategy, seed = self.session.memory.plan.strategy, self.session.options.seed
         for number, batch in enumerate(update.batches(strategy.rows_at_once, strategy.frozen_rows_at_once)):
             stream = number * self.group.size + self.group.rank
@@ -107,22 +103,21 @@ class Step(ABC):
 
 
 class LoraStep(Step):
+    adapter: LoraAdapter
+
     def __init__(self, objective: Objective, optimizer: Optimizer, compiles: bool) -> None:
         super().__init__(objective, optimizer, compiles)
-        self.adapter = cast(LoraAdapter, self.session.adapter)
         self.moments = Moments.start(self.adapter.installed)
         ratio = self.session.options.lora_plus_ratio
         self._rates = 1.0 if ratio == 1 else self.adapter.rate_multipliers(ratio)
+        backward = partial(Backward, objective, self.adapter, compiled=compiles)
         self.backwards: dict[Way, Backward] = {
-            "plain": Backward(objective, self.adapter, compiled=compiles),
-            "checkpointing": Backward(
-                objective, self.adapter, gradient_checkpointing=True, compiled=compiles
-            ),
+            "plain": backward(),
+            "checkpointing": backward(gradient_checkpointing=True),
             "layer_by_layer": LayerByLayer(objective, self.adapter),
         }
 
     def backward_for(self, batch: Batch) -> Backward:
-        """The backward pass that the memory plan calls for."""
         return self.backwards[self.session.memory.plan.strategy.way(frozen=batch.prefixes is not None)]
 
     def own_totals(self, state: State, update: Update) -> Totals:
@@ -141,20 +136,16 @@ class LoraStep(Step):
 
     def optimizer_step(self, state: State, update: Update, totals: Totals) -> Outcome:
         with self.stopwatch("optimizer"):
-            count = totals["count"]
-            means = {
-                name: totals[name] / mx.maximum(count, 1) for name in (*self.objective.metrics, "gradient")
-            }
-            gradient = means.pop("gradient")
+            divisor = mx.maximum(totals["count"], 1)
+            means = {name: totals[name] / divisor for name in self.objective.metrics}
+            gradient = totals["gradient"] / divisor
             means["grad_norm"] = norm = mx.sqrt(mx.square(gradient).sum())
             clipped = gradient * self.optimizer.clipping(norm) if self.optimizer.max_grad_norm else gradient
             weights, moments = self.optimizer.adamw(
                 state.weights, self.moments, clipped, state.progress.step, self._rates
             )
-            # With no token to learn from, momentum alone must not move the weights.
-            is_finite = (
-                mx.isfinite(means["loss"]) & mx.isfinite(norm) & mx.isfinite(weights).all() & (count > 0)
-            )
+            is_finite = mx.isfinite(means["loss"]) & mx.isfinite(norm) & mx.isfinite(weights).all()
+            is_finite &= totals["count"] > 0  # With no token to learn from, momentum must not move weights.
             mx.eval(weights, *moments, means, is_finite)
 
         def commit() -> mx.array:
@@ -164,13 +155,10 @@ class LoraStep(Step):
 
         return Outcome.of(is_finite, means, totals, update, commit)
 
-    def replay(
-        self, state: State, batch: Batch, dropout_key: mx.array
-    ) -> tuple[mx.array, dict[str, mx.array]]:
+    def replay(self, state: State, batch: Batch, dropout_key: mx.array) -> tuple[mx.array, Arrays]:
         totals = self.backward_for(batch)(state.weights, batch, state.progress.loss_scale, dropout_key)
-        return totals["loss"], {
-            name: largest_magnitude(own) for name, own in self.adapter.tensors(totals["gradient"]).items()
-        }
+        gradients = self.adapter.tensors(totals["gradient"])
+        return totals["loss"], {name: largest_magnitude(own) for name, own in gradients.items()}
 
     def checkpoints(self, run_path: Path, record: TrainingRecord) -> Checkpoints:
         return LoraCheckpoints(run_path, record, self.session.options.keep_checkpoints, self)
@@ -184,20 +172,17 @@ class LoraCheckpoints(Checkpoints):
 
     def write_state(self, folder: Path, state: State) -> None:
         files.save_adapter(folder, self.step.adapter, state.weights, self.record)
-        vectors = {
-            name: np.array(vector) for name, vector in self._vectors(state).items() if name != "weights"
-        }
+        vectors = {name: np.array(v) for name, v in self._vectors(state).items() if name != "weights"}
         ownership.write(folder / OPTIMIZER_FILE, safetensors.numpy.save(vectors))
 
-    def state_files(self, folder: Path) -> list[Path]:
+    def checksummed_files(self, folder: Path) -> list[Path]:
         return [folder / files.WEIGHTS_FILE, folder / OPTIMIZER_FILE]
 
     def restore(self, folder: Path | None, state: State) -> State:
         vectors = self._vectors(state)
         if folder:
-            vectors = {
-                name: mx.array(v) for name, v in safetensors.numpy.load_file(folder / OPTIMIZER_FILE).items()
-            }
+            saved = safetensors.numpy.load_file(folder / OPTIMIZER_FILE)
+            vectors = {name: mx.array(vector) for name, vector in saved.items()}
             vectors["weights"] = files.read_weights(folder, self.step.adapter)
         mx.eval(vectors := self.step.group.from_leader(vectors))
         self.step.moments = Moments(*(vectors.pop(name) for name in Moments._fields))
@@ -206,7 +191,7 @@ class LoraCheckpoints(Checkpoints):
     def save_result(self, weights: mx.array) -> None:
         files.save_adapter(self.run_path, self.step.adapter, weights, self.record)
 
-    def _vectors(self, state: State) -> dict[str, mx.array]:
+    def _vectors(self, state: State) -> Arrays:
         snapshots = {name: getattr(state, name) for name in ("weights", "trusted_weights", "best_weights")}
         return snapshots | self.step.moments._asdict()
 

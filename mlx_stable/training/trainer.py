@@ -13,11 +13,10 @@ from typing import Any
 from mlx_stable.adapters.base import Trainable
 from mlx_stable.adapters.full_weights import FullWeights
 from mlx_stable.adapters.lora_adapter import LoraAdapter
-from mlx_stable.adapters.record import read_settings
 from mlx_stable.core import blas, events, host
 from mlx_stable.core.device_errors import WATCHDOG_ADVICE
 from mlx_stable.core.errors import InputError, Interrupted, UnstableTrainingError
-from mlx_stable.core.events import LogLine, Phase
+from mlx_stable.core.events import LogLine
 from mlx_stable.core.results import TrainResult
 from mlx_stable.core.wording import plural
 from mlx_stable.memory import image_limit
@@ -49,15 +48,14 @@ from mlx_stable.training.update import Update
 from mlx_stable.training.validation import Validator, deciding, require_rows_to_validate
 
 STEPS: dict[type[Trainable], type[Step]] = {LoraAdapter: LoraStep, FullWeights: FullStep}
-_PLAIN_LINES = 50
-"""Progress lines for a whole run, when the output is a file and not a terminal."""
 _COMPARED_ROWS = 32
 
 
 class Trainer:
     def __init__(self, run: Run, session: Session | None = None) -> None:
-        """All the data is checked before any weight is read. `session` may have the model loaded already."""
-        self.run, self.group, self.stop = run, run.group, host.StopRequest()
+        """All data is checked before any weight is read. `session` may have the model loaded already."""
+        self.run, self.group = run, run.group
+        self.stop = host.StopRequest()
         run.options.require("model_path", "dataset")
         self.session = session = session or Session(run.options, group=run.group)
         session.attach(run.options, run.today)
@@ -68,6 +66,7 @@ class Trainer:
         if advice := blas.advice():
             events.warn(advice)
 
+        # Load the model, and attach what is trained.
         self.model, self.adapter = session.model, session.require_adapter()
         self.objective = OBJECTIVES[session.options.objective](session)
         self.objective.prepare(self.data)
@@ -77,6 +76,7 @@ class Trainer:
             raise InputError(f"{freezing.FLAG} cannot be used: {cause}. Leave it out.")
         preflight.verify_forward(session, self.loader)
 
+        # Plan the memory. Shrinking the images changes the rows' tokens, so the data is checked again.
         planner = self._planner()
         if run.saved is None and image_limit.is_needed(planner):
             session.limit_images(image_limit.AUTOMATIC_TOKENS)
@@ -87,6 +87,7 @@ class Trainer:
         self.memory, self.options = session.memory, session.options
         run.options = options = replace(self.options, batch_size=self.memory.plan.batch_size)
 
+        # Schedule the updates.
         rows_per_update = self.memory.plan.batch_size * options.gradient_accumulation_steps
         groups = rows["group"] if options.group_by_image else None
         self.sampler = Sampler(rows["index"], rows["tokens"], rows_per_update, options.seed, groups)
@@ -94,11 +95,11 @@ class Trainer:
         self.frozen_steps = freezing.frozen_updates(options, self.total_steps)
         self.frozen_loader = self.loader
         if self.frozen_steps:
-            prefixes = PrefixSource(
-                session.features, self.adapter.turned_off, planner.footprint.feature_bytes
-            )
+            feature_bytes = planner.footprint.feature_bytes
+            prefixes = PrefixSource(session.features, self.adapter.turned_off, feature_bytes)
             self.frozen_loader = replace(self.loader, prefixes=prefixes)
 
+        # Build the step, and the parts that watch over it.
         self.optimizer = Optimizer.from_options(options, self.total_steps)
         compiles = planner.work.may_compile and (
             options.compile == "on"
@@ -114,8 +115,21 @@ class Trainer:
         if "validation" in self.data.splits:
             self.validator = Validator(self.objective, self.data, self.sampler.updates_per_epoch)
 
+    def _checked_data(self) -> ValidatedData:
+        options = self.session.options
+        return validate(options, self.session.folder, self.run.today, "train", supervision_of(options))
+
+    def _planner(self) -> Planner:
+        options = self.session.options
+        sampled = self.objective.answers_per_row
+        others = [split for role, split in self.data.splits.items() if role != "train"]
+        limit = options.answer_limit if sampled or (others and (options.samples or options.score_rows)) else 0
+        compiles = may_compile(options.compile, self.objective, self.adapter)
+        workload = Workload(self.loader, limit, self.adapter, others, sampled, compiles)
+        return Planner(workload, options, self.group)
+
     def load(self) -> None:
-        """Start the run's folder, or take up its latest checkpoint."""
+        """Start the run's folder, or restore its latest checkpoint."""
         record = manifest.training_record(self.session, self.data, self.objective.answers_per_row > 0)
         current = manifest.describe(self.session, self.data, self.step.compiles)
         checkpoints = self.step.checkpoints(self.run.path, record)
@@ -139,111 +153,9 @@ class Trainer:
         events.log("paused")
         return figures
 
-    def _loop(self, leaving: int = 0) -> None:
-        """Train until the run is finished, or until only `leaving` updates are left."""
-        state, update, pace = self.state, None, Pace()
-        with (
-            closing(self.updates()) as updates,
-            events.phase("step", self.total_steps, state.progress.step) as bar,
-        ):
-            bar.one_off_until = state.progress.step + self.sampler.updates_per_epoch
-            if self._validate_if_due():  # The run may have been stopped just before a validation.
-                self._checkpoint()
-            while not self._is_finished and (self._updates_left > leaving or not state.progress.is_sound):
-                started = time.monotonic()
-                update = next(updates)
-                if metrics := self.train_step(update):
-                    self._show_progress(bar, metrics, pace.rows_a_second(metrics))
-                self.divergence.require_stable(state.progress, self.guard.last_fault, self._is_finished)
-                seconds = time.monotonic() - started
-                self._validate_if_due(seconds)
-                self._checkpoint(seconds)
-        if self._is_finished:
-            self.divergence.require_sound_ending(state, update.last_batch if update else None)
-        self.run.save(state)
-
-    def updates(self) -> Generator[Update, None, None]:
-        """Endless, from where the state stands. The updates with frozen image tokens come first."""
-        position = self.state.progress.position
-        finish = max(self.frozen_steps, position) if self.frozen_steps < self.total_steps else None
-        frozen = islice(self.sampler.updates(position), None if finish is None else finish - position)
-        for loader, schedule in (
-            (self.frozen_loader, frozen),
-            (self.loader, self.sampler.updates(finish or 0)),
-        ):
-            with closing(loader.prefetch_updates(schedule, self.own_batches)) as fetched_updates:
-                for rows, fetched in fetched_updates:
-                    yield self.objective.update(rows, fetched, loader, position)
-                    position += 1
-
-    def train_step(self, update: Update) -> dict[str, Any] | None:
-        """Make one update and log it. Returns its metrics, or None if it had to be skipped."""
-        state, progress, stopwatch = self.state, self.state.progress, self.session.stopwatch
-        stopwatch.take()
-        started, rate = stopwatch.clock(), self.optimizer.learning_rate(progress.step)
-        with self.guard.detecting_anomalies(self.options.detect_anomaly) as findings:
-            totals = self.step.forward_backward(state, update)
-        attempt = self.step.optimizer_step(state, update, totals)
-        self.guard.report_anomalies(findings, attempt)
-        outcome = attempt if attempt.is_finite else self.guard.recover(state, update, attempt)
-        progress.promoted = sorted(self.model.precision.promoted)
-        if outcome is None:
-            state.skip()
-            return None
-
-        loss, scale = outcome.metrics["loss"], progress.loss_scale
-        has_exploded = self.divergence.has_exploded(progress, update.rows, loss)
-        with stopwatch("optimizer"):
-            state.accept(outcome.commit(), loss, has_exploded)
-        progress.grow_loss_scale(self.model.precision.dtype_name)
-        stages = stopwatch.take()
-        metrics = {
-            "step": progress.step,
-            "epoch": progress.position / self.sampler.updates_per_epoch,
-            **outcome.metrics,
-            "loss_scale": scale,
-            "learning_rate": rate,
-            "step_seconds": stopwatch.clock() - started,
-            "data_wait_seconds": stages["wait"],
-            "data_seconds": sum(stages[name] for name in DATA_STAGES),
-            "image_seconds": stages["preprocess"] + stages["vision_tower"] + stages["image_tokens"],
-            "communication_seconds": stages["communication"],
-            "peak_memory_bytes": self.memory.peak_so_far(),
-        }
-        self.objective.after_update(update, metrics)
-        events.emit(LogLine(None, metrics))
-        return metrics
-
-    def _validate_if_due(self, update_seconds: float = 0.0) -> bool:
-        progress = self.state.progress
-        if not (progress.step and self.validator and self.validator.is_due(progress, self._is_finished)):
-            return False
-        self._checkpoint(update_seconds, before_validation=True)  # A validation can take long.
-        self.validator.validate(self.state)
-        return True
-
-    def _checkpoint(self, update_seconds: float = 0.0, before_validation: bool = False) -> None:
-        """Save if it is time to, and stop if a signal asked for that."""
-        run, progress = self.run, self.state.progress
-        run.record_changes(self.memory.plan)
-        if self._is_finished and not before_validation:
-            return
-        is_due = run.is_overdue(update_seconds) or (
-            not before_validation and progress.step % self.options.save_every == 0
-        )
-        # Weights that are updated in place leave no copy of the best, so those are saved at once.
-        is_best = self.adapter.is_updated_in_place and progress.best_step == progress.step
-        by_rank = self.group.gather([self.stop.number or 0, (is_due and progress.is_sound) or is_best])
-        if number := max(stop for stop, _ in by_rank):
-            run.save(self.state)
-            events.log("interrupted")
-            raise Interrupted(number, f"Saved step {progress.step}; --resume continues from it.")
-        if by_rank[0][1]:
-            run.save(self.state)
-
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
-        """Puts the memory plan in force and begins the run. Whatever then goes wrong, the work is saved."""
+        """Put the memory plan in force and begin the run. After any failure, save the work."""
         save = partial(self.run.save_after_failure, self.state)
         with self.memory.in_force(), self.group.before_giving_up(save):
             self._begin()
@@ -252,7 +164,8 @@ class Trainer:
                     yield
             except UnstableTrainingError as error:
                 events.log("diverged", message=str(error))
-                raise UnstableTrainingError(f"{error} {self._keep_last_good()}") from None
+                kept = self.divergence.keep_last_good(self.run, self.state)
+                raise UnstableTrainingError(f"{error} {kept}") from None
             except Interrupted:
                 raise
             except InputError as error:
@@ -263,6 +176,7 @@ class Trainer:
                 raise
 
     def _begin(self) -> None:
+        """Announce the run, check the first batch, and validate the starting weights."""
         progress, split = self.state.progress, self.loader.split
         if progress.position:
             events.note(f"Resuming after step {progress.step}.")
@@ -303,8 +217,10 @@ class Trainer:
         rows = next(self.sampler.updates())[: self.memory.rows_at_once * self.group.size]
         self.session.check_precision(lambda: map(self.loader.load, self.group.own_batches(rows, len(rows))))
 
-    def own_batches(self, rows: list[int]) -> list[list[int]]:
-        return self.group.own_batches(rows, self.memory.plan.batch_size)
+    def describe_plan(self) -> str:
+        plan = self.memory.plan
+        saving = freezing.describe(self.frozen_work, plan.strategy, self.frozen_steps, self.total_steps)
+        return plan.describe(self.group.size) + saving
 
     @property
     def frozen_work(self) -> float | None:
@@ -312,39 +228,34 @@ class Trainer:
         is_ruled_out = self.objective.answers_per_row or self.adapter.is_updated_in_place
         return None if is_ruled_out else freezing.work_left(self.adapter, self.loader)
 
-    def describe_plan(self) -> str:
-        plan = self.memory.plan
-        saving = freezing.describe(self.frozen_work, plan.strategy, self.frozen_steps, self.total_steps)
-        return plan.describe(self.group.size) + saving
-
-    def _checked_data(self) -> ValidatedData:
-        options = self.session.options
-        return validate(options, self.session.folder, self.run.today, "train", supervision_of(options))
-
-    def _planner(self) -> Planner:
-        options, sampled = self.session.options, self.objective.answers_per_row
-        others = [split for role, split in self.data.splits.items() if role != "train"]
-        limit = options.answer_limit if sampled or (others and (options.samples or options.score_rows)) else 0
-        compiles = may_compile(options.compile, self.objective, self.adapter)
-        return Planner(
-            Workload(self.loader, limit, self.adapter, others, sampled, compiles), options, self.group
-        )
-
-    def _show_progress(self, bar: Phase, metrics: dict[str, Any], rows_a_second: float) -> None:
-        if (cache := self.session.features.cache) and cache.is_accepting:
-            bar.one_off_seconds += metrics["image_seconds"]
-        name, step = self.objective.headline, metrics["step"]
-        bar.status = (
-            f"{name} {metrics[name]:.4f}  lr {metrics['learning_rate']:.1e}  {rows_a_second:.2f} rows/s"
-        )
-        bar.advance()
-        if step in (1, self.total_steps) or step % max(self.total_steps // _PLAIN_LINES, 1) == 0:
-            events.emit(bar)
+    def _loop(self, leaving: int = 0) -> None:
+        """Train until the run is finished, or until only `leaving` updates are left."""
+        state, update = self.state, None
+        with (
+            closing(self.updates()) as updates,
+            events.phase("step", self.total_steps, state.progress.step) as bar,
+        ):
+            pace = Pace(bar, self.objective.headline, self.total_steps)
+            bar.one_off_until = state.progress.step + self.sampler.updates_per_epoch
+            if self._validate_if_due():  # The run may have been stopped just before a validation.
+                self._checkpoint()
+            while not self._is_finished and (self._updates_left > leaving or not state.progress.is_sound):
+                started = time.monotonic()
+                update = next(updates)
+                if metrics := self.train_step(update):
+                    cache = self.session.features.cache
+                    pace.show(metrics, is_filling_cache=bool(cache and cache.is_accepting))
+                self.divergence.require_stable(state.progress, self.guard.last_fault, self._is_finished)
+                seconds = time.monotonic() - started
+                self._validate_if_due(seconds)
+                self._checkpoint(seconds)
+        if self._is_finished:
+            self.divergence.require_sound_ending(state, update.last_batch if update else None)
+        self.run.save(state)
 
     @property
-    def _has_stalled(self) -> bool:
-        patience = self.options.early_stopping
-        return patience is not None and self.state.progress.validations_without_gain >= patience
+    def _is_finished(self) -> bool:
+        return self._updates_left <= 0 or self._has_stalled
 
     @property
     def _updates_left(self) -> int:
@@ -353,8 +264,88 @@ class Trainer:
         return self.total_steps - (progress.step if self.options.steps else progress.position)
 
     @property
-    def _is_finished(self) -> bool:
-        return self._updates_left <= 0 or self._has_stalled
+    def _has_stalled(self) -> bool:
+        patience = self.options.early_stopping
+        return patience is not None and self.state.progress.validations_without_gain >= patience
+
+    def updates(self) -> Generator[Update, None, None]:
+        """Endless updates from the current position. Updates with frozen image tokens come first."""
+        position = self.state.progress.position
+        finish = max(self.frozen_steps, position) if self.frozen_steps < self.total_steps else None
+        frozen = islice(self.sampler.updates(position), None if finish is None else finish - position)
+        ordinary = self.sampler.updates(finish or 0)
+        for loader, schedule in ((self.frozen_loader, frozen), (self.loader, ordinary)):
+            with closing(loader.prefetch_updates(schedule, self.own_batches)) as fetched_updates:
+                for rows, fetched in fetched_updates:
+                    yield self.objective.update(rows, fetched, loader, position)
+                    position += 1
+
+    def own_batches(self, rows: list[int]) -> list[list[int]]:
+        return self.group.own_batches(rows, self.memory.plan.batch_size)
+
+    def train_step(self, update: Update) -> dict[str, Any] | None:
+        """Make one update and log it. Returns its metrics, or None if it had to be skipped."""
+        state, progress = self.state, self.state.progress
+        stopwatch = self.session.stopwatch
+        stopwatch.take()
+        started = stopwatch.clock()
+        rate = self.optimizer.learning_rate(progress.step)
+        step = self.guard.traced_step if self.options.detect_anomaly else self.step
+        attempt = step(state, update)
+        outcome = attempt if attempt.is_finite else self.guard.recover(state, update, attempt)
+        progress.promoted = sorted(self.model.precision.promoted)
+        if outcome is None:
+            state.skip()
+            return None
+
+        loss, scale = outcome.metrics["loss"], progress.loss_scale
+        has_exploded = self.divergence.has_exploded(progress, update.rows, loss)
+        with stopwatch("optimizer"):
+            state.accept(outcome.commit(), loss, has_exploded)
+        progress.grow_loss_scale(self.model.precision.dtype_name)
+        stages = stopwatch.take()
+        metrics = {
+            "step": progress.step,
+            "epoch": progress.position / self.sampler.updates_per_epoch,
+            **outcome.metrics,
+            "loss_scale": scale,
+            "learning_rate": rate,
+            "step_seconds": stopwatch.clock() - started,
+            "data_wait_seconds": stages["wait"],
+            "data_seconds": sum(stages[name] for name in DATA_STAGES),
+            "image_seconds": stages["preprocess"] + stages["vision_tower"] + stages["image_tokens"],
+            "communication_seconds": stages["communication"],
+            "peak_memory_bytes": self.memory.peak_so_far(),
+        }
+        self.objective.after_update(update, metrics)
+        events.emit(LogLine(None, metrics))
+        return metrics
+
+    def _validate_if_due(self, update_seconds: float = 0.0) -> bool:
+        progress = self.state.progress
+        if not (progress.step and self.validator and self.validator.is_due(progress, self._is_finished)):
+            return False
+        self._checkpoint(update_seconds, before_validation=True)  # A validation can take long.
+        self.validator.validate(self.state)
+        return True
+
+    def _checkpoint(self, update_seconds: float = 0.0, before_validation: bool = False) -> None:
+        """Save if a checkpoint is due, and stop if any rank got a signal."""
+        run, progress = self.run, self.state.progress
+        run.record_changes(self.memory.plan)
+        if self._is_finished and not before_validation:
+            return
+        is_scheduled = not before_validation and progress.step % self.options.save_every == 0
+        is_due = run.is_overdue(update_seconds) or is_scheduled
+        # Full weights keep no copy of the best version, so the best is saved at once.
+        is_best = self.adapter.is_updated_in_place and progress.best_step == progress.step
+        by_rank = self.group.gather([self.stop.number or 0, (is_due and progress.is_sound) or is_best])
+        if number := max(stop for stop, _ in by_rank):
+            run.save(self.state)
+            events.log("interrupted")
+            raise Interrupted(number, f"Saved step {progress.step}; --resume continues from it.")
+        if by_rank[0][1]:
+            run.save(self.state)
 
     def _compare_with_frozen(self) -> None:
         weights, step = self.state.adapter_weights()
@@ -364,22 +355,9 @@ class Trainer:
             with self.adapter.using(weights):
                 freezing.compare(self.objective, loader, prefixes, rows)
 
-    def _keep_last_good(self) -> str:
-        """After a divergence. Returns what to tell the user."""
-        path = self.run.path
-        if self.adapter.is_updated_in_place:
-            step = read_settings(path).get("step") if self.run.folder else None
-            return f"{path} holds the model of step {step}." if step else "No model was written."
-        weights, step = self.divergence.last_good(self.state)
-        if self.state.progress.step == 0 or self.run.folder is None:
-            return "No adapter was written here."
-        self.run.save_result(weights)
-        if step == 0:
-            return f"No update was any good, so {path} holds the adapter as it began."
-        return f"The last good adapter, from step {step}, is in {path}."
-
     def _conclude(self, seconds: float) -> TrainResult:
-        progress, step = self.state.progress, self.state.adapter_weights()[1]
+        progress = self.state.progress
+        _, step = self.state.adapter_weights()
         if self._has_stalled:
             events.warn(f"Stopped early: validation has not improved since step {step}.", "stopped_early")
         has_gained = (progress.best_loss or 0) < (progress.baseline_loss or math.inf)

@@ -12,33 +12,33 @@ from mlx_stable.processing.sampler import in_batches
 
 
 class Update:
-    """Its batches can be gone through again, for all its rows or some, which is how the guard retries.
+    """An update's batches can be iterated again, for all or some rows, which is how the guard retries.
 
-    The rows' tokens are kept for that. Their images are not, as one update's images may fill the memory.
+    The rows' tokens are kept for a retry. Their images are not, as one update's may fill the memory.
     """
 
     def __init__(self, rows: list[int], fetched: Iterable[FetchedBatch], loader: Loader) -> None:
-        """`rows` are those of all ranks, and `fetched` is this rank's part of them."""
+        """`rows` lists the rows of all ranks, and `fetched` is this rank's part."""
         self.rows, self.loader = rows, loader
         self._pending, self._received = iter(fetched), list[FetchedBatch]()
         self.loss_inputs: dict[str, Any] = {}
-        """What the objective has worked out from the whole update."""
+        """The objective's inputs that depend on all the update's rows."""
         self.last_batch: Batch | None = None
 
     def batches(self, rows_at_once: int, frozen_rows_at_once: int | None = None) -> Iterator[Batch]:
-        """Rows whose image tokens are frozen go apart from the others."""
+        """Rows with frozen image tokens are batched apart from the others."""
         for fetched in self._fetched():
             pairs = list(zip(fetched.indices, map(self.loader.freezes, fetched.rows), strict=True))
             for frozen, size in ((True, frozen_rows_at_once or rows_at_once), (False, rows_at_once)):
                 for indices in in_batches([index for index, freezes in pairs if freezes == frozen], size):
-                    self.last_batch = None  # Its features make room for the next batch's.
+                    self.last_batch = None  # Free the last batch's features before making the next.
                     self.last_batch = replace(
                         self.loader.assemble(fetched.only(indices)), loss_inputs=self.loss_inputs
                     )
                     yield self.last_batch
 
     def totals(self) -> dict[str, mx.array]:
-        """Sums over this rank's rows that the batches do not give. Call it after `batches`."""
+        """Further sums over this rank's rows. They are complete once `batches` has run."""
         return {}
 
     def figures(self, totals: dict[str, mx.array]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Checkpoints: a folder each, whole or absent."""
+"""Checkpoints: one folder each, written atomically."""
 
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -29,19 +29,18 @@ class Checkpoints(ABC):
     def write_state(self, folder: Path, state: State) -> None: ...
 
     @abstractmethod
-    def state_files(self, folder: Path) -> list[Path]:
-        """The files that the checksum covers."""
+    def checksummed_files(self, folder: Path) -> list[Path]: ...
 
     @abstractmethod
     def restore(self, folder: Path | None, state: State) -> State:
-        """Every rank calls it, with the run's progress in `state`. Only rank 0 has the `folder`."""
+        """Every rank calls this, with the run's progress in `state`. Only rank 0 has the `folder`."""
 
     @abstractmethod
     def save_result(self, weights: Any) -> None:
-        """Write what the run leaves in its folder."""
+        """Write the run's adapter or model into its folder."""
 
     def help_write(self) -> None:  # noqa: B027 - only state that is spread over the ranks needs it
-        """What the other ranks do while rank 0 writes a checkpoint."""
+        """The other ranks call this while rank 0 writes a checkpoint."""
 
     def take_up_result(self, state: State, is_resumed: bool) -> None:  # noqa: B027
         """Called on rank 0 before training, to look at any result that is in the folder already."""
@@ -58,11 +57,10 @@ class Checkpoints(ABC):
         try:
             partial.mkdir(exist_ok=True)
             self.write_state(partial, state)
-            checksum = storage.digest_files(self.state_files(partial))
+            checksum = storage.digest_files(self.checksummed_files(partial))
             header = {"format_version": FORMAT_VERSION, "checksum": checksum, "log_bytes": log_bytes}
-            ownership.write(
-                partial / _STATE_FILE, storage.json_bytes(header | {"progress": asdict(state.progress)})
-            )
+            content = storage.json_bytes(header | {"progress": asdict(state.progress)})
+            ownership.write(partial / _STATE_FILE, content)
             storage.sync(partial)
             _publish(partial, folder / f"step-{state.progress.position:07d}")
             storage.sync(folder)
@@ -94,7 +92,7 @@ class Checkpoints(ABC):
             return None
         storage.require_known_format(path / _STATE_FILE, header, FORMAT_VERSION)
         with suppress(OSError, KeyError, TypeError):
-            if header["checksum"] == storage.digest_files(self.state_files(path)):
+            if header["checksum"] == storage.digest_files(self.checksummed_files(path)):
                 return Progress(**header["progress"]), int(header["log_bytes"])
         return None
 
@@ -105,7 +103,7 @@ def saved(folder: Path) -> list[Path]:
 
 
 def require_replaceable(folder: Path) -> None:
-    """Checked before the run, which would otherwise meet the obstacle with hours of work in hand."""
+    """Refuse files that are in a checkpoint's way now, before hours of training."""
     places = [*_numbered(folder), folder / ownership.CHECKPOINT_STAGING]
     ownership.require_replaceable(path for path in [folder, *places] if not path.is_dir())
     ownership.require_replaceable(file for path in places if path.is_dir() for file in _files(path))
@@ -123,7 +121,7 @@ def _numbered(folder: Path) -> list[Path]:
 
 
 def _files(checkpoint: Path) -> list[Path]:
-    """First state.json, which marks it as complete, and last the config, by which the rest are ours."""
+    """state.json, which marks completeness, is first. The config, which proves ownership, is last."""
     *usual, config = (checkpoint / name for name in ownership.CHECKPOINT_FILES)
     return [*usual, *sorted(checkpoint.glob(ownership.CHECKPOINT_TENSORS)), config]
 
@@ -135,8 +133,8 @@ def _holds_only_ours(checkpoint: Path) -> bool:
 def _publish(partial: Path, final: Path) -> None:
     if not final.exists() and _holds_only_ours(partial):
         partial.rename(final)
-    elif not ownership.is_ours(final / _STATE_FILE):  # If it is, it has this position's weights already.
-        # The user's files stay where they are. Ours join them singly, with the one that completes it last.
+    elif not ownership.is_ours(final / _STATE_FILE):  # Our state.json means these weights are saved.
+        # Leave the user's files in place, and add ours singly, state.json last.
         ownership.require_replaceable(_files(final))
         final.mkdir(exist_ok=True)
         for file in filter(Path.exists, reversed(_files(partial))):
@@ -146,7 +144,7 @@ def _publish(partial: Path, final: Path) -> None:
 def _remove(checkpoint: Path) -> None:
     partial = checkpoint.with_name(ownership.CHECKPOINT_STAGING)
     _empty(partial)
-    # Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
+    # Rename first, so that a kill cannot leave half a checkpoint under its usual name.
     can_move = _holds_only_ours(checkpoint) and not partial.exists()
     _empty(checkpoint.rename(partial) if can_move else checkpoint)
 

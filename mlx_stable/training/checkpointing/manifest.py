@@ -24,7 +24,7 @@ from mlx_stable.training.checkpointing.run_folder import RUN_FILE, RunFolder
 
 FORMAT_VERSION = 2
 READING_VERSION = 2
-"""Raise it when some rows give other tokens than they did."""
+"""Raise this version when a change makes some rows give different tokens."""
 _PATHS = ("model_path", "adapter_path", "dataset", "validation_dataset", "image_root", "cache_dir")
 _SAMPLE_ROWS = 4
 _COMPARED_PROMPTS = 200
@@ -65,7 +65,7 @@ def describe_inputs(session: Session, data: ValidatedData) -> dict[str, Any]:
 
 
 def with_absolute_paths(options: dict[str, Any]) -> dict[str, Any]:
-    """So that a resume works from any directory."""
+    """The options with absolute paths, so that a resume works from any directory."""
 
     def absolute(name: Any) -> Any:
         if is_path_list(name):
@@ -87,8 +87,9 @@ def _sample_rows(split: Split) -> list[list[Any]]:
 
 
 def training_record(session: Session, data: ValidatedData, samples_answers: bool) -> TrainingRecord:
-    """What the run's result will say of its origin, so that it can be asked as it was trained."""
-    options, train = with_absolute_paths(session.options.to_json()), data.splits["train"]
+    """The record to save with the run's result, so that the model can be prompted as it was trained."""
+    options = with_absolute_paths(session.options.to_json())
+    train = data.splits["train"]
     settings = {name: options[name] or train.examples.row_format.saved.get(name) for name in COLUMNS}
     limit = session.record.limit_for(train.stats.longest_answer)
     return TrainingRecord(
@@ -113,13 +114,11 @@ def load(folder: RunFolder) -> dict[str, Any]:
 
 
 def options_for_resume(saved: dict[str, Any], given: dict[str, Any]) -> Options:
-    """The saved options, with the free ones and the length that were given now. No other may change."""
+    """The options of a resumed run. Only the length and options marked `free` may differ from `saved`."""
     defaults = Options().to_json()
-    # Release 0.1.0 paid no heed to what a starting adapter had held out.
-    before, resolved = (
-        defaults | {"all_rows": True} | saved["options"],
-        {"holdout_rule": 1} | saved["resolved"],
-    )
+    # Release 0.1.0 ignored the rows that a starting adapter had held out.
+    before = defaults | {"all_rows": True} | saved["options"]
+    resolved = {"holdout_rule": 1} | saved["resolved"]
     changes = [
         f"{config.flag(name)} was {_show(before.get(name))} and is now {_show(value)}"
         for name, value in given.items()
@@ -131,35 +130,27 @@ def options_for_resume(saved: dict[str, Any], given: dict[str, Any]) -> Options:
         raise InputError(
             f"Cannot resume: {'; '.join(changes)}. Undo that, or start a new run in another folder."
         )
-    kept = {
-        name: value for name, value in before.items() if name in defaults and name not in _FOR_THIS_CALL_ONLY
-    }
+    kept = {name: before[name] for name in defaults if name not in _FOR_THIS_CALL_ONLY}
+    length = {name: given.get(name) for name in _LENGTH} if given.keys() & set(_LENGTH) else {}
+    free = {name: value for name, value in given.items() if config.FIELDS[name].metadata["free_on_resume"]}
     # What "auto" chose then still holds, even if this machine would choose otherwise.
-    return Options(
-        **kept
-        | resolved
-        | ({name: given.get(name) for name in _LENGTH} if given.keys() & set(_LENGTH) else {})
-        | {name: value for name, value in given.items() if config.FIELDS[name].metadata["free_on_resume"]}
-    )
+    return Options(**kept | resolved | length | free)
 
 
 def require_same_inputs(saved: dict[str, Any], current: dict[str, Any]) -> None:
     if change := changed_input(saved, current):
-        is_of_data = all(
-            saved["fingerprints"].get(k) == current["fingerprints"][k] for k in ("model", "adapter")
-        )
+        before, now = saved["fingerprints"], current["fingerprints"]
+        is_of_data = all(before.get(role) == now[role] for role in ("model", "adapter"))
         raise (UnusableData if is_of_data else InputError)(
             f"Cannot resume: {change}. Restore it, or start a new run in another folder."
         )
 
 
 def require_resumable(saved: dict[str, Any], current: dict[str, Any], updates_per_epoch: int) -> int | None:
-    """Returns the updates that the saved run was to make, if it is now to make more."""
+    """Returns the saved run's total of updates if this resume extends the run."""
     require_same_inputs(saved, current)
-    before, now = (
-        Options(**{name: run["options"].get(name) for name in _LENGTH}).total_updates(updates_per_epoch)
-        for run in (saved, current)
-    )
+    lengths = (Options(**{name: run["options"].get(name) for name in _LENGTH}) for run in (saved, current))
+    before, now = (options.total_updates(updates_per_epoch) for options in lengths)
     if now < before:
         raise InputError(
             f"Cannot resume: {'--steps' if current['options']['steps'] else '--epochs'} would cut the run "
@@ -186,20 +177,15 @@ def changed_input(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
     for role in {**saved["fingerprints"], **current["fingerprints"]}:
         if saved["fingerprints"].get(role) == current["fingerprints"].get(role):
             continue
-        before, now = saved["rows"].get(role, 0), current["rows"].get(role, 0)
         if role == "model":
-            change = f"the weights or config of the model {current['base_model']} (--model-path) changed"
-        elif role == "adapter":
-            change = "the starting adapter (--adapter-path) changed"
-        else:
-            how = (
-                "its text, its images or their order"
-                if before == now
-                else f"from {before:,} to {plural(now, 'row')}"
-            )
-            source = "--dataset" if role == "train" else "--validation-dataset"
-            change = f"the {role} data ({source}) changed: {how}"
-        return change
+            return f"the weights or config of the model {current['base_model']} (--model-path) changed"
+        if role == "adapter":
+            return "the starting adapter (--adapter-path) changed"
+        before, now = saved["rows"].get(role, 0), current["rows"].get(role, 0)
+        counts = f"from {before:,} to {plural(now, 'row')}"
+        how = "its text, its images or their order" if before == now else counts
+        source = "--dataset" if role == "train" else "--validation-dataset"
+        return f"the {role} data ({source}) changed: {how}"
     return None
 
 

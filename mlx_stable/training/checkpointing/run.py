@@ -15,6 +15,7 @@ from mlx_stable.adapters.inherit import trainable_class, with_adapter
 from mlx_stable.core import events, host, ownership, storage
 from mlx_stable.core.config import Options
 from mlx_stable.core.errors import InputError, UnusableData
+from mlx_stable.core.options import StrPath
 from mlx_stable.core.ranks import ProcessGroup
 from mlx_stable.memory.plan import Plan
 from mlx_stable.models import fast_paths
@@ -25,7 +26,7 @@ from mlx_stable.training.checkpointing.state import Progress, State
 
 
 def completed_options(given: dict[str, Any]) -> dict[str, Any]:
-    """With what a starting adapter settles. Refuses a run that would replace what it starts from."""
+    """`given`, completed from any starting adapter. Refuses a run that would replace its own input."""
     if "adapter_path" in given and SavedModel.find(given["adapter_path"]):
         raise InputError("--adapter-path is a whole model. To train on from it, give it as --model-path.")
     try:
@@ -37,27 +38,27 @@ def completed_options(given: dict[str, Any]) -> dict[str, Any]:
             f"{error} Here --adapter-path is an adapter to start from. The folder to write is --output-path."
         ) from error
     options = Options(**given)
-    path = Path(options.output_path).expanduser()
-    if options.adapter_path and Path(options.adapter_path).expanduser().resolve().is_relative_to(
-        path.resolve()
-    ):
+    output = _resolved(options.output_path)
+    if options.adapter_path and _resolved(options.adapter_path).is_relative_to(output):
         raise InputError(
             "--adapter-path is in --output-path, where this run would replace it. "
             "Choose another --output-path, or leave out --adapter-path and pass --resume."
         )
-    if (
-        options.model_path
-        and Path(options.model_path).expanduser().resolve() == path.resolve()
-        and (trainable_class(options).is_updated_in_place or SavedModel.find(path))
-    ):
+    writes_over_model = options.model_path and _resolved(options.model_path) == output
+    if writes_over_model and (trainable_class(options).is_updated_in_place or SavedModel.find(output)):
         raise InputError("--model-path is --output-path, where this run would replace it. Choose another.")
     return given
+
+
+def _resolved(path: StrPath) -> Path:
+    return Path(path).expanduser().resolve()
 
 
 @contextmanager
 def open_run(given: dict[str, Any]) -> Iterator["Run"]:
     options = Options(**(given := completed_options(given)))
-    path, group = Path(options.output_path).expanduser(), ProcessGroup(options.peer_timeout)
+    path = Path(options.output_path).expanduser()
+    group = ProcessGroup(options.peer_timeout)
     with ExitStack() as stack:
         stack.enter_context(host.staying_awake())
         folder = stack.enter_context(run_folder.claim(path)) if group.is_leader else None
@@ -104,7 +105,7 @@ class Run:
     saved: dict[str, Any] | None = None
     """The run.json of a run that is resumed."""
     extended_from: int | None = None
-    """The updates that the run was to make, if it has been made longer at the point where it resumes."""
+    """The run's earlier total of updates, if it was extended at the point where it resumes."""
 
     @property
     def path(self) -> Path:
@@ -112,7 +113,7 @@ class Run:
 
     @property
     def recorded_plan(self) -> dict[str, Any] | None:
-        """None for a new run. Release 0.1.0 recorded only whether it used gradient checkpointing."""
+        """A resumed run's memory plan. Release 0.1.0 recorded only its use of gradient checkpointing."""
         if self.saved is None:
             return None
         recomputed = self.saved["resolved"].get("gradient_checkpointing")
@@ -121,14 +122,14 @@ class Run:
     def start(
         self, current: dict[str, Any], checkpoints: Checkpoints, state: State, updates_per_epoch: int
     ) -> State:
-        """The state to go on from: the latest checkpoint's, or else `state`. `current` is its run.json."""
+        """Returns the latest checkpoint's state, or else `state`. `current` is this call's run.json."""
         manifest.require_same_on_all_ranks(current, self.group)
         earlier_total = self.saved and manifest.require_resumable(self.saved, current, updates_per_epoch)
         self._checkpoints, self._manifest = checkpoints, self.saved or current
         latest, progress = None, state.progress
         if self.folder:
             with self.folder.writing():
-                if self.saved is None:  # Only now, with every input accepted, does an older run make way.
+                if self.saved is None:  # An older run is removed only once every input is accepted.
                     self.folder.clear()
                     self._amend()
                 latest, progress, log_bytes = checkpoints.latest() or (None, progress, 0)
@@ -170,7 +171,7 @@ class Run:
         self._saved_at = time.monotonic()
 
     def save_after_failure(self, state: State) -> str:
-        """Returns what to tell the user. The failure itself matters more than a second one here."""
+        """Try to save, and return a message. A failure to save must not hide the first failure."""
         if self.folder and state.progress.position and self._checkpoints.can_save_alone:
             with suppress(InputError):
                 self.save(state)

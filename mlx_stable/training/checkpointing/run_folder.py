@@ -19,7 +19,7 @@ REPORT_FILE = "report.html"
 CLASSIFIER_FILE = "baseline.classifier"
 _OWN_FILES = (files.WEIGHTS_FILE, files.CONFIG_FILE, LOG_FILE, REPORT_FILE, CLASSIFIER_FILE, RUN_FILE)
 _DERIVED = ("tensorboard/events.out.tfevents.*", "eval/predictions.jsonl", f"eval/{REPORT_FILE}")
-"""These would be taken for the next run's."""
+"""Files derived from a run. Left behind, they would pass for the next run's."""
 
 
 class RunFolder:
@@ -48,7 +48,7 @@ class RunFolder:
             file.write(json.dumps(record, allow_nan=False) + "\n")
 
     def read_log(self) -> list[dict[str, Any]]:
-        """Without a last line that a kill cut short."""
+        """The log's records, without a last line that a kill cut short."""
         records = []
         with suppress(OSError, ValueError), (self.path / LOG_FILE).open() as file:
             for line in file:
@@ -78,7 +78,7 @@ class RunFolder:
 
 @contextmanager
 def claim(path: Path) -> Iterator[RunFolder]:
-    """Hold the folder against other runs. The system drops the lock however this process ends."""
+    """Lock the folder against other runs. Any exit releases the lock."""
     is_new = not os.path.lexists(path)
     with ExitStack() as stack:
         try:
@@ -92,7 +92,7 @@ def claim(path: Path) -> Iterator[RunFolder]:
             raise InputError(
                 f"Cannot use {path} as the output folder: {error.strerror}. Choose another --output-path."
             ) from error
-        if is_new:  # It is still empty if the run is refused.
+        if is_new:  # A refused run leaves no empty folder behind.
             stack.callback(ownership.remove_if_empty, path)
         ownership.require_replaceable(path / name for name in _OWN_FILES)
         checkpoints.require_replaceable(path / checkpoints.FOLDER)

@@ -1,4 +1,4 @@
-"""Everything that changes as a run goes on. A checkpoint is this and the optimizer's moments."""
+"""Everything that changes during a run. A checkpoint holds this state and the optimizer's moments."""
 
 from dataclasses import dataclass, field
 from typing import Generic
@@ -11,16 +11,16 @@ STEPS_BEFORE_GROWTH = 200
 
 @dataclass
 class Progress:
-    """Data order and dropout are functions of the seed and `position`, so that is all the random state."""
+    """Data order and dropout depend only on the seed and `position`, so no random state is saved."""
 
     step: int = 0
     """Updates made."""
     position: int = 0
-    """Updates' worth of data used. It runs ahead of `step` when an update is skipped."""
+    """Updates made or skipped, which gives the place in the data."""
     loss: float | None = None
     first_loss: float | None = None
     usual_loss: float | None = None
-    """What the starting weights make of this data, as far as is known. A loss far above it gets a look."""
+    """An estimate of the starting weights' loss. A loss far above it is checked for divergence."""
     lowest_loss: float | None = None
     loss_scale: float = 1.0
     steps_at_this_scale: int = 0
@@ -38,7 +38,7 @@ class Progress:
     validations_without_gain: int = 0
 
     def grow_loss_scale(self, dtype_name: str) -> None:
-        """Call it after each good update. Without a loss scale, float16 rounds small gradients to zero."""
+        """Called after each good update. Without a loss scale, float16 rounds small gradients to zero."""
         self.steps_at_this_scale += 1
         if dtype_name == "float16" and self.steps_at_this_scale >= STEPS_BEFORE_GROWTH:
             self.loss_scale, self.steps_at_this_scale = min(2 * self.loss_scale, LARGEST_LOSS_SCALE), 0
@@ -60,9 +60,8 @@ class State(Generic[Snapshot]):
 
     @classmethod
     def start(cls, weights: Snapshot, dtype_name: str) -> "State[Snapshot]":
-        return cls(
-            Progress(loss_scale=INITIAL_LOSS_SCALE if dtype_name == "float16" else 1.0), *[weights] * 3
-        )
+        progress = Progress(loss_scale=INITIAL_LOSS_SCALE if dtype_name == "float16" else 1.0)
+        return cls(progress, weights, weights, weights)
 
     def adapter_weights(self) -> tuple[Snapshot, int]:
         """The best weights by validation, or else the latest sound ones, with their step."""
@@ -73,14 +72,15 @@ class State(Generic[Snapshot]):
         return self.trusted_weights, self.progress.trusted_step
 
     def accept(self, weights: Snapshot, loss: float, has_exploded: bool) -> None:
-        """Take an update. `loss` is that of the weights before it."""
+        """Take an update's new weights. `loss` was measured before the update."""
         progress = self.progress
         progress.first_loss = loss if progress.first_loss is None else progress.first_loss
         progress.lowest_loss = loss if progress.lowest_loss is None else min(loss, progress.lowest_loss)
         progress.explosions_in_a_row = progress.explosions_in_a_row + 1 if has_exploded else 0
         if not has_exploded:
             self.trusted_weights, progress.trusted_step = self.weights, progress.step
-        self.weights, progress.loss, progress.failures_in_a_row = weights, loss, 0
+        self.weights, progress.loss = weights, loss
+        progress.failures_in_a_row = 0
         progress.step, progress.position = progress.step + 1, progress.position + 1
 
     def skip(self) -> None:

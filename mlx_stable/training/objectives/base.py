@@ -30,20 +30,22 @@ class Objective(ABC):
     headline: ClassVar[str] = "loss"
     """The metric that the progress bar shows."""
     loss_measures_quality: ClassVar[bool] = True
-    """Whether a lower loss means a better model. Validation and the watch for divergence rely on that."""
+    """Whether a lower loss means a better model, as validation and the divergence check assume."""
+    row_needs: ClassVar[Supervision] = Supervision()
     marked_part: ClassVar[str] = "what is learned"
-    """What a row's supervised tokens are, for the sample row that a run shows."""
+    """The name for a row's supervised tokens, in the sample row that a run shows."""
     answers_per_row = 0
-    """How many answers it samples for each row and trains on."""
+    """How many answers the objective samples for each row and trains on."""
 
     def __init__(self, session: Session) -> None:
-        self.session, self.options, self.model = session, session.options, session.model
+        self.session = session
+        self.options, self.model = session.options, session.model
         self.reference = session.adapter.installed if session.adapter else None
-        """The weights that answers are compared under: by default, those that the run starts from."""
+        """The reference weights: by default, the weights that the run starts from."""
 
     @classmethod
     def supervision(cls, options: Options) -> Supervision:
-        return Supervision()
+        return cls.row_needs
 
     def prepare(self, data: ValidatedData) -> None:  # noqa: B027 - most objectives need nothing
         """Called once before training."""
@@ -64,7 +66,7 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, log_probs: mx.array, inputs: Inputs) -> Totals:
-        """From the log-probability of each supervised token."""
+        """A batch's totals, from the log-probability of each supervised token."""
 
     def evaluate(self, batch: Batch) -> Totals:
         """The totals under the installed weights, with no gradient and no dropout."""
@@ -72,11 +74,10 @@ class Objective(ABC):
         return self.loss(supervised_log_probs(self.model, inputs), inputs)
 
     def answer_metrics(self, split: Split, answers: list[Answer], position: int) -> dict[str, list[float]]:
-        """What validation averages over generated answers, where the loss does not measure quality."""
+        """Metrics of generated answers, for validation where the loss does not measure quality."""
         return {}
 
-    def after_update(self, update: Update, metrics: dict[str, Any]) -> None:  # noqa: B027
-        """Called once an update has been made, to report on it."""
+    def after_update(self, update: Update, metrics: dict[str, Any]) -> None: ...  # noqa: B027
 
     def as_reference(self) -> AbstractContextManager[None]:
         return self.session.adapter.using(self.reference) if self.session.adapter else nullcontext()

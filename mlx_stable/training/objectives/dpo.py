@@ -2,7 +2,6 @@
 
 import mlx.core as mx
 
-from mlx_stable.core.config import Options
 from mlx_stable.data.supervision import Supervision
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.training.objectives.base import Totals
@@ -11,10 +10,7 @@ from mlx_stable.training.objectives.preference import PAIR_METRICS, ComparingObj
 
 class Dpo(ComparingObjective):
     metrics = PAIR_METRICS
-
-    @classmethod
-    def supervision(cls, options: Options) -> Supervision:
-        return Supervision(pairs=True)
+    row_needs = Supervision(pairs=True)
 
     def loss(self, log_probs: mx.array, inputs: Inputs) -> Totals:
         rewards = self.options.preference_beta * (by_answer(log_probs, inputs) - inputs["reference"])

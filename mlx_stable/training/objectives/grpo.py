@@ -36,14 +36,12 @@ _LEAST_UPDATES, _RECENT_UPDATES = 3, 20
 
 @dataclass(frozen=True)
 class Group:
-    """The answers that were sampled for one row."""
-
     answers: list[Answer]
     rewards: np.ndarray
 
     @property
     def is_finite(self) -> bool:
-        """Whether the model stayed finite as it sampled. If it did not, the guard has to see this group."""
+        """Whether sampling stayed finite. A group that did not must be run, so that the guard sees it."""
         return all(math.isfinite(answer.log_probability) for answer in self.answers)
 
     @property
@@ -59,10 +57,10 @@ class Group:
 
 
 class Grpo(Sft):
-    """On a row's own answer, as in `eval`, its loss is the supervised one."""
+    """On a row's own answer, as in `eval`, GRPO's loss is the supervised loss."""
 
     headline = "reward"
-    loss_measures_quality = False  # It stays near 0, however good the sampled answers are.
+    loss_measures_quality = False  # The loss stays near 0, however good the sampled answers are.
     marked_part = "the place of the sampled answers"
 
     @classmethod
@@ -72,23 +70,23 @@ class Grpo(Sft):
 
     def prepare(self, data: ValidatedData) -> None:
         self.metrics = ("loss", "kl") if self.options.beta else ("loss",)
-        self.rewards, self.answers_per_row = Rewards.from_options(self.options, data), self.options.group_size
+        self.rewards = Rewards(self.options, data)
+        self.answers_per_row = self.options.group_size
         self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_UPDATES)
         self._has_warned = False
 
     def update(
         self, rows: list[int], fetched: Iterable[FetchedBatch], loader: Loader, position: int
     ) -> Update:
-        return SampledUpdate(rows, fetched, loader, self, position, {})
+        return SampledUpdate(rows, fetched, loader, self, position)
 
     def sample(self, loader: Loader, batch: Batch, position: int) -> dict[int, Group]:
         """A draw depends on the seed, the position, the row and the answer's number, and on nothing else."""
         tokenizer, size = loader.split.require_tokenizer(), self.answers_per_row
+        seed = self.options.seed << 32 | position
         request = Request(
             self.options.answer_limit,
-            sampling=Sampling(
-                1.0, seed=self.options.seed << 32 | position, banned=tokenizer.controls.media_ids
-            ),
+            sampling=Sampling(1.0, seed=seed, banned=tokenizer.controls.media_ids),
             copies=size,
             shorten=lambda row: tokenizer.max_length - row.answer_starts[-1],
         )
@@ -109,7 +107,7 @@ class Grpo(Sft):
     def loss(self, log_probs: mx.array, inputs: Inputs) -> Totals:
         if "advantages" not in inputs:
             return super().loss(log_probs, inputs)
-        # Answers are used once, by the weights that sampled them. So this is 1, and PPO's clip never acts.
+        # The weights that sampled an answer train on it once, so the ratio is 1 and PPO's clip never acts.
         ratio = mx.exp(log_probs - mx.stop_gradient(log_probs))
         totals = {"loss": -(ratio * inputs["advantages"]).sum(), "count": inputs["copies"].sum()}
         if self.options.beta:
@@ -144,51 +142,43 @@ class Grpo(Sft):
 
 
 class SampledUpdate(Update):
-    """Its batches are the model's own answers, which are sampled once and kept for any retry."""
+    """An update on the model's own answers, which are sampled once and kept for any retry."""
 
     def __init__(
-        self,
-        rows: list[int],
-        fetched: Iterable[FetchedBatch],
-        loader: Loader,
-        objective: Grpo,
-        position: int,
-        groups: dict[int, Group],
+        self, rows: list[int], fetched: Iterable[FetchedBatch], loader: Loader, grpo: Grpo, position: int
     ) -> None:
         super().__init__(rows, fetched, loader)
-        self._objective, self.position, self.groups = objective, position, groups
+        self._grpo, self.position = grpo, position
+        self.groups: dict[int, Group] = {}
 
     def batches(self, rows_at_once: int, frozen_rows_at_once: int | None = None) -> Iterator[Batch]:
         """Each batch holds answers to one prompt, which `collate` runs only once."""
         for fetched in (part for part in self._fetched() if part.rows):
             prompts = self.loader.assemble(fetched)
             if fetched.indices[0] not in self.groups:
-                self.groups |= self._objective.sample(self.loader, prompts, self.position)
+                self.groups |= self._grpo.sample(self.loader, prompts, self.position)
             for place, index in enumerate(prompts.indices):
                 group = self.groups[index]
                 # A group with equal rewards has no gradient, except through the KL term.
-                if not group.is_even or not group.is_finite or self._objective.options.beta:
+                if not group.is_even or not group.is_finite or self._grpo.options.beta:
                     yield from _answer_batches(prompts.only(place), group, rows_at_once)
-            del prompts  # Its features make room for the next rows'.
+            del prompts  # Free these rows' features before assembling the next.
 
     def only(self, rows: list[int]) -> "SampledUpdate":
         fetched = [part.only(rows) for part in self._fetched()]
-        groups = {index: group for index, group in self.groups.items() if index in rows}
-        return SampledUpdate(rows, fetched, self.loader, self._objective, self.position, groups)
+        part = SampledUpdate(rows, fetched, self.loader, self._grpo, self.position)
+        part.groups = {index: group for index, group in self.groups.items() if index in rows}
+        return part
 
     def totals(self) -> dict[str, mx.array]:
-        """Groups that were not run count all the same."""
+        """Groups that were skipped for their equal rewards count too."""
         groups = self.groups.values()
         rewards = np.concatenate([[], *(group.rewards for group in groups)])
         tokens = sum(len(answer.token_ids) for group in groups for answer in group.answers)
         totals = {"count": tokens, "tokens": tokens, "examples": len(groups), "answers": len(rewards)}
-        totals |= {
-            "rewarded": int(np.isfinite(rewards).sum()),
-            "even": sum(group.is_even for group in groups),
-        }
-        return {
-            name: mx.array(float(value)) for name, value in (totals | {"rewards": np.nansum(rewards)}).items()
-        }
+        totals["even"] = sum(group.is_even for group in groups)
+        totals |= {"rewards": np.nansum(rewards), "rewarded": int(np.isfinite(rewards).sum())}
+        return {name: mx.array(float(value)) for name, value in totals.items()}
 
     def figures(self, totals: dict[str, mx.array]) -> dict[str, float]:
         ratios = {

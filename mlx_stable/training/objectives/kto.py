@@ -6,7 +6,6 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_stable.core import events
-from mlx_stable.core.config import Options
 from mlx_stable.data.supervision import Supervision
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.processing.answer_key import rows_without_answers
@@ -20,10 +19,7 @@ from mlx_stable.training.objectives.preference import ComparingObjective, by_ans
 
 class Kto(ComparingObjective):
     metrics = ("loss", "kl")
-
-    @classmethod
-    def supervision(cls, options: Options) -> Supervision:
-        return Supervision(judgements=True)
+    row_needs = Supervision(judgements=True)
 
     def prepare(self, data: ValidatedData) -> None:
         split = data.splits["train"]
@@ -44,15 +40,11 @@ class Kto(ComparingObjective):
         return {"kl": float(mx.maximum(total(log_ratios)["sum"] / len(rows), 0))}
 
     def constants(self, batch: Batch) -> Inputs:
-        return super().constants(batch) | {
-            "signs": mx.array([1 if row.is_desirable else -1 for row in batch.rows])
-        }
+        signs = mx.array([1 if row.is_desirable else -1 for row in batch.rows])
+        return super().constants(batch) | {"signs": signs}
 
     def loss(self, log_probs: mx.array, inputs: Inputs) -> Totals:
         over_kl = by_answer(log_probs, inputs) - inputs["reference"] - inputs["kl"]
         losses = mx.sigmoid(-self.options.preference_beta * inputs["signs"] * over_kl)
-        return {
-            "loss": losses.sum(),
-            "kl": inputs["kl"] * len(losses),
-            "count": mx.array(len(losses), mx.float32),
-        }
+        count = len(losses)
+        return {"loss": losses.sum(), "kl": inputs["kl"] * count, "count": mx.array(count, mx.float32)}

@@ -4,7 +4,6 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_stable.core.config import Options
 from mlx_stable.data.supervision import Supervision
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.processing.split import Split
@@ -17,17 +16,15 @@ _NEARLY_CERTAIN = -1e-7
 
 class Orpo(Objective):
     metrics = PAIR_METRICS
-
-    @classmethod
-    def supervision(cls, options: Options) -> Supervision:
-        return Supervision(pairs=True, prompts=True)
+    row_needs = Supervision(pairs=True, prompts=True)
 
     def update_inputs(self, split: Split, rows: list[int], total: SumOverUpdate) -> dict[str, Any]:
         return {"mean_supervised": split.stats.mean_supervised(rows)}
 
     def loss(self, log_probs: mx.array, inputs: Inputs) -> Totals:
         means = (by_answer(log_probs, inputs) / inputs["answers"].sum(axis=1)).reshape(-1, 2)
-        odds, beta = means - log_complement(means), self.options.preference_beta
+        odds = means - log_complement(means)
+        beta = self.options.preference_beta
         likelihood = mx.where(inputs["chosen"], log_probs, 0).sum() / inputs["mean_supervised"]
         loss = beta * mx.logaddexp(odds[:, 1] - odds[:, 0], 0).sum() - likelihood
         return pair_totals(loss, beta * (means[:, 0] - means[:, 1]))

@@ -1,4 +1,4 @@
-"""What the objectives that weigh whole answers against each other share."""
+"""Shared parts of the preference objectives, which compare answers with each other."""
 
 from functools import cached_property, partial
 
@@ -14,17 +14,16 @@ PAIR_METRICS = ("loss", "reward_margin", "reward_accuracy")
 
 
 class ComparingObjective(Objective):
-    """Compares each answer's probability with the one that the reference weights give it."""
+    """Compares each answer's probability with its probability under the reference weights."""
 
     def constants(self, batch: Batch) -> Inputs:
         rows = map(batch.only, range(len(batch.rows)))
-        scores = [
-            self.session.scores.get(self._reference_key, row, partial(self._alone, row)) for row in rows
-        ]
+        cache = self.session.scores
+        scores = [cache.get(self._reference_key, row, partial(self._alone, row)) for row in rows]
         return super().constants(batch) | {"reference": mx.array(np.concatenate(scores))}
 
     def answer_log_probs(self, batch: Batch) -> mx.array:
-        """Of each sequence, under the installed weights."""
+        """The log-probability of each sequence's answer, under the installed weights."""
         inputs = collate(self.model, batch)
         mx.eval(sums := by_answer(supervised_log_probs(self.model, inputs), inputs))
         return sums

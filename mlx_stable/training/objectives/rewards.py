@@ -7,7 +7,6 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -27,28 +26,23 @@ from mlx_stable.tasks import text_scores
 from mlx_stable.tasks.base import Answer
 
 Reward = Callable[[Split, Sequence[Answer], int], Sequence[float | None]]
-"""For answers to one row, at a position in the run. None says that it does not apply to an answer."""
+"""Scores one row's answers, at a position in the run. None means that the reward does not apply."""
 
 _BUILT_IN = ("task", *tasks.TASKS, "exact_match", "format")
 
 
-@dataclass(frozen=True)
 class Rewards:
-    functions: dict[str, Reward]
-    weights: list[float]
-
-    @classmethod
-    def from_options(cls, options: RewardOptions, data: ValidatedData) -> "Rewards":
+    def __init__(self, options: RewardOptions, data: ValidatedData) -> None:
         names = [name.strip() for name in split_columns(options.reward)] or ["task"]
         if len(set(names)) < len(names):
             raise InputError(
                 "--reward names one reward twice. Give it once, and weigh it with --reward-weights."
             )
-        functions = {name: _of_user(name) if ":" in name else _built_in(name, data) for name in names}
-        return cls(functions, _weights(options, len(names)))
+        self.functions = {name: _of_user(name) if ":" in name else _built_in(name, data) for name in names}
+        self.weights = _weights(options, len(names))
 
     def __call__(self, split: Split, answers: Sequence[Answer], position: int) -> np.ndarray:
-        """The weighted sums. As in TRL, an answer to which no reward applies gets NaN."""
+        """Each answer's weighted sum of rewards. As in TRL, an answer to which none applies gets NaN."""
         found = np.array([reward(split, answers, position) for reward in self.functions.values()], float).T
         return np.where(np.isnan(found).all(1), np.nan, np.nansum(found * self.weights, 1))
 
@@ -119,7 +113,7 @@ def _load(name: str) -> Callable[..., Any]:
     file, _, attribute = name.rpartition(":")
     if not (path := Path(file).expanduser()).is_file():
         raise InputError(f"--reward names {file}, which is not a file. Check the path.")
-    sys.path.insert(0, str(path.parent))  # It may import its neighbours, as a script would.
+    sys.path.insert(0, str(path.parent))  # The file may import its neighbours, as a script would.
     try:
         names = runpy.run_path(str(path))
     except (Exception, SystemExit) as error:
@@ -134,28 +128,23 @@ def _load(name: str) -> Callable[..., Any]:
 
 def _describe(error: BaseException) -> str:
     last = traceback.extract_tb(error.__traceback__)[-1]
-    place = (
-        ""
-        if last.filename == __file__ or isinstance(error, SyntaxError)
-        else f" at {last.filename}:{last.lineno}"
-    )
+    is_in_users_code = last.filename != __file__ and not isinstance(error, SyntaxError)
+    place = f" at {last.filename}:{last.lineno}" if is_in_users_code else ""
     return f"{type(error).__name__} ({error}){place}"
 
 
 def _arguments(split: Split, answers: Sequence[Answer], position: int) -> dict[str, Any]:
-    """As in TRL, a row that is a chat gives chats, and any other gives strings."""
+    """A reward function's arguments. As in TRL, a chat row gives chats, and any other row gives strings."""
     index, count = answers[0].index, len(answers)
-    values = {
-        str(name): with_real_numbers(value) for name, value in split.examples.table[index].values.items()
-    }
+    row = split.examples.table[index]
+    values = {str(name): with_real_numbers(value) for name, value in row.values.items()}
     is_chat = any(
         columns.canonical(name) in (*columns.CHAT, "prompt") and isinstance(value, list)
         for name, value in values.items()
     )
     turns = [{"role": turn.role, "content": turn.text} for turn in split.examples[index].turns[:-1]]
-    return {
-        name: [value] * count for name, value in values.items() if name not in ("prompt", "completion")
-    } | {
+    repeated = {name: [v] * count for name, v in values.items() if name not in ("prompt", "completion")}
+    return repeated | {
         "prompts": [turns if is_chat else one.question for one in answers],
         "completions": [
             [{"role": "assistant", "content": one.answer}] if is_chat else one.answer for one in answers

@@ -1,7 +1,6 @@
 """Tells a run that has diverged from one that has met hard rows.
 
-A high loss alone cannot say which it is. So the same rows are scored under the weights that the run began
-with, and only the difference counts.
+A high loss can mean either, so the same rows are also scored under the starting weights.
 """
 
 import math
@@ -11,12 +10,14 @@ from itertools import chain, islice
 from typing import Any
 
 from mlx_stable.adapters.base import Trainable
+from mlx_stable.adapters.record import read_settings
 from mlx_stable.core.errors import UnstableTrainingError
 from mlx_stable.core.wording import plural
 from mlx_stable.models import fast_paths
 from mlx_stable.processing.batch import Batch
 from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.sampler import Sampler
+from mlx_stable.training.checkpointing.run import Run
 from mlx_stable.training.checkpointing.state import Progress, State
 from mlx_stable.training.objectives.base import Objective
 from mlx_stable.training.scorer import mean_metrics
@@ -24,12 +25,12 @@ from mlx_stable.training.scorer import mean_metrics
 FAILURES_ALLOWED = 3
 EXPLOSIONS_ALLOWED = 5
 SETBACKS_ALLOWED = 25
-"""A loss that is far worse, but still better than guessing, may be a spike that passes."""
+"""The explosions allowed while the loss is still better than guessing, since a spike may pass."""
 _SKIPPABLE_FRACTION = 0.05
 _UPDATE_RATIO, _SAMPLE_RATIO = 1.5, 1.2
-"""A sample of many rows is steadier than one update, so less is enough."""
+"""The ratios at which a loss is far worse. A sample is steadier than one update, so needs less."""
 _MARGIN = 0.5
-"""Keeps noise around a loss that is near zero from counting."""
+"""The least rise that counts, so that noise in a loss near zero does not."""
 _SAMPLE_ROWS = 32
 
 
@@ -50,11 +51,10 @@ class DivergenceWatch:
         usual = progress.usual_loss or progress.first_loss
         if usual is None or self._cannot_judge or not _is_far_worse(loss, usual, _UPDATE_RATIO):
             return False
-        before = self._loss(
-            self.start_weights, [row for row in rows if row not in progress.faulty_rows] or rows
-        )
+        sound_rows = [row for row in rows if row not in progress.faulty_rows]
+        before = self._loss(self.start_weights, sound_rows or rows)
         if not (has_exploded := _is_far_worse(loss, before, _UPDATE_RATIO)) and math.isfinite(before):
-            progress.usual_loss = (usual + before) / 2  # Hard rows are common here, so look less often.
+            progress.usual_loss = (usual + before) / 2  # Hard rows are common here, so check less often.
         return has_exploded
 
     def require_stable(self, progress: Progress, last_fault: str, finished: bool) -> None:
@@ -76,7 +76,7 @@ class DivergenceWatch:
             raise self._diverged(cause, "check that module's weights")
 
     def require_sound_ending(self, state: State, last_batch: Batch | None) -> None:
-        """No update has scored the final weights. A look at one batch spares a healthy run the sample."""
+        """Check the final weights, which no update has scored. A sound last batch is enough to pass."""
         if self._cannot_judge:
             return
         progress = state.progress
@@ -90,15 +90,25 @@ class DivergenceWatch:
                 )
         progress.explosions_in_a_row = 0
 
-    def last_good(self, state: State) -> tuple[Any, int]:
-        """The weights to keep from a run that has diverged, with their step."""
-        for weights, step in (state.adapter_weights(), (state.trusted_weights, state.progress.trusted_step)):
-            if step and (
-                self._cannot_judge
-                or not _is_far_worse(self._loss(weights, self._sample), self._starting_loss, _SAMPLE_RATIO)
-            ):
-                return weights, step
-        return self.start_weights, 0
+    def keep_last_good(self, run: Run, state: State) -> str:
+        """Save the last good weights of a run that has diverged. Returns what to tell the user."""
+        if self.adapter.is_updated_in_place:
+            step = read_settings(run.path).get("step") if run.folder else None
+            return f"{run.path} holds the model of step {step}." if step else "No model was written."
+        candidates = state.adapter_weights(), (state.trusted_weights, state.progress.trusted_step)
+        good = ((weights, step) for weights, step in candidates if step and not self._is_worse(weights))
+        weights, step = next(good, (self.start_weights, 0))
+        if state.progress.step == 0 or run.folder is None:
+            return "No adapter was written here."
+        run.save_result(weights)
+        if step == 0:
+            return f"No update was any good, so {run.path} holds the adapter as it began."
+        return f"The last good adapter, from step {step}, is in {run.path}."
+
+    def _is_worse(self, weights: Any) -> bool:
+        if self._cannot_judge:
+            return False
+        return _is_far_worse(self._loss(weights, self._sample), self._starting_loss, _SAMPLE_RATIO)
 
     @property
     def _cannot_judge(self) -> bool:
@@ -133,6 +143,5 @@ class DivergenceWatch:
     @cached_property
     def _sample(self) -> list[int]:
         """The rows of the first updates, whose images are in the cache."""
-        return list(
-            islice(chain.from_iterable(self.sampler.updates()), min(_SAMPLE_ROWS, len(self.sampler.rows)))
-        )
+        count = min(_SAMPLE_ROWS, len(self.sampler.rows))
+        return list(islice(chain.from_iterable(self.sampler.updates()), count))

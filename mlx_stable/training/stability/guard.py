@@ -1,10 +1,7 @@
 """Recovers an update that went non-finite: by a lower loss scale, by float32, or by leaving out a row."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import astuple, dataclass
-from typing import Any
 
 import mlx.core as mx
 
@@ -13,7 +10,7 @@ from mlx_stable.data.dataset import Examples
 from mlx_stable.models import fast_paths
 from mlx_stable.models.base import Model
 from mlx_stable.training.checkpointing.state import State
-from mlx_stable.training.stability.trace import Fault, Trace, tracing
+from mlx_stable.training.stability.trace import Fault, tracing
 from mlx_stable.training.step import Outcome, Step
 from mlx_stable.training.update import Update
 
@@ -26,10 +23,12 @@ class Guard:
     last_fault: str = ""
 
     def recover(self, state: State, update: Update, failed: Outcome) -> Outcome | None:
-        """The update, made finite. None if it has to be skipped."""
+        """Retry a non-finite update with repairs. Returns None if the update must be skipped."""
         if failed.metrics["tokens"] == 0:
             self.last_fault = "the batch has no supervised token"
-            events.warn(f"Skipped an update: {self.last_fault}.", "step_skipped", rows=self._numbers(update))
+            events.warn(
+                f"Skipped an update: {self.last_fault}.", "step_skipped", rows=self._row_numbers(update)
+            )
             return None
         if (repaired := self._repair(state, update, failed)).is_finite:
             return repaired
@@ -38,30 +37,24 @@ class Guard:
             events.warn(message, "retried")
             return retried
         if (without_faulty_rows := self._leave_out_faulty_rows(state, update)) is None:
-            events.warn(
-                "Skipped an update that could not be made finite.", "step_skipped", rows=self._numbers(update)
-            )
+            message = "Skipped an update that could not be made finite."
+            events.warn(message, "step_skipped", rows=self._row_numbers(update))
         return without_faulty_rows
 
-    @contextmanager
-    def detecting_anomalies(self, enabled: bool) -> Iterator[dict[str, Any]]:
-        """Trace a step. The dict is filled with its largest activation once the step is over."""
-        findings: dict[str, Any] = {}
-        with tracing(self.model) if enabled else nullcontext(Trace()) as trace:
-            yield findings
+    def traced_step(self, state: State, update: Update) -> Outcome:
+        """The step of --detect-anomaly, which adds the largest activation to the metrics."""
+        with tracing(self.model) as trace:
+            totals = self.step.forward_backward(state, update)
             fault, peaks = trace.first_fault(), trace.block_peaks()
-        if fault:
-            findings["fault"] = fault
-        elif peaks:
-            block = max(peaks, key=peaks.__getitem__)
-            findings.update(largest_activation=peaks[block], largest_activation_module=block)
-
-    def report_anomalies(self, findings: dict[str, Any], outcome: Outcome) -> None:
+        outcome = self.step.optimizer_step(state, update, totals)
         # An infinity can vanish, as in a softmax, and leave a finite and wrong loss.
-        if (fault := findings.pop("fault", None)) and outcome.is_finite:
+        if fault and outcome.is_finite:
             message = f"{fault}, though the loss and gradient are finite."
             events.warn(message, "anomaly", module=fault.module, phase=fault.phase)
-        outcome.metrics.update(findings)
+        if peaks and not fault:
+            block = max(peaks, key=peaks.__getitem__)
+            outcome.metrics.update(largest_activation=peaks[block], largest_activation_module=block)
+        return outcome
 
     def _leave_out_faulty_rows(self, state: State, update: Update) -> Outcome | None:
         rows = faulty = update.rows
@@ -69,7 +62,7 @@ class Guard:
             faulty = [row for row in rows if not self.step(state, update.only([row])).is_finite]
             if len(faulty) in (0, len(rows)):  # When every row fails, the weights are the likelier cause.
                 return None
-            # A row may only have needed a repair that the truly faulty ones made look useless.
+            # A row may only need a repair, which failed earlier because of the truly faulty rows.
             faulty = [row for row in faulty if not self._repair(state, update.only([row])).is_finite]
         state.progress.faulty_rows = sorted({*state.progress.faulty_rows, *faulty})
         for row in faulty:
@@ -104,11 +97,11 @@ class Guard:
         return outcome
 
     def _locate(self, state: State, update: Update) -> Fault:
-        """Every rank replays its own part, and all go by the first that finds something."""
+        """Report the fault. Every rank replays its own batches, and the first fault found is used."""
         own = fast_paths.with_fallback(lambda: self._replay(state, update))
         found = next(filter(None, self.step.group.gather(own and astuple(own))), None)
-        fault = Fault(*found) if found else Fault("the optimizer's update", "backward", None, None)
-        numbers, file = self._numbers(update), self.examples.problem(update.rows[0], "").file
+        fault = Fault(*found) if found else Fault("the optimizer's update", "backward")
+        numbers, file = self._row_numbers(update), self.examples.problem(update.rows[0], "").file
         rows = f"{'rows' if len(numbers) > 1 else 'row'} {', '.join(map(str, numbers))}"
         self.last_fault = f"{fault}, on {rows} of {file}"
         details = {"module": fault.module, "phase": fault.phase, "input_peak": fault.input_peak}
@@ -126,11 +119,11 @@ class Guard:
             if fault := trace.first_fault():
                 return fault
             if not mx.isfinite(loss):
-                return Fault("the loss", "forward", None, None)
+                return Fault("the loss", "forward")
             # Nothing asks for the gradient of the first layer's input, so only its weights show a fault.
             for name, peak in gradient_peaks.items():
                 if not mx.isfinite(peak):
                     return trace.fault_in(name.rpartition(".")[0])
 
-    def _numbers(self, update: Update) -> list[int | None]:
+    def _row_numbers(self, update: Update) -> list[int | None]:
         return [self.examples.problem(row, "").row for row in sorted(update.rows)]

@@ -17,7 +17,8 @@ _UNTRAINED_FRACTION = 0.01
 
 def verify_forward(session: Session, loader: Loader) -> None:
     """Test a fallback model's forward pass, on the shortest row that has an image."""
-    adapter, rows = session.require_adapter(), loader.split.stats.rows
+    adapter = session.require_adapter()
+    rows = loader.split.stats.rows
     index = int(rows["index"][np.lexsort((rows["tokens"], rows["images"] == 0))[0]])
 
     def sample() -> EncodedSequence:
@@ -25,9 +26,8 @@ def verify_forward(session: Session, loader: Loader) -> None:
         return batch.encode(session.model, [len(row.token_ids) for row in batch.sequences])[0]
 
     def gradients() -> dict[str, np.ndarray]:
-        totals = Backward(Sft(session), adapter)(
-            adapter.installed, loader.load([index]), 1.0, mx.random.key(0)
-        )
+        backward = Backward(Sft(session), adapter)
+        totals = backward(adapter.installed, loader.load([index]), 1.0, mx.random.key(0))
         return {name: np.array(own) for name, own in adapter.tensors(totals["gradient"]).items()}
 
     session.model.verify_forward(sample, gradients)

@@ -22,26 +22,24 @@ from mlx_stable.models.precision import Block
 class Fault:
     module: str
     phase: str
-    """forward or backward"""
-    block: str | None
-    """The block that holds the module, which is what can be moved to float32."""
-    input_peak: float | None
+    """Either "forward" or "backward"."""
+    block: str | None = None
+    """The block that holds the module. Only a block can be moved to float32."""
+    input_peak: float | None = None
     input_shape: tuple[int, ...] = ()
 
     def __str__(self) -> str:
-        size = (
-            ""
-            if self.input_peak is None
-            else f" (its input has shape {tuple(self.input_shape)} and peaks at {self.input_peak:.3g})"
-        )
-        return f"{self.module} went non-finite in the {self.phase} pass{size}"
+        text = f"{self.module} went non-finite in the {self.phase} pass"
+        if self.input_peak is None:
+            return text
+        return f"{text} (its input has shape {tuple(self.input_shape)} and peaks at {self.input_peak:.3g})"
 
 
 @dataclass
 class _Call:
     name: str
     block: "_Call | None"
-    """The enclosing block; a block's own is None."""
+    """The call of the enclosing block, if there is one."""
     is_block: bool
     input_peak: mx.array | None = None
     input_shape: tuple[int, ...] = ()
@@ -52,9 +50,8 @@ class _Call:
 
     def fault(self, phase: str) -> Fault:
         peak = math.inf if self.input_peak is None else float(self.input_peak)
-        return Fault(
-            self.name, phase, self.block_name, peak if math.isfinite(peak) else None, self.input_shape
-        )
+        finite_peak = peak if math.isfinite(peak) else None
+        return Fault(self.name, phase, self.block_name, finite_peak, self.input_shape)
 
 
 @dataclass
@@ -66,7 +63,7 @@ class Trace:
 
     @property
     def peaks(self) -> list[mx.array]:
-        """Evaluate these together with the traced result, or they keep every activation alive."""
+        """Evaluate the peaks together with the traced result, or they keep every activation alive."""
         return [peak for _, _, peak in self.forward + self.backward]
 
     def first_fault(self) -> Fault | None:
@@ -74,14 +71,14 @@ class Trace:
         for phase, events in (("forward", self.forward), ("backward", self.backward)):
             for call, is_result, peak in events:
                 if not math.isfinite(float(peak)):
-                    # A bad argument came from the arithmetic between modules, which is its block's.
+                    # A bad argument came from arithmetic between modules, so the block is blamed.
                     return (call if is_result else call.block or call).fault(phase)
         return None
 
     def fault_in(self, module: str) -> Fault:
         """A backward fault in a module that the caller has identified."""
         call = next((call for call, _, _ in self.forward if call.name == module), None)
-        return call.fault("backward") if call else Fault(module, "backward", None, None)
+        return call.fault("backward") if call else Fault(module, "backward")
 
     def block_peaks(self) -> dict[str, float]:
         """The largest magnitude that each block holds in the compute dtype on the way forward."""
