@@ -25,9 +25,9 @@ def test_a_run_follows_float32_resumes_and_is_scored_and_exported(models, train,
     assert result["planned_memory_bytes"] > 0
     scores = mlx_stable.evaluate(adapter_path="run", dataset=colours, split="train[:4]", max_new_tokens=2)
     assert scores["loss"] < scores["base"]["loss"]
-    assert (
-        succeed("export", adapter_path="run", format="merged", output_path="out")["max_logit_difference"] < 1
-    )
+    exported = succeed("export", adapter_path="run", format="merged", output_path="out")
+    assert exported["precision"] == "float32"  # Four bits would round so small an update away.
+    assert exported["max_logit_difference"] < 1e-4
 
 
 def test_a_run_from_disk_learns(train, monkeypatch):

@@ -13,8 +13,8 @@ from huggingface_hub.errors import GatedRepoError
 
 import mlx_stable
 from mlx_stable.__main__ import COMMANDS, main
-from mlx_stable.core import config, options
-from tests.helpers import ROOT, command, flags, succeed, updates
+from mlx_stable.core import combinations, config, options
+from tests.helpers import ROOT, command, exhaustive, flags, succeed, updates
 
 LAYERS = (
     "core data tasks models adapters processing memory session saving training evaluation reporting terminal"
@@ -116,8 +116,19 @@ def test_every_flag_is_in_the_docs():
     assert [name for name in config.names_in(*options.GROUPS) if f"`{config.flag(name)}" not in page] == []
 
 
+def test_the_manuals_tables_of_refused_combinations_are_the_codes():
+    section = (ROOT / "docs/commands.md").read_text().split("## Refused combinations")[1].split("\n## ")[0]
+    blocks = section.replace("`", "").split("\n\n")
+    tables = [block.splitlines()[2:] for block in blocks if block.startswith("|")]
+    found = [[[cell.strip() for cell in line.split("|")[1:-1]] for line in table] for table in tables]
+    assert found == [
+        [[", ".join(firsts), second, reason] for firsts, second, reason in combinations.REFUSED],
+        [[", ".join(given), ", ".join(needed)] for given, needed in combinations.NEEDED],
+    ]
+
+
 @pytest.mark.install
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", [exhaustive("wheel"), "git"])
 def test_an_install_outside_the_checkout_trains_without_torch(source, usual, tmp_path):
     def run(*arguments, **how):
         return subprocess.run(

@@ -112,6 +112,7 @@ OUR_NAMES = [
 @pytest.mark.parametrize("seed", range(6))
 def test_foreign_files_scattered_through_every_output_folder_stay_intact(usual, seed):
     random, mine = np.random.default_rng(seed), set()
+    Path("aside").mkdir()
     data = {"dataset": usual["dataset"], "split": "train[:2]", "cache_dir": "store"}
     run = usual | data | {"save_every": 1, "keep_checkpoints": 1, "cache_size_gb": 1e-5}
     export = {"adapter_path": "run", "output_path": "out", "overwrite": True}
@@ -129,11 +130,19 @@ def test_foreign_files_scattered_through_every_output_folder_stay_intact(usual, 
         folders = [folder for folder in FOLDERS if not folder.startswith("out") or Path("out").exists()]
         places = [f"{random.choice(folders)}/{random.choice(NAMES)}" for _ in range(8)]
         # In half of the cases, one of our own names is taken too.
-        places += random.choice(OUR_NAMES, seed % 2).tolist()
+        ours = [name for name in OUR_NAMES if not name.startswith("out") or Path("out").exists()]
+        places += random.choice(ours, seed % 2).tolist()
         free = [p for p in places if not os.path.lexists(p) and not any(map(Path.is_file, Path(p).parents))]
         mine.update(name for place in free if not Path(place).is_dir() for name in plant(place))
         status, result = command(name, **options)
-        assert status == 0 or (status == 2 and seed % 2), result
+        if status:
+            # Only a file under one of our own names is a reason to refuse. Moved aside, it no longer is.
+            assert seed % 2, result
+            assert are_intact(mine), name
+            for taken in mine & set(OUR_NAMES):
+                Path(taken).rename(Path("aside", str(len(list(Path("aside").iterdir())))))
+            mine -= set(OUR_NAMES)
+            succeed(name, **options)
         assert are_intact(mine), name
 
 

@@ -30,7 +30,7 @@ _OF_LORA = (
 )
 _OF_FAMILIES = (
     *("--gradient-checkpointing", _COMPILE, "--max-image-tokens", _FREEZE, _GRPO, "--train-experts", _FULL),
-    *("--format peft", "--format transformers"),
+    *(*_VISION, "--format peft", "--format transformers"),
 )
 
 REFUSED: list[tuple[tuple[str, ...], str, str]] = [

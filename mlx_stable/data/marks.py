@@ -17,6 +17,7 @@ PARTIAL = ("train_detail", "train_details")
 
 _NO = re.compile(r"false|no|0+(\.0*)?|-\d.*")
 _YES = re.compile(r"true|yes|1(\.0*)?")
+_GOOD = ("good", "desirable", "chosen", "correct", "right", "positive")
 _POOR = ("bad", "undesirable", "rejected", "incorrect", "wrong", "negative")
 
 
@@ -35,4 +36,4 @@ def says_learn(key: str, value: Any, label_judges: bool) -> bool | None:
         return {"true": True, "false": False}.get(word)
     if _NO.fullmatch(word) or (key == "label" and word in _POOR):
         return key in _SKIP
-    return key not in _SKIP if _YES.fullmatch(word) else None
+    return key not in _SKIP if _YES.fullmatch(word) or (key == "label" and word in _GOOD) else None

@@ -9,6 +9,7 @@ import gzip
 import json
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -29,22 +30,24 @@ def suffix_of(path: Path) -> str:
 
 
 def read_records(path: Path, encoding: str | None) -> Records:
+    with open_text(path, encoding) as file:
+        yield from _csv(path, file) if suffix_of(path) in (".csv", ".tsv") else _json(path, file)
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
+    """Bytes that do not decode survive as surrogates, so that the row holding them can be named."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with open_text(path, encoding) as file:
-            yield from _csv(path, file) if suffix_of(path) in (".csv", ".tsv") else _json(path, file)
+        with opener(path, "rb") as file:
+            marked = json.detect_encoding(file.read(4))
+        encoding = encoding if encoding and marked == "utf-8" else marked
+        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+            yield file
     except UnicodeError as error:
         raise InputError(f"{path} cannot be decoded ({error}). Save it as UTF-8.") from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"Cannot unpack {path} ({error}). Download or compress it again.") from error
-
-
-def open_text(path: Path, encoding: str | None) -> TextIO:
-    """Bytes that do not decode survive as surrogates, so that the row holding them can be named."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rb") as file:
-        marked = json.detect_encoding(file.read(4))
-    encoding = encoding if encoding and marked == "utf-8" else marked
-    return opener(path, "rt", encoding=encoding, errors="surrogateescape")
 
 
 def _json(path: Path, file: TextIO) -> Records:

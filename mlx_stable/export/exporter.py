@@ -86,9 +86,7 @@ def _write_safetensors(session: Session, saved: SavedWeights, destination: Path)
             processor_files.write(staged, folder, saved.record.for_export(), images, stop_ids)
             loaded = Session(exported, cast=False)
             own, caveats = exported_tokenizer(replace(loaded.folder, path=staged))
-            comparison = read_back.compare(
-                loaded.adapter.model if loaded.adapter else loaded.model, precision, own
-            )
+            comparison = read_back.compare(loaded.model, precision, own)
             del loaded
             if not math.isfinite(comparison.max_difference):
                 raise InputError(

@@ -115,7 +115,7 @@ def _advice(trainer: Trainer, slowest: str) -> str:
             "--max-image-size shortens it, unless the model resizes every image to one size."
         )
     if not options.freeze_image_tokens and (trainer.frozen_work or 1) < 0.5:
-        return f"Pass {freezing.FLAG}, if the task suits it (see docs/freezing.md)."
+        return f"Pass {freezing.FLAG}, if the task suits it (see docs/training.md)."
     if shares_images and not options.group_by_image:
         return "Pass --group-by-image, so that rows which share an image compute it once."
     if options.gradient_checkpointing:

@@ -115,7 +115,7 @@ def _series(records: Records, name: str) -> Series:
 
 
 def _groups(records: Records) -> list[Table]:
-    """Tables of GRPO's sampled answers: the first group that was logged, and the last three."""
+    """Tables of sampled answers: the first group that was logged, and the last three."""
     groups = [record for record in records if record.get("event") == "group"]
 
     def table(group: dict[str, Any]) -> Table:

@@ -95,7 +95,7 @@ class Session:
         """
         saved = open_saved(options.adapter_path) if options.adapter_path else None
         quantization = (saved and saved.record.base_quantization) or options.quantize
-        if "model" in vars(self) and quantization != self._quantization:
+        if "_loaded_model" in vars(self) and quantization != self._quantization:
             raise InputError(f"{options.adapter_path} needs the base model quantized in another way.")
         self.detach()
         self.options, self.saved = options, saved
@@ -107,8 +107,8 @@ class Session:
         """Return to the base model: drop the adapter, the float32 promotions and the memory plan."""
         if self._adapter:
             self._adapter.detach()
-        if "model" in vars(self):
-            self.model.precision.promoted = frozenset()
+        if "_loaded_model" in vars(self):
+            self._loaded_model.precision.promoted = frozenset()
         if self.saved:
             self.options = replace(self.options, adapter_path=None)
             self.record = record_of(self.options, self.folder)
@@ -119,15 +119,19 @@ class Session:
             vars(self).pop(name, None)
 
     @cached_property
-    def model(self) -> Model:
+    def _loaded_model(self) -> Model:
         require_room_for_weights(self.options, self.folder)
         return load_weights(self.folder, self.options.dtype, self._quantization, self._cast, self._resident)
 
     @property
+    def model(self) -> Model:
+        """The model, with the saved weights that the options name attached."""
+        return self.adapter.model if self.adapter else self._loaded_model
+
+    @property
     def adapter(self) -> Trainable | None:
-        """The saved weights that the options name, attached to the model on first use."""
         if self._adapter is None and self.saved:
-            self._adapter = self.saved.attach(self.model)
+            self._adapter = self.saved.attach(self._loaded_model)
             warn_if_base_changed(self.saved, self.folder)
         return self._adapter
 

@@ -145,3 +145,10 @@ def test_pdf_pages_are_images(monkeypatch):
     assert (page.shape, page[40, 30].argmax()) == ((80, 60, 3), 2)
     monkeypatch.setitem(sys.modules, "pypdfium2", None)
     assert "pip install 'mlx-stable[pdf] @ git+URL'" in dump(given[:1])[2][0]
+
+
+def test_a_caption_that_the_given_encoding_cannot_decode_is_named():
+    Path("photos").mkdir()
+    picture().save("photos/a.png")
+    Path("photos/a.txt").write_text("A cat")
+    assert "a.txt cannot be decoded" in dump("photos", encoding="utf-16")[2][0]

@@ -140,8 +140,8 @@ def their_answer(server, images, question=QUESTION):
     return server.ask("/completion", request | {"n_predict": 8, "n_probs": 5, "logit_bias": banned})
 
 
-def assert_agrees(server, images, before=(), question=QUESTION):
-    """The prompt's length, every greedy token, and the probabilities of the likeliest tokens."""
+def assert_agrees(server, images, before=(), question=QUESTION, tolerance=0.015):
+    """The prompt's length, every greedy token, and the likeliest tokens' log-probabilities in float16."""
     session = Session(Options(**with_adapter({"adapter_path": "run"})))
     prompt, answer = our_prompt(session, images, before), their_answer(server, images, question)
     assert answer["timings"]["prompt_n"] == len(prompt.token_ids)
@@ -150,7 +150,7 @@ def assert_agrees(server, images, before=(), question=QUESTION):
     scores = np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
     for ours, theirs in zip(scores, answer["completion_probabilities"], strict=True):
         likeliest = {one["id"]: one["logprob"] for one in theirs["top_logprobs"]}
-        assert_close(list(likeliest.values()), ours[list(likeliest)], 0.05)
+        assert_close(list(likeliest.values()), ours[list(likeliest)], tolerance)
     scores[:, not_text()] = -np.inf
     assert len(scores) == 8 and answer["tokens"] == scores.argmax(axis=-1).tolist()
 
@@ -171,7 +171,12 @@ def test_llama_cpp_gives_our_greedy_tokens(adapt, name):
     result = export(gguf_type="f16")
     assert result["rounding_over_effect"]["f16"] < 0.02
     with serve(*model_flags(result)) as server:
-        assert_agrees(server, [waves(IMAGE_SIZES[name])] if name in IMAGE_SIZES else [])
+        images = [waves(IMAGE_SIZES[name])] if name in IMAGE_SIZES else []
+        if name == "idefics3":
+            # llama.cpp scales the overview tile down with another filter, which only a flat image hides.
+            assert_agrees(server, images, tolerance=0.05)
+            images = [Image.new("RGB", IMAGE_SIZES[name], (170, 220, 90))]
+        assert_agrees(server, images)
 
 
 @needs_llama_cpp

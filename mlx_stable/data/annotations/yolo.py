@@ -86,11 +86,8 @@ def _label_file(folder: Path, picture: Path, present: set[Path]) -> Path | None:
 
 
 def _lines(path: Path, encoding: str | None) -> list[str]:
-    try:
-        with text_files.open_text(path, encoding) as file:
-            return [line.strip() for line in file if line.strip()]
-    except UnicodeError as error:
-        raise InputError(f"{path} cannot be decoded ({error}). Save it as UTF-8.") from error
+    with text_files.open_text(path, encoding) as file:
+        return [line.strip() for line in file if line.strip()]
 
 
 def _annotation(

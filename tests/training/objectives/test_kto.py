@@ -119,6 +119,11 @@ def test_bad_answers_are_read_only_for_kto():
     assert [len(dump(JUDGED, objective=name)[0]) for name in ("sft", "kto")] == [2, 4]
 
 
+def test_good_and_bad_are_both_read_as_marks():
+    rows = [row | {"label": "Good" if row["label"] else "bad"} for row in JUDGED]
+    assert dump(rows, objective="kto") == dump(JUDGED, objective="kto")
+
+
 def test_an_update_of_one_row_is_refused_before_any_work(usual):
     status, result = command("lora", **usual, objective="kto", batch_size=1)
     assert (status, "Raise --batch-size" in result["error"], Path("run").exists()) == (2, True, False)
