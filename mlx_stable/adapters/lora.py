@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_stable.models import ops
+from mlx_stable.models import autograd
 from mlx_stable.models.cpu_products import add_product, dense_weight, matrix_shape
 
 LINEARS = (nn.Linear, nn.QuantizedLinear)
@@ -80,7 +80,7 @@ class LoraLinear(nn.Module):
         def scaled_product(left: mx.array, right: mx.array) -> mx.array:
             return mx.addmm(mx.array(0.0), left, right, alpha=self.scale)  # One kernel, not two.
 
-        @ops.with_own_gradient
+        @autograd.CustomFunction
         def passing(x: mx.array, a: mx.array, *others: mx.array) -> tuple[mx.array, ...]:
             return x, scaled_product(dropped(x.astype(mx.float32)), a), *others
 
@@ -110,7 +110,7 @@ def _as_rows(x: mx.array) -> mx.array:
     return x.reshape(-1, x.shape[-1])
 
 
-@ops.with_own_gradient
+@autograd.CustomFunction
 def _add_update(base: mx.array, low: mx.array, b: mx.array) -> mx.array:
     return mx.addmm(base.astype(mx.float32), low, b).astype(base.dtype)
 

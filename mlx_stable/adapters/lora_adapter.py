@@ -1,8 +1,7 @@
 """A LoRA adapter on a model. Its snapshots are single float32 vectors that hold all of its weights."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Self
 
@@ -89,6 +88,8 @@ class LoraAdapter(Trainable[mx.array]):
     def install(self, weights: mx.array) -> None:
         self.installed = weights
         self.bind(self.tensors(weights), None)
+        for layer in self.layers.values():
+            layer.is_on = weights is not self.base
 
     def bind(self, tensors: Arrays, dropout_key: mx.array | None) -> None:
         self.assign(tensors)
@@ -98,21 +99,10 @@ class LoraAdapter(Trainable[mx.array]):
         for index, layer in enumerate(self.layers.values()):
             layer._dropout_key = None if keys is None else keys[index]
 
-    @contextmanager
-    def turned_off(self) -> Iterator[None]:
-        try:
-            for layer in self.layers.values():
-                layer.is_on = False
-            with self.using(self.base) if self.spec.full_tensors else nullcontext():
-                yield
-        finally:
-            for layer in self.layers.values():
-                layer.is_on = True
-
     def digest(self, weights: mx.array) -> str:
         spec, matrices = self.spec, self.matrices(weights)
         has_update = any(matrix.any() for name, matrix in matrices.items() if name.endswith("lora_b"))
-        if not (has_update or spec.dora or spec.full_tensors):
+        if weights is self.base or not (has_update or spec.dora or spec.full_tensors):
             return ""
         return storage.digest_values(list(matrices), spec.scale, storage.digest(np.array(weights).tobytes()))
 

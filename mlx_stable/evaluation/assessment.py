@@ -1,5 +1,6 @@
 """An adapter's answers beside those of the baselines, with their scores and the verdict."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -41,11 +42,21 @@ class Assessment:
 
     def ask(self, side: str, session: Session, split: Split, rows: list[int], limit: int) -> None:
         """Answer the rows with the weights that are installed, and record the answers as `side`."""
-        request = Request(limit, self.task.choices)
+        request = Request(limit, self.task.choices, scores_expected=True)
         self.answers[side] = session.answer_all(split, rows, request, f"Answering ({side})")
         if side == "adapter":
             scored = [row for row in self.answers[side] if row.expected is not None]
             self.swap = swap_images(self.task, session, split, scored, request)
+
+    def answers_loss(self, side: str, rows: list[int]) -> float | None:
+        """The mean loss on the rows' expected answers, if answering has found it for all of them."""
+        by_index = {row.index: row for row in self.answers[side] if row.expected_log_probability is not None}
+        if not (rows and by_index.keys() >= set(rows)):
+            return None
+        total = sum(by_index[index].expected_log_probability or 0 for index in rows)
+        return (
+            -total / sum(by_index[index].expected_tokens for index in rows) if math.isfinite(total) else None
+        )
 
     def add_baselines(self, classifier: Ridge | None, vectors: Vectors) -> None:
         rows = self.answers["base"]

@@ -44,8 +44,10 @@ def score_model(session: Session) -> tuple[Assessment, ValidatedData]:
         for side, weights in sides.items():
             with adapter.using(weights) if adapter else nullcontext():
                 found.ask(side, session, split, sorted(rows), limit)
-                losses = answered and mean_metrics(objective, loader, answered, f"Scoring ({side})")
-                found.losses[side] = losses or {"loss": None}
+                loss = found.answers_loss(side, answered) if objective.loss_is_likelihood else None
+                found.losses[side] = {"loss": loss}
+                if answered and loss is None:
+                    found.losses[side] = mean_metrics(objective, loader, answered, f"Scoring ({side})")
         found.add_baselines(classifier, pooling.pooled_features(loader, rows) if classifier else {})
     found.conclude(split.stats.rows, data.seen_in_training("train"), limit)
     return found, data

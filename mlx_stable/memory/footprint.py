@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,10 +11,12 @@ import numpy as np
 from mlx_stable.adapters.base import Trainable, TrainingBytes
 from mlx_stable.core.config import Options
 from mlx_stable.memory import measure
+from mlx_stable.memory.gauge import Gauge
 from mlx_stable.memory.plan import Strategy, Way
 from mlx_stable.models import ops
 from mlx_stable.models.images import Size
 from mlx_stable.models.log_probs import chunk_tokens
+from mlx_stable.models.prefill import BRANCH_TOKENS
 from mlx_stable.models.weights import Leaf
 from mlx_stable.processing import pixels
 from mlx_stable.processing.loader import Loader
@@ -71,15 +73,18 @@ class Footprint:
         longest = max(int(one.stats.rows["tokens"].max()) for one in splits)
         self._scoring_scale = longest / self.tokens if work.others or not trained else 0
         self._generation_scale = (longest + work.answer_limit) / self.tokens if work.answer_limit else 0
+        self._reading_scale = max(longest + work.answer_limit, BRANCH_TOKENS) / self.tokens
         extra_copies = bool(work.others) + (options.lora_plus_ratio != 1)
         self._training = trained.training_bytes(ranks, extra_copies) if trained else TrainingBytes(0, 0, 0)
-        self._head = cache(partial(measure.measure_head, model, trained))
+        self.gauge = Gauge(self.features, trained, options)
+        self.most_prompts_at_once = max(measure.MOST_MEASURED_TOKENS // longest, 1) if model.layers else 1
+        """A few thousand tokens keep a GPU busy."""
 
         self._of_rows: Callable[[int], measure.RowFootprint]
         if model.layers:
             worst = split.tokenize(int(rows["index"][np.lexsort((rows["tokens"], rows["images"]))[-1]]))
-            of_worst = partial(measure.measure_rows, model, trained, worst)
-            self._of_rows = cache(partial(of_worst, self.tokens, supervised))
+            of_worst = partial(self.gauge.rows, worst)
+            self._of_rows = partial(of_worst, self.tokens, supervised)
         else:
             batch = work.loader.load([longest_index])
             one_row = measure.measure_forward_as_one(model, trained, batch)
@@ -90,14 +95,14 @@ class Footprint:
             frozen = np.concatenate([one.stats.rows[one.stats.rows["prefix"] > 0] for one in splits])
             self.frozen_tokens = int((frozen["tokens"] - frozen["prefix"]).max())
             prefix = int(frozen["prefix"].max())
-            self._of_frozen = cache(partial(of_worst, prefix + self.frozen_tokens, supervised, prefix=prefix))
+            self._of_frozen = partial(of_worst, prefix + self.frozen_tokens, supervised, prefix=prefix)
         self._distinct_images = len(np.unique(np.concatenate([s.stats.images["content"] for s in splits])))
-        self._image = measure.ImageFootprint()
+        self._of_image: Callable[[], measure.ImageFootprint] = measure.ImageFootprint
         self._resizing, self._patches = 0, 1
-        self._measure_images(trained if self.trains_images else None, splits)
+        self._survey_images(splits)
         self._base = measure.in_use() - model.weights.unpinned_bytes
 
-    def _measure_images(self, trained: Trainable | None, splits: list[Split]) -> None:
+    def _survey_images(self, splits: list[Split]) -> None:
         recipe, found = self.features.recipe, dict[Size, tuple[Split, int]]()
         for split in splits if recipe else ():
             sizes, first = np.unique(split.stats.images[["height", "width"]], return_index=True)
@@ -105,10 +110,14 @@ class Footprint:
         if recipe and found:
             largest = max(found, key=lambda size: measure.patches(self.model, recipe.plan(size)))
             self._patches = measure.patches(self.model, recipe.plan(largest))
-            self._image = measure.measure_image(self.model, trained, recipe, largest)
+            self._of_image = partial(self.gauge.image, recipe, largest)
             self._resizing = max(pixels.working_bytes(size, recipe.plan(size)) for size in found)
             split, at = found[largest]
             self.largest_image = split.examples.problem(split.stats.images["index"][at], "")
+
+    @property
+    def _image(self) -> measure.ImageFootprint:
+        return self._of_image()
 
     @property
     def encodes_images(self) -> bool:
@@ -169,12 +178,17 @@ class Footprint:
 
         images = strategy.images_at_once
         encoding = max(images * image.encoding, self._resizing + (images - 1) * image.tiles)
-        batch = max(rows * self._images, images) * image.features
+        prompts = strategy.prompts_at_once
+        batch = max(max(rows, prompts) * self._images, images) * image.features
         scoring = self._scoring_scale * rows * (row.inputs + row.forward)
-        # Generation holds a past for each answer, plus the last prompt's.
-        pasts = self._generation_scale * (strategy.answers_at_once + 1) * row.key_value_cache
+        # Generation holds a past for each answer, plus those of the prompts that were read last.
+        pasts = self._generation_scale * (strategy.answers_at_once + prompts) * row.key_value_cache
         logits = 3 * mx.float32.size * strategy.answers_at_once * self.model.vocabulary_size
-        generating = pasts + self._generation_scale * (row.inputs + row.key_value_cache + row.forward)
+        # Several prompts' pasts are copied side by side to be continued.
+        generating = pasts + self._generation_scale * (2 * prompts - 1) * row.key_value_cache
+        generating += self._reading_scale * prompts * (row.inputs + row.forward)
+        if self.work.answer_limit and self.parts:
+            logits += 4 * mx.float32.size * self.model.vocabulary_size * self._branch_logits(prompts)
         # A moment is a candidate peak: its cause, the weights that it adds, and its activations.
         moments = training(row, rows, strategy.backward)
         if self.frozen_tokens:
@@ -222,7 +236,12 @@ class Footprint:
         count = max(min(rows, measure.MOST_MEASURED_TOKENS // self.tokens), 1)
         return 2 ** (count.bit_length() - 1)
 
+    def _branch_logits(self, prompts: int) -> int:
+        """How many tokens' logits exist at once, in weighing given answers."""
+        tokens = prompts * max(self._scored, 2 * BRANCH_TOKENS)
+        return min(tokens, chunk_tokens(self.model.vocabulary_size))
+
     def _head_bytes(self, rows: int) -> float:
         tokens, chunk = rows * self._scored, chunk_tokens(self.model.vocabulary_size)
-        measured = self._head(min(2 ** (tokens - 1).bit_length(), 2 * chunk))
+        measured = self.gauge.head(min(2 ** (tokens - 1).bit_length(), 2 * chunk))
         return measured + 4 * mx.float32.size * tokens * self.model.text["hidden_size"]

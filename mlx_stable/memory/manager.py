@@ -29,6 +29,7 @@ class MemoryManager:
     peak_bytes: int = field(default=0, init=False)
     """The peak under earlier plans."""
     planned_bytes: int = field(default=0, init=False)
+    _earlier_limits: list[int] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
         self._batch_images()
@@ -50,7 +51,8 @@ class MemoryManager:
         with ExitStack() as undo, device_errors.explained():
             # MLX's cache of spare buffers would otherwise grow with each new shape.
             undo.callback(mx.set_cache_limit, mx.set_cache_limit(max(spare, _LEAST_SPARE_BYTES)))
-            undo.callback(mx.set_memory_limit, self._limit_the_queue())
+            undo.callback(self._restore_the_limit, len(self._earlier_limits))
+            self._limit_the_queue()
             if self.planner.options.wired_memory:
                 _wire(plan.planned_bytes, undo)
             mx.reset_peak_memory()
@@ -116,9 +118,14 @@ class MemoryManager:
     def _batch_images(self) -> None:
         self.planner.footprint.features.images_at_once = self.plan.strategy.images_at_once
 
-    def _limit_the_queue(self) -> int:
+    def _limit_the_queue(self) -> None:
         self.planned_bytes = max(self.planned_bytes, self.plan.planned_bytes)
-        return mx.set_memory_limit(max(self.plan.planned_bytes - self.plan.headroom_bytes, 0))
+        if self.plan.limit_bytes is not None:
+            self._earlier_limits.append(mx.set_memory_limit(self.plan.limit_bytes))
+
+    def _restore_the_limit(self, count: int) -> None:
+        while len(self._earlier_limits) > count:
+            mx.set_memory_limit(self._earlier_limits.pop())
 
 
 def _wire(size: int, undo: ExitStack) -> None:

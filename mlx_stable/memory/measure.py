@@ -20,7 +20,7 @@ from mlx_stable.adapters.base import Trainable
 from mlx_stable.adapters.stages import HIDDEN, Stages, differentiate_layer, run_layer
 from mlx_stable.core import device_errors
 from mlx_stable.core.errors import InputError
-from mlx_stable.models import fast_paths
+from mlx_stable.models import autograd, fast_paths
 from mlx_stable.models.base import Model
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe, Size
@@ -150,8 +150,8 @@ def _measure_rows(
 ) -> RowFootprint:
     length = len(stand_in.token_ids) - 1
     start = in_use()
-    features = {placed.image.digest: _blank_features(model, placed.plan) for placed in stand_in.images}
-    batch, past = Batch(range(count), [stand_in] * count, features), _blank_past(model, stand_in, features)
+    features = {placed.image.digest: blank_features(model, placed.plan) for placed in stand_in.images}
+    batch, past = Batch(range(count), [stand_in] * count, features), blank_past(model, stand_in, features)
     cache, shared = past.nbytes * tokens / length, list(features.values())
     if prefix:
         past = past.cut(min(prefix * length // tokens, length - 1))
@@ -168,7 +168,8 @@ def _measure_rows(
 
     def run(index: int, arrays: Inputs, cotangents: Inputs) -> tuple[Any, Any]:
         if not trained or index < stages.first_trained_layer:
-            return run_layer(model, context, index, arrays), []
+            with nullcontext() if trained else autograd.no_grad():
+                return run_layer(model, context, index, arrays), []
         wanted = stages.layers[index] | {name: arrays[name] for name in arrays if name not in constant}
         return differentiate_layer(model, trained, context, index, arrays, wanted, cotangents)
 
@@ -203,10 +204,10 @@ def measure_forward_as_one(model: Model, trained: Trainable | None, batch: Batch
         if trained:
             trained.assign(tensors)
         hidden = model.hidden_states(inputs, inputs["logit_positions"])
-        return target_log_probs(model, hidden, inputs["targets"], trained is not None).sum()
+        return target_log_probs(model, hidden, inputs["targets"]).sum()
 
     function = mx.value_and_grad(loss) if trained else loss
-    with trained.using(trained.installed) if trained else nullcontext():
+    with trained.using(trained.installed) if trained else autograd.no_grad():
         peak = usage(lambda: (function(own), [])).peak
     return RowFootprint(0, Usage(peak=peak), Usage(peak=peak), peak, peak, 0)
 
@@ -220,10 +221,10 @@ def measure_head(model: Model, trained: Trainable | None, tokens: int) -> float:
     def loss(given: Inputs) -> mx.array:
         if trained:
             trained.assign({name: given[name] for name in after})
-        return target_log_probs(model, model.decoder.norm(given[HIDDEN]), targets, trained is not None).sum()
+        return target_log_probs(model, model.decoder.norm(given[HIDDEN]), targets).sum()
 
     function = mx.value_and_grad(loss) if trained else loss
-    with trained.using(trained.installed) if trained else nullcontext():
+    with trained.using(trained.installed) if trained else autograd.no_grad():
         given = after | {HIDDEN: hidden}
         peak = model.weights.run(model.output_modules, partial(usage, lambda: (function(given), []))).peak
         if trained:
@@ -243,7 +244,7 @@ def measure_image(model: Model, trained: Trainable | None, recipe: ImageRecipe, 
 
     def around(module: nn.Module, block: Block, x: mx.array) -> mx.array:
         mx.eval(x, blank := mx.zeros_like(block(x)))
-        held = in_use() - start - tables
+        held = in_use() - start - unloaded
         if (kind := (_shapes(module), x.shape)) not in kinds:
             build = partial(_run_block, module, block, x, blank if trained else None)
             kinds[kind] = model.weights.run([module], partial(usage, build))
@@ -252,20 +253,25 @@ def measure_image(model: Model, trained: Trainable | None, recipe: ImageRecipe, 
         kept.append(kinds[kind].kept + 2 * x.nbytes)
         return blank
 
-    tables = sum(leaf.nbytes for leaf in model.weights.leaves(model.position_tables) if not leaf.is_loaded)
+    leaves = model.weights.leaves(model.position_tables)
+    tables, unloaded = (
+        sum(leaf.nbytes for leaf in leaves),
+        sum(leaf.nbytes for leaf in leaves if not leaf.is_loaded),
+    )
     # The check before step 1 also runs each block in float32.
     with model.precision.wrapping(around), nullcontext() if trained else model.precision.widened():
         mx.eval(tiles := mx.zeros((plan.tiles, *plan.tile, 3)))
         mx.eval(model.image_features(tiles, plan))
     scale = patches(model, full_size) / patches(model, plan)
     activations = sum(kept) * scale if trained else 0
-    features, encoding = _blank_features(model, full_size).nbytes, max(peaks) * scale
+    features, encoding = blank_features(model, full_size).nbytes, max(peaks) * scale
     return ImageFootprint(features, encoding, max(weights) + tables, activations, tiles.nbytes * scale)
 
 
 def _run_block(module: nn.Module, block: Block, x: mx.array, cotangent: mx.array | None) -> tuple[Any, Any]:
     if cotangent is None:
-        return block(x), []
+        with autograd.no_grad():
+            return block(x), []
     own = module.trainable_parameters()
 
     def loss(x: mx.array, parameters: Any) -> mx.array:
@@ -287,7 +293,7 @@ def patches(model: Model, plan: ImagePlan) -> int:
     return work.sequences * work.tokens if work else 1
 
 
-def _blank_features(model: Model, plan: ImagePlan) -> mx.array:
+def blank_features(model: Model, plan: ImagePlan) -> mx.array:
     """Zeros in the shape of an image's features. MLX is lazy, so the tower does not run."""
     shape = model.encode_image(mx.zeros((plan.tiles, *plan.tile, 3)), plan).shape
     return mx.zeros(shape, model.precision.compute_dtype)
@@ -304,7 +310,7 @@ def _stand_in(row: TokenizedRow, length: int, supervised: int) -> TokenizedRow:
     return replace(stand_in, rejected=stand_in) if row.rejected else stand_in
 
 
-def _blank_past(model: Model, row: TokenizedRow, features: dict[str, mx.array]) -> Past:
+def blank_past(model: Model, row: TokenizedRow, features: dict[str, mx.array]) -> Past:
     """Lazy zeros in the shapes of the row's past, made without reading any weight."""
     length = len(row.token_ids) - 1
     sequences = Batch([0], [replace(row, rejected=None)], features).encode(model, [length])

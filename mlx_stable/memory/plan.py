@@ -26,6 +26,7 @@ class Strategy:
     """The backward pass for rows with frozen image tokens. None means `backward`."""
     images_at_once: int = field(default=1, compare=False)
     answers_at_once: int = field(default=1, compare=False)
+    prompts_at_once: int = field(default=1, compare=False)
 
     def as_recorded(self, recorded: dict[str, Any]) -> "Strategy":
         """The strategy in run.json. Earlier releases had one more field, and called "plain" "whole"."""
@@ -37,7 +38,7 @@ class Strategy:
         return (frozen and self.frozen_backward) or self.backward
 
     def without_extras(self) -> "Strategy":
-        return replace(self, images_at_once=1, answers_at_once=1)
+        return replace(self, images_at_once=1, answers_at_once=1, prompts_at_once=1)
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,8 @@ class Plan:
     strategy: Strategy
     planned_bytes: int
     """An upper bound on MLX's peak memory."""
-    headroom_bytes: int
-    """MLX is told to stop queueing work this far below `planned_bytes`."""
+    limit_bytes: int | None
+    """Where MLX must stop queueing work, to stay within `planned_bytes`. None if it cannot get near that."""
     budget_bytes: int
     bytes_on_disk: int
     relative_time: float

@@ -1,5 +1,6 @@
 """The one place that chooses how a step runs: the fastest way that fits."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, replace
 from itertools import product
@@ -23,11 +24,11 @@ _TOKENS_A_READ = 350
 _GPU_QUEUE_BYTES = 600 * 10**6
 """Metal queues about ten command buffers of 50 MB. With less room than that, the GPU waits now and then."""
 _STEP_DOWN = 0.9
+_FAR_BELOW = 2
 _MOST_ANSWERS, _SCORED_AT_ONCE = 32, 8
 
 
 class Planner:
-    @events.phase("Measuring memory")
     def __init__(self, work: Workload, options: Options, group: ProcessGroup) -> None:
         self.work, self.options = work, options
         self.group = group
@@ -36,10 +37,23 @@ class Planner:
         self._has_cache = bool((cache := work.loader.features.cache) and cache.is_accepting)
         self._is_in_place = bool(work.trained and work.trained.is_updated_in_place)
 
+    def by_estimate(self) -> Strategy:
+        """One row at a time, with as many answers at once as plainly fit. Nothing is measured."""
+        room = budget.now(self.options) // _FAR_BELOW
+        return self._with_extras(1, Strategy(1), room) if self.footprint.gauge.is_estimate else Strategy(1)
+
+    def _measure_if_needed(self, room: int) -> None:
+        """Estimates serve if the largest strategy that could be chosen is far below the budget by them."""
+        if (gauge := self.footprint.gauge).is_estimate:
+            size = LARGEST_AUTOMATIC_BATCH if self.options.batch_size == "auto" else self.options.batch_size
+            whole = Strategy(self._share(size), frozen_rows_at_once=self._share(size))
+            gauge.is_estimate = self._fits(self._with_extras(size, whole, sys.maxsize), room // _FAR_BELOW)
+
     @events.phase("Planning memory")
     def choose(self, recorded: dict[str, Any] | None = None) -> Plan:
         """`recorded` is the strategy of the run that is being resumed."""
         room, idle = budget.now(self.options), budget.of_idle_machine(self.options)
+        self._measure_if_needed(room)
         batch_size = self._batch_size(room)
         if recorded is not None:
             strategy = Strategy(self._share(batch_size)).as_recorded(recorded)
@@ -63,6 +77,7 @@ class Planner:
 
     def step_down(self, plan: Plan) -> Plan | None:
         """The fastest plan that needs clearly less memory than `plan`, or else the smallest plan."""
+        self.footprint.gauge.is_estimate = False
         needed = self.footprint.peak(plan.strategy.without_extras()).total
         smaller = self._fastest(plan.batch_size, int(_STEP_DOWN * needed))
         if smaller is None and astuple(least := self._least(plan.batch_size)) != astuple(plan.strategy):
@@ -72,7 +87,7 @@ class Planner:
     @events.phase("Planning memory")
     def fits_with_checkpointing(self) -> bool:
         """Whether one row fits an idle machine with the decoder resident."""
-        room = budget.of_idle_machine(self.options)
+        self._measure_if_needed(room := budget.of_idle_machine(self.options))
         return any(self._fits(one, room) for one in self._strategies(1) if one.backward != "layer_by_layer")
 
     def _batch_size(self, room: int) -> int:
@@ -157,7 +172,9 @@ class Planner:
         images = range(self.footprint.most_images_at_once(rows), 1, -1)
         strategy = self._first_fit((replace(strategy, images_at_once=n) for n in images), room) or strategy
         counts = range(min(answers, _MOST_ANSWERS) if self.work.answer_limit else 1, 1, -1)
-        return self._first_fit((replace(strategy, answers_at_once=n) for n in counts), room) or strategy
+        strategy = self._first_fit((replace(strategy, answers_at_once=n) for n in counts), room) or strategy
+        counts = range(min(strategy.answers_at_once, self.footprint.most_prompts_at_once), 1, -1)
+        return self._first_fit((replace(strategy, prompts_at_once=n) for n in counts), room) or strategy
 
     def _first_fit(self, candidates: Iterable[Strategy], room: int) -> Strategy | None:
         return next((one for one in candidates if self._fits(one, room)), None)
@@ -187,10 +204,12 @@ class Planner:
 
     def plan_for(self, batch_size: int, strategy: Strategy, room: int) -> Plan:
         peak, share = self.footprint.peak(strategy), self._share(batch_size)
-        queue = 0 if on_cpu() else min(max(room - peak.total, 0), _GPU_QUEUE_BYTES, peak.total // 8)
+        # Near its limit MLX frees its spare buffers and waits for queued work, so allow for both if possible.
+        planned = peak.total + min(max(room - peak.total, 0), peak.total // 2)
+        limit = None if self.footprint.gauge.is_estimate else max(planned - peak.transient, 0)
         time = self._time(batch_size, strategy) / self._time(batch_size, Strategy(share))
         on_disk, answers = self.footprint.bytes_on_disk(strategy), self.work.answers_per_row
-        return Plan(batch_size, strategy, peak.total + queue, peak.transient, room, on_disk, time, answers)
+        return Plan(batch_size, strategy, planned, limit, room, on_disk, time, answers)
 
     def _refusal(self, batch_size: int, room: int) -> InputError:
         peak, footprint = self.footprint.peak(self._least(batch_size)), self.footprint

@@ -12,8 +12,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_stable.models import fast_paths, ops
-from mlx_stable.models.masks import LazyMask, Mask
+from mlx_stable.models import autograd, fast_paths, ops
+from mlx_stable.models.masks import LazyMask, Mask, PaddingApart
 from mlx_stable.models.precision import on_cpu
 
 BLOCK_SCORES = 2**22
@@ -21,6 +21,8 @@ _LEAST_QUERIES = 32
 _KEPT_KEYS = 128
 """Up to this many keys, the scores are smaller than the activations around them, so they are kept."""
 _FUSED_WIDTHS = (64, 72, 80, 96, 128, 192, 256)
+_WIDEST_WITHOUT_GRADIENT = 128
+"""With no gradient, Metal mostly leaves wider heads unfused, and would hold all their scores."""
 _VECTOR_KERNEL_QUERIES = 8
 """Up to this many queries, Metal takes a kernel that has no gradient, unless the mask is an array."""
 
@@ -36,19 +38,31 @@ def attend(
     cap: float | None = None,
 ) -> mx.array:
     """Takes (rows, heads, tokens, head width) and joins the heads. Queries align to the last key."""
+    if isinstance(mask, PaddingApart):
+        real, padding = mx.split(queries, [mask.real], axis=2)
+        of_real = attend(real, keys, values, None, scale, cap)
+        of_padding = attend(padding, keys[:, :, : mask.real], values[:, :, : mask.real], None, scale, cap)
+        return mx.concatenate([of_real, of_padding], axis=1)
     whole = partial(_attend, scale=scale or queries.shape[-1] ** -0.5, cap=cap)
-    has_kernel = not on_cpu() and cap is None and queries.shape[-1] in _FUSED_WIDTHS
-    has_kernel = has_kernel and fast_paths.take("attention")
+    is_fused = cap is None and _has_kernel(queries.shape[-1], mask)
     has_few_scores = math.prod(queries.shape[:3]) * keys.shape[2] <= BLOCK_SCORES
     is_small = queries.shape[2] == 1 or (keys.shape[2] <= _KEPT_KEYS and has_few_scores)
-    if (has_kernel and isinstance(mask, str | None)) or (is_small and not ops.widens(queries)):
+    if (is_fused and not isinstance(mask, LazyMask)) or (is_small and not ops.widens(queries)):
         output = whole(queries, keys, values, _mask_of(mask, queries.shape[2], slice(None), slice(0, None)))
     else:
-        output = _in_blocks(whole, queries, keys, values, mask)
+        # A fused block holds only its mask, which all heads share.
+        output = _in_blocks(whole, queries, keys, values, mask, 1 if is_fused else queries.shape[1])
     return output.swapaxes(1, 2).flatten(2)
 
 
-def _mask_of(mask: Mask, length: int, rows: slice, queries: slice) -> mx.array | str | None:
+def _has_kernel(head_width: int, mask: Mask) -> bool:
+    fits = (
+        isinstance(mask, str | None) if autograd.needs_gradient() else head_width <= _WIDEST_WITHOUT_GRADIENT
+    )
+    return fits and not on_cpu() and head_width in _FUSED_WIDTHS and fast_paths.take("attention")
+
+
+def _mask_of(mask: Any, length: int, rows: slice, queries: slice) -> mx.array | str | None:
     if isinstance(mask, LazyMask):
         first = mask.queries - length
         mask = mask.rows(slice(first + queries.start, first + (queries.stop or length)))
@@ -57,8 +71,11 @@ def _mask_of(mask: Mask, length: int, rows: slice, queries: slice) -> mx.array |
     return mask[rows] if isinstance(mask, mx.array) and mask.ndim == 4 and len(mask) > 1 else mask
 
 
-def _in_blocks(whole: Attend, queries: mx.array, keys: mx.array, values: mx.array, mask: Mask) -> mx.array:
-    count, heads, length, _ = queries.shape
+def _in_blocks(
+    whole: Attend, queries: mx.array, keys: mx.array, values: mx.array, mask: Mask, heads: int
+) -> mx.array:
+    """A block holds `heads` values for each pair of a query and a key."""
+    count, _, length, _ = queries.shape
     seen = keys.shape[2]
     rows_a_block = max(BLOCK_SCORES // (heads * length * seen), 1)
     step = max(BLOCK_SCORES // (heads * seen), _LEAST_QUERIES)
@@ -76,7 +93,7 @@ def _in_blocks(whole: Attend, queries: mx.array, keys: mx.array, values: mx.arra
         starts = range(0, len(pieces), len(blocks))
         return mx.concatenate([mx.concatenate(pieces[at : at + len(blocks)], axis=2) for at in starts])
 
-    @ops.with_own_gradient
+    @autograd.CustomFunction
     def attention(*arrays: mx.array) -> mx.array:
         pieces: list[mx.array] = []
         for rows in groups:
@@ -125,7 +142,7 @@ def _attend(
 def _fused(
     kernel: Attend, queries: mx.array, keys: mx.array, *rest: Any, mask: Any = None, **options: Any
 ) -> mx.array:
-    if queries.shape[2] <= _VECTOR_KERNEL_QUERIES:
+    if queries.shape[2] <= _VECTOR_KERNEL_QUERIES and autograd.needs_gradient():
         mask = _as_array(mask, queries.shape[2], keys.shape[2])
     return kernel(queries, keys, *rest, mask=mask, **options)
 

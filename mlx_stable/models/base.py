@@ -14,7 +14,7 @@ from mlx.nn.utils import checkpoint
 from mlx.utils import tree_flatten
 
 from mlx_stable.core.errors import InputError
-from mlx_stable.models import cpu_products, decoder, ops, past, rotary
+from mlx_stable.models import autograd, cpu_products, decoder, ops, past, rotary
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe
 from mlx_stable.models.layout import TokenLayout, pad_rows, select
@@ -288,16 +288,6 @@ class Model:
             inputs |= past.as_inputs(pasts)
         return inputs
 
-    def prefill(self, row: EncodedSequence) -> tuple[mx.array, Past]:
-        """The last token's final state, and the row's `Past`. Both are lazy."""
-        inputs = self.prepare([row], np.arange(len(row.token_ids), dtype=np.int32)[None], None)
-        layout = past.layout_of(inputs)
-        layout.present = present = dict(layout.past)
-        hidden = self.hidden_states(inputs, mx.array([-1]), layout=layout)
-        before = row.past or Past({}, 0, 0)
-        position = before.position + self.positions_taken(row)
-        return hidden, Past(present, before.length + len(row.token_ids), position)
-
     def initial_states(self, hidden: mx.array, context: Context) -> Inputs:
         return {}
 
@@ -383,6 +373,7 @@ class Model:
         logits[real] = np.array(self.row_logits(rows))
         return logits
 
+    @autograd.no_grad()
     def row_logits(self, rows: list[EncodedSequence], only: mx.array | None = None) -> mx.array:
         """The logits of every token of the rows, end to end, or of those that `only` indexes."""
         lengths = np.array([[len(row.token_ids)] for row in rows])

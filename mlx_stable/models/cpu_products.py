@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_stable.models import ops
+from mlx_stable.models import autograd, ops
 
 BLOCK_BYTES = 2**24
 
@@ -51,7 +51,7 @@ def product(module: nn.Module, x: mx.array, addend: mx.array | None = None) -> m
         whole = x.astype(mx.float32) @ module.weight.astype(mx.float32).T
         return (whole if addend is None else whole + addend).astype(dtype)
 
-    @ops.with_own_gradient
+    @autograd.CustomFunction
     def multiply(x: mx.array) -> mx.array:
         wide, pieces = x.astype(mx.float32), list[mx.array]()
         for rows in row_blocks(module):

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_stable.models import ops
+from mlx_stable.models import autograd, ops
 from mlx_stable.models.precision import Block, Precision
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -48,7 +48,7 @@ def mix(
     return (_permute(outputs, back, order).reshape(*chosen.shape, -1) * weights[..., None]).sum(axis=1)
 
 
-@ops.with_own_gradient
+@autograd.CustomFunction
 def _permute(rows: mx.array, order: mx.array, back: mx.array) -> mx.array:
     return rows[order]
 

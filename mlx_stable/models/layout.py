@@ -12,8 +12,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_stable.models import masks, ops
+from mlx_stable.models import autograd, masks
 from mlx_stable.models.masks import Mask
+
+WORTH_PACKING = 0.9
+"""Packing adds gathers around attention, so it pays only if it keeps at most this share of the grid."""
 
 Attend = Callable[[mx.array, mx.array, mx.array, Mask], mx.array]
 
@@ -32,6 +35,8 @@ class TokenLayout:
     """The layers' arrays for the earlier tokens. See `Past`."""
     present: dict[str, mx.array] | None = None
     """In a prefill, gathers the arrays of the next `Past`."""
+    row_lengths: mx.array | None = None
+    """In a prefill of unequal rows, each row's length without its padding."""
 
     def spread(self, tokens: mx.array) -> mx.array:
         if self.cells is None:
@@ -63,6 +68,18 @@ class TokenLayout:
         """(rows or 1, length): each cell's place in its whole row."""
         return mx.arange(self.sources.shape[1])[None]
 
+    def last(self, grid: mx.array, count: int = 1) -> mx.array:
+        """The `count` cells before each row's padding. `grid` may have further cells at its start."""
+        if self.row_lengths is None:
+            return grid[:, -count:]
+        ends = self.row_lengths[:, None] + (grid.shape[1] - self.sources.shape[1])
+        return grid[mx.arange(len(grid))[:, None], ends + mx.arange(-count, 0)]
+
+    def zero_padding(self, grid: mx.array) -> mx.array:
+        if self.row_lengths is None:
+            return grid
+        return mx.where(mx.arange(grid.shape[1])[:, None] < self.row_lengths[:, None, None], grid, 0)
+
     def causal(
         self, window: int | None = None, two_way: mx.array | None = None, past_window: bool = False
     ) -> Mask:
@@ -88,6 +105,25 @@ def select(tokens: mx.array, only: mx.array | None) -> mx.array:
     return tokens if only is None else tokens[only]
 
 
+def pack_rows(marks: list[np.ndarray], most_shared: list[int], width: int) -> tuple[np.ndarray, np.ndarray]:
+    """`TokenLayout`'s sources and cells. A row reuses the longest beginning that an earlier row has computed.
+
+    Rows that begin with equal `marks` have equal states there.
+    """
+    lengths = np.array([len(row) for row in marks])
+    grid = np.array([np.pad(row, (0, width - len(row))) for row in marks])
+    sources = np.full(grid.shape, -1, np.int32)
+    cells: list[int] = []
+    for index, (length, most) in enumerate(zip(lengths, most_shared, strict=True)):
+        agrees = np.logical_and.accumulate(grid[:index, :most] == grid[index, :most], axis=1)
+        common = np.minimum(agrees.sum(axis=1), lengths[:index])
+        if shared := int(common.max(initial=0)):
+            sources[index, :shared] = sources[common.argmax(), :shared]
+        sources[index, shared:length] = np.arange(len(cells), len(cells) + length - shared)
+        cells += range(index * width + shared, index * width + length)
+    return sources, np.array(cells, np.int32)
+
+
 def pad_rows(rows: list[np.ndarray], length: int) -> np.ndarray:
     """Padding is never seen or scored, so zeros serve and no pad token is needed."""
     padded = np.zeros((len(rows), length, *rows[0].shape[1:]), np.int32)
@@ -96,7 +132,7 @@ def pad_rows(rows: list[np.ndarray], length: int) -> np.ndarray:
     return padded
 
 
-@ops.with_own_gradient
+@autograd.CustomFunction
 def _spread(tokens: mx.array, sources: mx.array, cells: mx.array) -> mx.array:
     return tokens[sources]
 

@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 
-from mlx_stable.models import ops
+from mlx_stable.models import autograd, ops
 from mlx_stable.models.base import Model
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.models.precision import Block
@@ -22,34 +22,31 @@ def chunk_tokens(vocabulary_size: int) -> int:
     return max(CHUNK_LOGITS // vocabulary_size, _MIN_CHUNK_TOKENS)
 
 
+@autograd.no_grad()
 def supervised_log_probs(model: Model, inputs: Inputs) -> mx.array:
     """Log-probabilities of a collated batch's supervised tokens, with no gradient."""
     hidden = model.hidden_states(inputs, inputs["logit_positions"])
-    score = partial(target_log_probs, model, hidden, inputs["targets"], differentiable=False)
+    score = partial(target_log_probs, model, hidden, inputs["targets"])
     return model.weights.run(model.output_modules, score)
 
 
-def target_log_probs(
-    model: Model, hidden: mx.array, targets: mx.array, differentiable: bool = True
-) -> mx.array:
-    if differentiable and (head := model.trained_head):
+def target_log_probs(model: Model, hidden: mx.array, targets: mx.array) -> mx.array:
+    if autograd.needs_gradient() and (head := model.trained_head):
         return _through_trained_head(head, model.project, model.vocabulary_size, hidden, targets)
-    return chunked_log_probs(model.project, model.vocabulary_size, hidden, targets, differentiable)
+    return chunked_log_probs(model.project, model.vocabulary_size, hidden, targets)
 
 
-def chunked_log_probs(
-    project: Block, vocabulary_size: int, hidden: mx.array, targets: mx.array, differentiable: bool = True
-) -> mx.array:
+def chunked_log_probs(project: Block, vocabulary_size: int, hidden: mx.array, targets: mx.array) -> mx.array:
     """log p(target) for each row of `hidden`.
 
     The head must be frozen. Each chunk's gradient is taken while its logits exist, and only that gradient
     is kept. Leaving it to the backward pass would keep every chunk's logits, or compute them twice.
     """
     size = chunk_tokens(vocabulary_size)
-    if not differentiable:
+    if not autograd.needs_gradient():
         return _in_chunks(project, size, hidden, targets, with_gradients=False)[0]
 
-    @ops.with_own_gradient
+    @autograd.CustomFunction
     def with_gradients(hidden: mx.array, targets: mx.array) -> tuple[mx.array, ...]:
         return _in_chunks(project, size, hidden, targets, with_gradients=True)
 
@@ -74,7 +71,7 @@ def _through_trained_head(
         head.update(tree_unflatten(list(zip(names, weights, strict=True))))
         return project(states)
 
-    @ops.with_own_gradient
+    @autograd.CustomFunction
     def log_probs(hidden: mx.array, targets: mx.array, *weights: mx.array) -> mx.array:
         return _in_chunks(lambda x: project_with(x, *weights), size, hidden, targets, with_gradients=False)[0]
 

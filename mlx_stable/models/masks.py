@@ -14,8 +14,15 @@ class LazyMask:
     """Builds the boolean mask of a slice of queries over all the keys."""
 
 
-Mask = LazyMask | mx.array | str | None
-"""Boolean, "causal", or None for attention in both directions. Only the last two get Metal's fused kernel."""
+@dataclass(frozen=True)
+class PaddingApart:
+    """The first `real` tokens see every token. The rest are padding, and see only those."""
+
+    real: int
+
+
+Mask = LazyMask | PaddingApart | mx.array | str | None
+"""Boolean, "causal", or None for attention in both directions. Under a gradient, only the last two fuse."""
 
 
 def causal(

@@ -11,11 +11,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_stable.models.autograd import CustomFunction, recomputed
 from mlx_stable.models.precision import Block, on_cpu
-
-# Untyped, as MLX's stubs say that these return `object`.
-with_own_gradient: Any = mx.custom_function
-recomputed: Any = mx.checkpoint
 
 
 def takes_cpu_routes() -> bool:
@@ -35,7 +32,7 @@ def exp(x: mx.array) -> mx.array:
     return mx.power(math.e, x) if has_slow_exp(x) else mx.exp(x)
 
 
-@with_own_gradient
+@CustomFunction
 def _sigmoid_by_power(x: mx.array) -> mx.array:
     return 1 / (1 + mx.power(math.e, -x))
 

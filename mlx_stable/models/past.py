@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_stable.models.layout import TokenLayout
+from mlx_stable.models.layout import Attend, TokenLayout
 from mlx_stable.models.masks import LazyMask, Mask
 
 _INPUT = "past/"
@@ -47,10 +47,10 @@ def widen(array: mx.array, size: int) -> mx.array:
 
 
 def as_inputs(pasts: Sequence[Past]) -> dict[str, mx.array]:
-    """The pasts of a batch's rows, side by side."""
+    """The pasts of a batch's rows, side by side. A row without images has zeros for their arrays."""
     inputs = {"past_positions": mx.array([past.position for past in pasts])}
-    for name in pasts[0].arrays:
-        arrays = [past.arrays[name] for past in pasts]
+    for name, example in {name: array for past in pasts for name, array in past.arrays.items()}.items():
+        arrays = [past.arrays[name] if name in past.arrays else mx.zeros_like(example) for past in pasts]
         size = max(array.shape[2] for array in arrays)
         inputs[_INPUT + name] = mx.concatenate([widen(array, size) for array in arrays])
     if len({past.length for past in pasts}) > 1:
@@ -59,16 +59,23 @@ def as_inputs(pasts: Sequence[Past]) -> dict[str, mx.array]:
 
 
 def layout_of(inputs: dict[str, mx.array]) -> TokenLayout:
+    """With more rows than pasts, each past is continued by an equal number of adjacent rows."""
     if "past_positions" not in inputs:
         return TokenLayout(inputs["sources"], inputs.get("cells"), inputs.get("leaders"))
     past = {name.removeprefix(_INPUT): array for name, array in inputs.items() if name.startswith(_INPUT)}
+    offset, branches = inputs["past_positions"], len(inputs["sources"]) // len(inputs["past_positions"])
+    if branches > 1:
+        offset = mx.repeat(offset, branches)
+        small = (name for name in past if not name.endswith(("keys", "values")))
+        past |= {name: mx.repeat(past[name], branches, axis=0) for name in small}
     return ContinuedLayout(
         inputs["sources"],
         inputs.get("cells"),
-        offset=inputs["past_positions"],
+        offset=offset,
         past=past,
         width=max(array.shape[2] for name, array in past.items() if is_by_token(name)),
         lengths=inputs.get("past_lengths"),
+        branches=branches,
     )
 
 
@@ -78,23 +85,46 @@ class ContinuedLayout(TokenLayout):
 
     width: int
     lengths: mx.array | None
-    """The length of each row's past, or None if every past fills `width`."""
+    """The length of each past, or None if every past fills `width`."""
+    branches: int
+    """How many rows continue each past. Attention takes them end to end, so that no past is copied."""
 
     def indices(self) -> mx.array:
-        return super().indices() + (self.width if self.lengths is None else self.lengths[:, None])
+        before = self.width if self.lengths is None else mx.repeat(self.lengths, self.branches)[:, None]
+        return super().indices() + before
+
+    def extend(self, name: str, new: mx.array) -> mx.array:
+        return super().extend(name, self._end_to_end(new))
+
+    def attend(
+        self, attend: Attend, queries: mx.array, keys: mx.array, values: mx.array, mask: Mask
+    ) -> mx.array:
+        mask = mask[:: self.branches] if isinstance(mask, mx.array) else mask
+        return attend(self._end_to_end(queries), keys, values, mask).reshape(*self.sources.shape, -1)
 
     def causal(
         self, window: int | None = None, two_way: mx.array | None = None, past_window: bool = False
     ) -> Mask:
         length = self.sources.shape[1]
-        if self.lengths is None and (window is None or window >= self.width + length):
+        if self.branches == 1 and self.lengths is None and (window is None or window >= self.width + length):
             return "causal"
 
         def rows(queries: slice) -> mx.array:
-            own, earlier = self.indices(), mx.arange(self.width)[None]
+            cells, earlier = mx.arange(self.branches * length), mx.arange(self.width)[None]
+            own = cells[None] % length + (self.width if self.lengths is None else self.lengths[:, None])
             is_padding = earlier >= own[:, :1]
             keys = mx.concatenate([mx.where(is_padding, self.width + length, earlier), own], axis=1)
             distance = own[:, None, queries, None] - keys[:, None, None]
-            return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+            visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
+            if self.branches == 1:
+                return visible
+            in_another_branch = cells[queries, None] // length != cells // length
+            return visible & ~mx.pad(in_another_branch, [(0, 0), (self.width, 0)])
 
-        return LazyMask(length, rows)
+        return LazyMask(self.branches * length, rows)
+
+    def _end_to_end(self, x: mx.array) -> mx.array:
+        """(pasts x branches, heads, length, width) -> (pasts, heads, branches x length, width)"""
+        return (
+            x if self.branches == 1 else mx.unflatten(x, 0, (-1, self.branches)).swapaxes(1, 2).flatten(2, 3)
+        )

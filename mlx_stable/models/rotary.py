@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_stable.models import ops
+from mlx_stable.models import autograd
 from mlx_stable.models.precision import Block
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
@@ -50,7 +50,7 @@ def by_tables(cos: mx.array, sin: mx.array) -> Block:
         turned = join(halves * cos, halves[..., ::-1, :] * sin).flatten(-2)
         return turned if width == x.shape[-1] else mx.concatenate([turned, x[..., width:]], axis=-1)
 
-    @ops.with_own_gradient
+    @autograd.CustomFunction
     def rotate(x: mx.array) -> mx.array:
         return turn(x, mx.add)
 

@@ -11,11 +11,10 @@ from mlx.nn.utils import checkpoint
 
 from mlx_stable.models.base import EncodedSequence, Model
 from mlx_stable.models.decoder import Inputs
+from mlx_stable.models.layout import WORTH_PACKING, pack_rows
 from mlx_stable.models.past import Past
 from mlx_stable.processing.tokens import TokenizedRow
 
-_WORTH_PACKING = 0.9
-"""Packing adds gathers around attention, so it pays only if it keeps at most this share of the grid."""
 _WORTH_SPLITTING = 0.15
 _LEADER_STEP = 32
 TARGET_STEP = 32
@@ -103,7 +102,7 @@ def collate(
         shared, cells = _pack(model, batch, scored, lengths, width)
         # Bucketing pads to eighths of the grid, so that each grid adds few shapes.
         count = len(cells) + -len(cells) % (sources.size // 8 if bucket else 1)
-        if count <= _WORTH_PACKING * sources.size:
+        if count <= WORTH_PACKING * sources.size:
             sources, packed = shared, _pad(cells, count)
     inputs = model.prepare(sequences, sources, packed)
     leaders = None if packed is None or batch.prefixes else _leaders(cells, sources.shape, bucket)
@@ -131,21 +130,12 @@ def _pad(values: np.ndarray, size: int) -> np.ndarray:
 def _pack(
     model: Model, batch: Batch, scored: list[np.ndarray], lengths: list[int], width: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`TokenLayout`'s sources and cells. A row reuses the longest prefix that an earlier row has computed."""
     rows = batch.sequences
     marks = [identities(model, row)[:length] for row, length in zip(rows, lengths, strict=True)]
     for own, past in zip(marks, batch.pasts, strict=True):
         own[0] ^= hash((id(past),)) if past else 0
-    sources = np.full((len(rows), width), -1, np.int32)
-    cells: list[int] = []
-    for index, length in enumerate(lengths):
-        # A row computes its own logit_positions, so no two targets add into one gradient.
-        prefix = marks[index][: scored[index][0] - 1 if len(scored[index]) else 0]
-        shared, other = max(((common_length(prefix, marks[i]), i) for i in range(index)), default=(0, 0))
-        sources[index, :shared] = sources[other, :shared]
-        sources[index, shared:length] = np.arange(len(cells), len(cells) + length - shared)
-        cells += range(index * width + shared, index * width + length)
-    return sources, np.array(cells, np.int32)
+    # A row computes its own logit_positions, so no two targets add into one gradient.
+    return pack_rows(marks, [int(at[0]) - 1 if len(at) else 0 for at in scored], width)
 
 
 def _leaders(cells: np.ndarray, shape: tuple[int, int], bucket: bool) -> np.ndarray | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlx_stable.core import storage
 from mlx_stable.data import images
-from mlx_stable.models import fast_paths
+from mlx_stable.models import autograd, fast_paths
 from mlx_stable.models.base import Model
 from mlx_stable.models.images import ImagePlan, ImageRecipe
 from mlx_stable.processing import pixels
@@ -61,6 +61,10 @@ class FeatureSource:
             (FEATURES_VERSION, images.DECODER_VERSION, weights_id, model.precision.dtype_name),
             recipe and (int(recipe.resample), recipe.rescale, recipe.mean, recipe.std),
         )
+        self.weights_key = storage.digest_values(
+            self._settings, list(map(str, model.quantized_at_load.items()))
+        )
+        """A hash of the base model's weights, as they are loaded."""
 
     def fetch(self, placed: PlacedImage) -> FetchedImage:
         """Reads an image's cached features, or else decodes the image. Runs in a worker."""
@@ -101,6 +105,7 @@ class FeatureSource:
                     self.cache.put(image.key, StoredArray.of(features))
         return encoded
 
+    @autograd.no_grad()
     def _run_tower(self, group: list[Tiles]) -> tuple[list[mx.array], list[mx.array]]:
         """Each image's features, and whether they are finite."""
         joined = self.model.image_features(mx.concatenate([one.pixels for one in group]), group[0].plan)
@@ -127,8 +132,7 @@ class FeatureSource:
 
     def decoder_key(self) -> str:
         """A hash of everything in the base model that the decoder's results depend on."""
-        quantized = [str(pair) for pair in self.model.quantized_at_load.items()]
-        return storage.digest_values(self._settings, quantized, sorted(self.model.precision.promoted))
+        return storage.digest_values(self.weights_key, sorted(self.model.precision.promoted))
 
     def key(self, placed: PlacedImage) -> str:
         altered = sorted(filter(self.model.is_visual, self.model.precision.promoted)) + self._quantized

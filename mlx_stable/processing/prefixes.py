@@ -14,6 +14,7 @@ import numpy as np
 from mlx_stable.core import events, storage
 from mlx_stable.models.base import EncodedSequence
 from mlx_stable.models.past import Past
+from mlx_stable.models.prefill import prefill
 from mlx_stable.processing.feature_cache import StoredArray
 from mlx_stable.processing.features import FeatureSource
 from mlx_stable.processing.tokens import TokenizedRow
@@ -71,7 +72,7 @@ class PrefixSource:
         """Runs the prefill of one row alone, so that a prefix never depends on its batch."""
         model, stopwatch = self._features.model, self._features.stopwatch
         with stopwatch("image_tokens"), self._without_adapter():
-            _, past = model.prefill(sequence)
+            _, (past,) = prefill(model, [sequence])
             is_finite = mx.stack([mx.isfinite(array).all() for array in past.arrays.values()]).all()
             mx.eval(past.arrays, is_finite)
         if is_finite:

@@ -1,19 +1,17 @@
 """The one loop that answers rows: for every command, for validation, and for objectives that sample."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-import numpy as np
-
 from mlx_stable.core.errors import BadRow, InputError
+from mlx_stable.memory.plan import Strategy
 from mlx_stable.processing.answer_key import unanswered
 from mlx_stable.processing.batch import Batch
 from mlx_stable.processing.loader import FetchedBatch, Loader
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.tokens import TokenizedRow
-from mlx_stable.session.decoding import Prompt
+from mlx_stable.session.decoding import Prompt, Tokens
 from mlx_stable.session.generation import GREEDY, Completion, generate
 from mlx_stable.session.sampling import Sampling
 from mlx_stable.tasks.base import Answer
@@ -25,6 +23,8 @@ class Request:
     """The most tokens in an answer."""
     choices: Sequence[str] = ()
     """Answers whose probabilities are wanted."""
+    scores_expected: bool = False
+    """Whether each row's loss is wanted, where the row's last answer is all that it learns."""
     sampling: Sampling = GREEDY
     copies: int = 1
     """How many answers each row gets."""
@@ -32,6 +32,9 @@ class Request:
     """Returns a lower token limit for one row."""
     on_text: Callable[[str], None] | None = None
     """Receives an answer's text each time that the text grows."""
+
+    def limit_for(self, row: TokenizedRow) -> int:
+        return min(self.limit, self.shorten(row)) if self.shorten else self.limit
 
 
 @dataclass
@@ -60,7 +63,7 @@ def answer_batches(
     rows: Sequence[int],
     batches: Iterable[Batch],
     request: Request,
-    rows_at_once: int,
+    strategy: Strategy,
     on_token: Callable[[], None],
 ) -> Iterator[Answer]:
     """Answer `rows`, which `batches` hold, in their order. `on_token` may raise to stop the loop."""
@@ -79,9 +82,10 @@ def answer_batches(
             if blank is None:
                 errors.setdefault(index, "the row is plain text, which has no question.")
                 continue
-            blanks[index] = blank
-            limit = min(request.limit, request.shorten(row) if request.shorten else math.inf)
-            prompt = Prompt.of(model, batch, index, int(limit), weighed)
+            expected = _only_answer(row) if request.scores_expected and blank.expected is not None else ()
+            blanks[index] = replace(blank, expected_tokens=len(expected))
+            prompt = Prompt.of(model, batch, index, request.limit_for(row))
+            prompt = replace(prompt, choices=weighed, expected=expected)
             yield from (replace(prompt, number=index * request.copies + n) for n in range(request.copies))
 
     def watch(row: Completion) -> None:
@@ -89,8 +93,9 @@ def answer_batches(
         if request.on_text:
             request.on_text(tokenizer.answer_text(row.token_ids))
 
-    slots = min(rows_at_once, len(rows) * request.copies)
-    completions = generate(model, prompts(), tokenizer.stop_ids, slots, request.sampling, watch)
+    slots = min(strategy.answers_at_once, len(rows) * request.copies)
+    together = min(strategy.prompts_at_once * request.copies, slots)
+    completions = generate(model, prompts(), tokenizer.stop_ids, slots, request.sampling, watch, together)
     for index in rows:
         for number in range(index * request.copies, (index + 1) * request.copies):
             while number not in finished and index not in errors and (done := next(completions, None)):
@@ -104,9 +109,17 @@ def answer_batches(
                 token_ids=done.all_token_ids,
                 probabilities=by_choice(request.choices, done.probabilities),
                 log_probability=done.log_probability,
+                expected_log_probability=done.expected_log_probability,
                 is_cut=done.stop_token is None,
             )
         blanks.pop(index, None)
+
+
+def _only_answer(row: TokenizedRow) -> Tokens:
+    """The supervised tokens, if they are one run that starts the last answer."""
+    answer, start = row.token_ids[row.supervised], row.answer_starts[-1]
+    is_one_run = row.supervised[start : start + len(answer)].sum() == len(answer)
+    return tuple(answer.tolist()) if is_one_run else ()
 
 
 def _spellings(choices: Sequence[str]) -> list[list[str]]:
@@ -125,9 +138,10 @@ def by_choice(choices: Sequence[str], probabilities: Sequence[float]) -> dict[st
     return {choice: sum(islice(each, len(own))) for choice, own in pairs} if probabilities else {}
 
 
-def choice_ids(split: Split, index: int, choices: Sequence[str]) -> list[np.ndarray]:
+def choice_ids(split: Split, index: int, choices: Sequence[str]) -> list[Tokens]:
     """The tokens of every spelling. Empty if the row's answer follows reasoning, or is not its last turn."""
     last = split.examples[index].turns[-1] if choices else None
     if last is None or last.reasoning or "</think>" in last.text or last.role != "assistant":
         return []
-    return [split.require_tokenizer().answer_ids(text) for own in _spellings(choices) for text in own]
+    tokenize = split.require_tokenizer().answer_ids
+    return [tuple(tokenize(text).tolist()) for own in _spellings(choices) for text in own]

@@ -1,40 +1,67 @@
-"""The probability of each of a fixed set of answers, after one prefill of the prompt."""
+"""The probabilities of given answers, such as a task's labels, from one reading of the prompt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
 
 import mlx.core as mx
 import numpy as np
 
-Continue = Callable[[Sequence[np.ndarray]], mx.array]
-"""Returns the logits after each token of several continuations of the prompt, concatenated."""
+from mlx_stable.models.prefill import BRANCH_TOKENS
+from mlx_stable.session.decoding import Decoding, Prompt, Tokens
 
-_AT_ONCE = 4
 _NEGLIGIBLE = 14.0
 """A choice this many nats below the best has a millionth of its probability, and is skipped."""
 
 
-def probabilities(first_logits: mx.array, choices: Sequence[np.ndarray], run: Continue) -> list[float]:
-    """The probabilities sum to 1. Each choice ends in a stop token, so "cat" excludes "caterpillar".
+@dataclass
+class Weighing:
+    """The log-probabilities of one prompt's choices and expected answer."""
 
-    A choice is no likelier than its first token, so among many, most are never run.
-    """
-    firsts = _log_probs(first_logits, mx.array([[int(choice[0]) for choice in choices]]))[0]
-    order = np.argsort(-firsts, kind="stable")
-    scores = np.full(len(choices), -np.inf)
-    for start in range(0, len(order), _AT_ONCE):
-        if firsts[order[start]] < scores.max() - _NEGLIGIBLE:
-            break
-        part = order[start : start + _AT_ONCE]
-        scores[part] = firsts[part]
-        if longer := [place for place in part if len(choices[place]) > 1]:
-            targets = mx.array(np.concatenate([choices[place][1:] for place in longer]))[:, None]
-            later = _log_probs(run([choices[place][:-1] for place in longer]), targets)[:, 0]
-            np.add.at(scores, np.repeat(longer, [len(choices[place]) - 1 for place in longer]), later)
-    if not np.isfinite(scores.max()):
-        return []
-    weights = np.exp(scores - scores.max())
-    return (weights / weights.sum()).tolist()
+    choices: Sequence[Tokens]
+    expected: Tokens
+    firsts: dict[Tokens, float] = field(default_factory=dict)
+    """The log-probability of each answer's first token."""
+    scores: dict[Tokens, float] = field(default_factory=dict)
+
+    @property
+    def probabilities(self) -> list[float]:
+        """The probabilities sum to 1. Each choice ends in a stop token, so "cat" excludes "caterpillar"."""
+        scores = self._choice_scores
+        if not np.isfinite(best := scores.max(initial=-np.inf)):
+            return []
+        return (np.exp(scores - best) / np.exp(scores - best).sum()).tolist()
+
+    @property
+    def waiting(self) -> list[Tokens]:
+        """The answers to run, best first. None is likelier than its first token, so most of many never run."""
+        least = self._choice_scores.max(initial=-np.inf) - _NEGLIGIBLE
+        unscored = (answer for answer in self.firsts if answer not in self.scores)
+        wanted = (answer for answer in unscored if answer == self.expected or self.firsts[answer] >= least)
+        return sorted(wanted, key=lambda answer: (answer != self.expected, -self.firsts[answer]))
+
+    @property
+    def _choice_scores(self) -> np.ndarray:
+        return np.array([self.scores.get(choice, -np.inf) for choice in self.choices])
 
 
-def _log_probs(logits: mx.array, targets: mx.array) -> np.ndarray:
-    return np.array(mx.take_along_axis(logits, targets, -1) - mx.logsumexp(logits, -1, keepdims=True))
+def weigh(decoding: Decoding, prompts: Sequence[Prompt], first_logits: mx.array) -> list[Weighing]:
+    """`prompts` and `first_logits` are those of the latest `decoding.read`."""
+    weighings = [Weighing(prompt.choices, prompt.expected) for prompt in prompts]
+    answers = [list(filter(None, (*prompt.choices, prompt.expected))) for prompt in prompts]
+    if not any(answers):
+        return weighings
+    places = mx.array(np.repeat(np.arange(len(prompts)), [len(own) for own in answers]))
+    tokens = mx.array([answer[0] for own in answers for answer in own])
+    firsts = iter(np.array(first_logits[places, tokens] - mx.logsumexp(first_logits, -1)[places]).tolist())
+    for weighing, own in zip(weighings, answers, strict=True):
+        weighing.firsts = dict(zip(own, islice(firsts, len(own)), strict=True))
+        weighing.scores = {answer: first for answer, first in weighing.firsts.items() if len(answer) == 1}
+    while waiting := {place: own for place, one in enumerate(weighings) if (own := one.waiting)}:
+        longest = max(len(answer) - 1 for own in waiting.values() for answer in own)
+        taken = [own[: max(BRANCH_TOKENS // longest, 1)] for own in waiting.values()]
+        found = decoding.log_probs_after(list(waiting), taken)
+        for place, own, rests in zip(waiting, taken, found, strict=True):
+            for answer, rest in zip(own, rests, strict=True):
+                weighings[place].scores[answer] = weighings[place].firsts[answer] + rest
+    return weighings

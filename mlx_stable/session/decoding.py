@@ -8,11 +8,15 @@ from typing import Protocol
 import mlx.core as mx
 import numpy as np
 
+from mlx_stable.models import autograd
 from mlx_stable.models.base import EncodedSequence, Model
 from mlx_stable.models.past import Past
+from mlx_stable.models.prefill import Continuations, log_probs_after, prefill
 from mlx_stable.processing.batch import Batch, common_length, identities
 from mlx_stable.processing.tokens import resized_extras
 from mlx_stable.session.key_value_cache import KeyValueCache
+
+Tokens = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -25,29 +29,34 @@ class Prompt:
     text_start: int
     """The index of the first token after the last image."""
     max_new_tokens: int
-    choices: Sequence[np.ndarray] = ()
-    """The tokens of answers whose probabilities are wanted."""
+    choices: Sequence[Tokens] = ()
+    """Answers whose probabilities are wanted."""
+    expected: Tokens = ()
+    """An answer whose log-probability is wanted."""
 
     @classmethod
-    def of(
-        cls, model: Model, batch: Batch, number: int, max_new_tokens: int, choices: Sequence[np.ndarray] = ()
-    ) -> "Prompt":
+    def of(cls, model: Model, batch: Batch, number: int, max_new_tokens: int) -> "Prompt":
         """The prompt of a one-row batch: everything before the row's last answer."""
         row = batch.rows[0].with_answer([])
         (sequence,) = replace(batch, rows=[row]).encode(model, [len(row.token_ids)])
         text_start = row.images[-1].end if row.images else 0
-        return cls(number, sequence, identities(model, row), text_start, max_new_tokens, choices)
+        return cls(number, sequence, identities(model, row), text_start, max_new_tokens)
 
 
 class Decoding(Protocol):
-    def start(self, slot: int, prompt: Prompt) -> mx.array:
-        """Put a prompt in a slot. Returns the (1, vocabulary) logits of the answer's first token."""
+    """A `place` is an index into the prompts of the latest `read`."""
+
+    def read(self, prompts: Sequence[Prompt]) -> mx.array:
+        """Returns the (prompts, vocabulary) logits of each answer's first token."""
+
+    def log_probs_after(self, places: Sequence[int], continuations: Continuations) -> list[list[float]]:
+        """The log-probability of each continuation of these prompts, given the continuation's first token."""
+
+    def start(self, slot: int, place: int) -> None:
+        """Put a prompt in a slot."""
 
     def step(self, tokens: mx.array) -> mx.array:
         """Add a token to every slot. Returns the (slots, vocabulary) logits of the next."""
-
-    def logits_after(self, continuations: Sequence[np.ndarray]) -> mx.array:
-        """The logits after each token of each continuation of the latest prompt, concatenated."""
 
     def keep(self, slots: list[int]) -> None:
         """Drop every slot that is not in `slots`."""
@@ -64,41 +73,60 @@ class _Prefilled:
     past: Past
     logits: mx.array
 
+    def shared_with(self, prompt: Prompt) -> int:
+        """The length of a common beginning that covers the images of both prompts, or else 0."""
+        shared = common_length(self.identities, prompt.identities[:-1]) if self.past.can_be_cut else 0
+        return shared if shared >= max(prompt.text_start, self.text_start) else 0
+
 
 class _Cached:
     def __init__(self, model: Model, slots: int) -> None:
         self._model, self._cache = model, KeyValueCache(slots)
-        self._previous: _Prefilled | None = None
+        self._read: list[_Prefilled] = []
+        self._limits: list[int] = []
 
-    def start(self, slot: int, prompt: Prompt) -> mx.array:
-        if self._previous is None or not np.array_equal(self._previous.identities, prompt.identities):
-            rest, self._previous = self._to_prefill(prompt), None
-            hidden, past = self._model.prefill(rest)
+    def read(self, prompts: Sequence[Prompt]) -> mx.array:
+        """Equal prompts are read once, and a prompt may go on from the last one that was read before."""
+        known = {one.identities.tobytes(): one for one in self._read[-1:]}
+        keys = [prompt.identities.tobytes() for prompt in prompts]
+        new = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in known}
+        shared = {key: n for one in known.values() for key in new if (n := one.shared_with(new[key]))}
+        past = self._read[-1].past.cut(min(shared.values())) if shared else None
+        self._read, known = [], {key: known[key] for key in known.keys() & keys}
+        known |= self._prefill({key: new[key] for key in shared}, past)
+        del past
+        known |= self._prefill({key: prompt for key, prompt in new.items() if key not in shared}, None)
+        self._read = [known[key] for key in keys]
+        self._limits = [prompt.max_new_tokens for prompt in prompts]
+        return mx.stack([one.logits for one in self._read])
+
+    def _prefill(self, prompts: dict[bytes, Prompt], past: Past | None) -> dict[bytes, _Prefilled]:
+        if not prompts:
+            return {}
+        rows, start = [prompt.sequence for prompt in prompts.values()], past.length if past else 0
+        if past:
+            rows = [EncodedSequence(row.token_ids[start:], past=past) for row in rows]
+        hidden, pasts = prefill(self._model, rows, [prompt.identities[start:] for prompt in prompts.values()])
+        with autograd.no_grad():
             logits = self._model.project(hidden)
-            self._previous = _Prefilled(prompt.identities, prompt.text_start, past, logits)
-            del rest, hidden
-        prefilled = self._previous
-        self._cache.put(slot, prefilled.past, prompt.max_new_tokens)
-        mx.eval(prefilled.logits, prefilled.past.arrays, self._cache.arrays)
-        return prefilled.logits
+        mx.eval(logits, [own.arrays for own in pasts])
+        return {
+            key: _Prefilled(prompt.identities, prompt.text_start, pasts[place], logits[place])
+            for place, (key, prompt) in enumerate(prompts.items())
+        }
 
-    def _to_prefill(self, prompt: Prompt) -> EncodedSequence:
-        """The prompt, less any start shared with the previous prompt that covers the images of both."""
-        if (before := self._previous) and before.past.can_be_cut:
-            shared = common_length(before.identities, prompt.identities[:-1])
-            if shared >= max(prompt.text_start, before.text_start, 1):
-                return EncodedSequence(prompt.sequence.token_ids[shared:], past=before.past.cut(shared))
-        return prompt.sequence
+    def log_probs_after(self, places: Sequence[int], continuations: Continuations) -> list[list[float]]:
+        return log_probs_after(self._model, [self._read[place].past for place in places], continuations)
 
+    def start(self, slot: int, place: int) -> None:
+        self._cache.put(slot, self._read[place].past, self._limits[place])
+        mx.async_eval(self._cache.arrays)  # A lazy copy would keep the prompt's past alive.
+
+    @autograd.no_grad()
     def step(self, tokens: mx.array) -> mx.array:
         model, layout = self._model, self._cache.advance()
         inputs = model.weights.run(model.input_modules, partial(model.embed_tokens, tokens[:, None]))
         return model.project(model.hidden_states(inputs, layout=layout))
-
-    def logits_after(self, continuations: Sequence[np.ndarray]) -> mx.array:
-        assert self._previous is not None
-        past = self._previous.past
-        return self._model.row_logits([EncodedSequence(ids, past=past) for ids in continuations])
 
     def keep(self, slots: list[int]) -> None:
         self._cache.keep(slots)
@@ -110,18 +138,25 @@ class _Uncached:
     def __init__(self, model: Model) -> None:
         self._model, self._rows = model, dict[int, EncodedSequence]()
 
-    def start(self, slot: int, prompt: Prompt) -> mx.array:
-        self._rows[slot] = self._started = prompt.sequence
-        return self._logits(prompt.sequence)
+    def read(self, prompts: Sequence[Prompt]) -> mx.array:
+        self._read = [prompt.sequence for prompt in prompts]
+        return mx.concatenate([self._logits(row) for row in self._read])
+
+    def log_probs_after(self, places: Sequence[int], continuations: Continuations) -> list[list[float]]:
+        def score(row: EncodedSequence, tokens: np.ndarray) -> float:
+            logits = self._logits(_extended(row, tokens[:-1]), len(tokens) - 1)
+            return float(token_log_probs(logits, mx.array(tokens[1:])).sum())
+
+        pairs = zip(places, continuations, strict=True)
+        return [[score(self._read[place], np.array(one)) for one in own] for place, own in pairs]
+
+    def start(self, slot: int, place: int) -> None:
+        self._rows[slot] = self._read[place]
 
     def step(self, tokens: mx.array) -> mx.array:
         rows = zip(self._rows.items(), np.array(tokens)[:, None], strict=True)
         self._rows = {slot: _extended(row, token) for (slot, row), token in rows}
         return mx.concatenate([self._logits(row) for row in self._rows.values()])
-
-    def logits_after(self, continuations: Sequence[np.ndarray]) -> mx.array:
-        logits = [self._logits(_extended(self._started, ids), len(ids)) for ids in continuations]
-        return mx.concatenate(logits)
 
     def keep(self, slots: list[int]) -> None:
         self._rows = dict(enumerate(self._rows[slot] for slot in slots))
@@ -129,6 +164,11 @@ class _Uncached:
     def _logits(self, row: EncodedSequence, last: int = 1) -> mx.array:
         mx.eval(logits := self._model.row_logits([row], mx.arange(-last, 0)))
         return logits
+
+
+def token_log_probs(logits: mx.array, tokens: mx.array) -> mx.array:
+    """The log-probability of one token for each row of `logits`."""
+    return mx.take_along_axis(logits, tokens[:, None], -1)[:, 0] - mx.logsumexp(logits, -1)
 
 
 def _extended(row: EncodedSequence, tokens: np.ndarray) -> EncodedSequence:

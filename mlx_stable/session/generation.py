@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_stable.models.base import Model
-from mlx_stable.session.choices import probabilities
-from mlx_stable.session.decoding import Prompt, decoding_for
+from mlx_stable.session.choices import weigh
+from mlx_stable.session.decoding import Prompt, decoding_for, token_log_probs
 from mlx_stable.session.sampling import Sampling
 
 GREEDY = Sampling()
@@ -25,6 +26,7 @@ class Completion:
     """The sum over the answer and its stop token, before any sampling filter."""
     probabilities: list[float] = field(default_factory=list)
     """The probability of each of the prompt's choices."""
+    expected_log_probability: float | None = None
     stop_token: int | None = None
 
     @property
@@ -39,24 +41,38 @@ def generate(
     rows_at_once: int,
     sampling: Sampling = GREEDY,
     watch: Callable[[Completion], None] = lambda _: None,
+    prompts_at_once: int = 1,
 ) -> Iterator[Completion]:
     """Yields completions as they finish. A finished row's slot goes to the next prompt.
 
-    `watch` sees each row whenever it gains a token.
+    `watch` sees each row whenever it gains a token. Prompts are read ahead, `prompts_at_once` in a pass.
     """
-    waiting, decoding = iter(prompts), decoding_for(model, rows_at_once)
+    unread, decoding = iter(prompts), decoding_for(model, rows_at_once)
 
     def choose(logits: mx.array, places: list[tuple[int, int]]) -> tuple[mx.array, mx.array]:
         chosen = sampling.choose(logits, places)
-        return chosen, mx.take_along_axis(logits, chosen[:, None], -1)[:, 0] - mx.logsumexp(logits, -1)
+        return chosen, token_log_probs(logits, chosen)
+
+    def read_some() -> list[tuple[int, mx.array, mx.array, Completion]]:
+        """For each of the next prompts: its place, its first token with that token's score, and its row."""
+        if not (group := list(islice(unread, prompts_at_once))):
+            return []
+        logits = decoding.read(group)
+        firsts, scores = choose(logits, [(prompt.number, 0) for prompt in group])
+        rows = [Completion(prompt.number, prompt.max_new_tokens) for prompt in group]
+        for row, weighing in zip(rows, weigh(decoding, group, logits), strict=True):
+            row.probabilities = weighing.probabilities
+            row.expected_log_probability = weighing.scores.get(weighing.expected)
+        return [(place, firsts[place], scores[place], row) for place, row in enumerate(rows)]
+
+    waiting = chain.from_iterable(iter(read_some, []))
 
     def admit(slot: int, tokens: mx.array, scores: mx.array) -> Completion | None:
-        if (prompt := next(waiting, None)) is None:
+        if (next_row := next(waiting, None)) is None:
             return None
-        logits = decoding.start(slot, prompt)
-        tokens[slot : slot + 1], scores[slot : slot + 1] = choose(logits, [(prompt.number, 0)])
-        weighed = probabilities(logits, prompt.choices, decoding.logits_after) if prompt.choices else []
-        return Completion(prompt.number, prompt.max_new_tokens, probabilities=weighed)
+        place, tokens[slot], scores[slot], row = next_row
+        decoding.start(slot, place)
+        return row
 
     tokens, scores = mx.zeros(rows_at_once, mx.int32), mx.zeros(rows_at_once)
     slots = [admit(slot, tokens, scores) for slot in range(rows_at_once)]

@@ -9,6 +9,7 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
 from mlx_stable.adapters.base import SavedWeights, Trainable
@@ -24,6 +25,7 @@ from mlx_stable.data.tables import Table
 from mlx_stable.memory.budget import require_room_for_weights
 from mlx_stable.memory.footprint import Workload
 from mlx_stable.memory.manager import MemoryManager
+from mlx_stable.memory.plan import Strategy
 from mlx_stable.memory.planner import Planner
 from mlx_stable.models import fast_paths
 from mlx_stable.models.base import Model
@@ -35,19 +37,19 @@ from mlx_stable.processing.feature_cache import FeatureCache
 from mlx_stable.processing.features import FeatureSource
 from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.opening import make_row_format
+from mlx_stable.processing.result_cache import ResultCache
 from mlx_stable.processing.sampler import in_batches
-from mlx_stable.processing.score_cache import ScoreCache
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.stats import collect_stats
 from mlx_stable.processing.stopwatch import Stopwatch
 from mlx_stable.processing.tokens import RowTokenizer
 from mlx_stable.processing.validate import make_tokenizer
+from mlx_stable.session.answer_cache import AnswerCache
 from mlx_stable.session.answering import Request, TolerantLoader, answer_batches
 from mlx_stable.session.precision_check import promote_inexact_blocks
 from mlx_stable.tasks.base import Answer
 
 _UNPLANNED_ANSWERS = 8
-"""How many rows a session without a memory plan answers at once."""
 
 
 class Session:
@@ -115,7 +117,7 @@ class Session:
         self._adapter = self.saved = None
         self._is_precision_checked = False
         self._memory: MemoryManager | None = None
-        for name in ("tokenizer", "features", "scores"):
+        for name in ("tokenizer", "features", "results"):
             vars(self).pop(name, None)
 
     @cached_property
@@ -161,8 +163,8 @@ class Session:
         return FeatureSource(self.model, recipe, cache, self.folder.fingerprint, self.stopwatch, is_frozen)
 
     @cached_property
-    def scores(self) -> ScoreCache:
-        return ScoreCache(self.features, None if self.options.no_feature_cache else self.options.cache_path)
+    def results(self) -> ResultCache:
+        return ResultCache(self.features, self.options)
 
     def limit_images(self, tokens: int) -> None:
         self.options = replace(self.options, max_image_tokens=tokens)
@@ -202,7 +204,11 @@ class Session:
     def check_precision(self, load_batches: Callable[[], Iterable[Batch]]) -> bool:
         """Move the blocks that are inexact on these batches to float32. Returns whether there were any."""
         self._is_precision_checked = True
-        return promote_inexact_blocks(self.features, load_batches, self.group)
+        if self.model.precision.compute_dtype == mx.float32:
+            return False
+        return promote_inexact_blocks(
+            self.features, load_batches, self.group, self.results, self._weights_digest()
+        )
 
     def cancel(self) -> None:
         """Make the `answer` that is under way raise `Cancelled` at its next token."""
@@ -240,19 +246,39 @@ class Session:
             yield answer
 
     def answer_all(self, split: Split, rows: Sequence[int], request: Request, label: str) -> list[Answer]:
-        """Skips rows of plain text. Rows that share images are answered together, to encode them once."""
-        found = split.stats.rows[np.searchsorted(split.stats.rows["index"], rows)]
+        """Answers for scoring, which are remembered if they are greedy. Skips rows of plain text."""
+        cache = None
+        if request.sampling.temperature == 0:
+            answerer = self._weights_digest(), self.folder.settings_digest
+            cache = AnswerCache(self.results, split, request, answerer)
+        answers = {index: known for index in rows if cache and (known := cache.get(index))}
+        left = [index for index in rows if index not in answers]
+        # Rows that share images are answered together, to encode them once.
+        found = split.stats.rows[np.searchsorted(split.stats.rows["index"], left)]
         ordered = found["index"][np.argsort(found["group"], kind="stable")].tolist()
-        tracked = events.track(self.answer(split, ordered, request), label, len(rows))
-        answers = {answer.index: answer for answer in tracked}
+        for answer in events.track(self.answer(split, ordered, request), label, len(ordered)):
+            answers[answer.index] = answer
+            if cache:
+                cache.put(answer)
         return [answers[index] for index in rows if not answers[index].error]
 
     def answer_loaded(
         self, loader: Loader, rows: Sequence[int], batches: Iterable[Batch], request: Request
     ) -> Iterator[Answer]:
         """Answer batches that the caller has loaded. The caller does any retrying."""
-        at_once = self.memory.plan.strategy.answers_at_once if self._memory else _UNPLANNED_ANSWERS
-        return answer_batches(loader, rows, batches, request, at_once, self._stop_if_cancelled)
+        strategy = self.memory.plan.strategy if self._memory else self._unplanned(loader, len(rows), request)
+        return answer_batches(loader, rows, batches, request, strategy, self._stop_if_cancelled)
+
+    def _unplanned(self, loader: Loader, rows: int, request: Request) -> Strategy:
+        """Without a plan, a few rows are answered at once, or more where there is plainly room."""
+        few = Strategy(1, answers_at_once=_UNPLANNED_ANSWERS)
+        if rows == 1:
+            return few
+        roomy = Planner(Workload(loader, request.limit), self.options, self.group).by_estimate()
+        return roomy if roomy.answers_at_once >= min(rows, few.answers_at_once) else few
+
+    def _weights_digest(self) -> str:
+        return self.adapter.digest(self.adapter.installed) if self.adapter else ""
 
     def _stop_if_cancelled(self) -> None:
         if self._cancelled.is_set():

@@ -49,6 +49,9 @@ class Answer:
     log_probability: float = 0.0
     is_cut: bool = False
     """Whether the token limit cut the answer short."""
+    expected_log_probability: float | None = None
+    """The sum over the `expected_tokens` tokens of the expected answer, if it was asked for."""
+    expected_tokens: int = 0
 
     @property
     def right_answers(self) -> list[str]:

@@ -214,7 +214,8 @@ class Trainer:
 
     def check_first_batch(self) -> None:
         preflight.warn_of_untrained_tokens(self.model, self.loader.split)
-        rows = next(self.sampler.updates())[: self.memory.rows_at_once * self.group.size]
+        # One row shows a block that half precision gets wrong. The guard catches an overflow on another.
+        rows = next(self.sampler.updates())[: self.group.size]
         self.session.check_precision(lambda: map(self.loader.load, self.group.own_batches(rows, len(rows))))
 
     def describe_plan(self) -> str:

@@ -65,7 +65,7 @@ class Validator:
             return metrics
         group = self.session.group
         rows = split.stats.spread(self.options.score_rows or len(split.stats.rows))[group.rank :: group.size]
-        request = Request(self.answer_limit, self.task.choices if scores else ())
+        request = Request(self.answer_limit, self.task.choices if scores else (), scores_expected=scores)
         answers = self.session.answer_all(split, rows, request, "Answering")
         for name, own in objective.answer_metrics(split, answers, position).items():
             values = list(chain.from_iterable(group.gather(own)))

@@ -13,7 +13,7 @@ from mlx_stable.models.base import Config, EncodedSequence, Model, NumpyArrays, 
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe, Size
 from mlx_stable.models.layout import select
-from mlx_stable.models.masks import LazyMask, Mask
+from mlx_stable.models.masks import LazyMask, Mask, PaddingApart
 
 
 def _grids(max_tiles: int) -> list[Size]:
@@ -108,16 +108,19 @@ class Mllama(Model):
         # only from other padding. Both change its output, so both stay.
         patches, extra = hidden.shape[2], -hidden.shape[2] % 8
         hidden = mx.pad(tower.layernorm_pre(hidden), [(0, 0), (0, 0), (0, extra), (0, 0)])
-        real = mx.array((real_tiles[:, None] & (np.arange(patches + extra) < patches)).reshape(-1))
-        mask, tiled = LazyMask(len(real), lambda queries: real[queries, None] | real), hidden.shape
+        real = (real_tiles[:, None] & (np.arange(patches + extra) < patches)).reshape(-1)
+        # A layer does not depend on the patches' order, and with the real patches first it needs no mask.
+        real_first = mx.array(np.argsort(~real, kind="stable"))
+        by_tile, tiled = mx.argsort(real_first), hidden.shape
+        mask = None if real.all() else PaddingApart(int(real.sum()))
 
-        hidden, kept = hidden.flatten(1, 2), {}
+        hidden, kept = hidden.flatten(1, 2)[:, real_first], {}
         for index, layer in enumerate(tower.transformer.layers):
             hidden = self._vision_layer(layer, hidden, mask)
             if index in tower.intermediate_layers_indices:
                 kept[index] = hidden
-        hidden = tower.post_tile_positional_embedding(tower.layernorm_post(hidden).reshape(tiled), ratio)
-        hidden = hidden.flatten(1, 2)
+        hidden = tower.layernorm_post(hidden[:, by_tile]).reshape(tiled)
+        hidden = tower.post_tile_positional_embedding(hidden, ratio).flatten(1, 2)[:, real_first]
         for layer in tower.global_transformer.layers:
             hidden = self._vision_layer(layer, hidden, mask)
         projector = self.module.multi_modal_projector
@@ -126,11 +129,11 @@ class Mllama(Model):
         def project(x: mx.array) -> mx.array:
             interleaved = mx.stack([states.astype(x.dtype) for states in earlier], axis=-1).flatten(2)
             joined = mx.concatenate([x, interleaved], axis=-1)
-            return projector(joined.reshape(slots, patches + extra, -1)[:, :patches])
+            return projector(joined[0][by_tile.reshape(slots, -1)[:, :patches]])
 
         return self.precision.run(projector, project, hidden)
 
-    def _vision_layer(self, layer: nn.Module, hidden: mx.array, mask: LazyMask) -> mx.array:
+    def _vision_layer(self, layer: nn.Module, hidden: mx.array, mask: Mask) -> mx.array:
         gates = (mx.tanh(layer.gate_attn), mx.tanh(layer.gate_ffn)) if layer.is_gated else (1, 1)
         style = Attention(hidden.shape[-1] // self.vision["attention_heads"], None, mask)
         normed = layer.input_layernorm(hidden)
@@ -183,7 +186,7 @@ class Mllama(Model):
         elif "image_states" in context.states:
             seen, gates = context.inputs["visible_tiles"], context.inputs["branch_gates"]
             mask = LazyMask(seen.shape[1], lambda queries: per_patch(seen[:, None, queries]))
-            layout.remember("visible_tiles", seen[:, -1:])
+            layout.remember("visible_tiles", layout.last(seen) & layout.last(gates)[..., 1:])
         else:
             return select(hidden, context.only)
         style = Attention(self.head_width(index), None, mask)

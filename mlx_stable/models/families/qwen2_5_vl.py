@@ -24,7 +24,8 @@ class Qwen25VL(Qwen2VL):
         members, places = map(mx.array, _windows(*self.patch_grid(plan), side))
         own = mx.tile(members, (len(x), 1))
         rotate = rotary.by_angles(angles[own][:, None])
-        style = Attention(2 * angles.shape[-1], rotate, (own >= 0)[:, None, None])
+        mask = (own >= 0)[:, None, None] if members.size > places.size else None
+        style = Attention(2 * angles.shape[-1], rotate, mask)
         windows = encoder.attention(self.precision, module, style, x[:, members].flatten(0, 1))
         return windows.reshape(len(x), members.size, -1)[:, places]
 

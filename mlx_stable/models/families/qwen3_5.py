@@ -5,7 +5,7 @@ from typing import ClassVar
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_stable.models import decoder, ops
+from mlx_stable.models import autograd, decoder, ops
 from mlx_stable.models.base import Config, Implemented
 from mlx_stable.models.decoder import Context
 from mlx_stable.models.families.qwen3_vl import Qwen3VL
@@ -78,13 +78,15 @@ def _gated_delta(module: nn.Module, x: mx.array, context: Context) -> mx.array:
             mixed = mixed + padded[:, shift : shift + length] * taps[shift]
         queries, keys, values = mx.split(ops.silu(mixed), [module.key_dim, 2 * module.key_dim], axis=-1)
         queries, keys = (_unit(mx.unflatten(part, -1, (-1, module.head_k_dim))) for part in (queries, keys))
-        log_decays = -mx.exp(log_rate) * nn.softplus(decays + bias)
+        # Padding neither decays the state nor writes to it.
+        log_decays = layout.zero_padding(-mx.exp(log_rate) * nn.softplus(decays + bias))
+        strengths = layout.zero_padding(mx.sigmoid(strengths))
         values = mx.unflatten(values, -1, (-1, module.head_v_dim))
         queries = queries * module.head_k_dim**-0.5
-        outputs, final = gated_delta(queries, keys, values, log_decays, mx.sigmoid(strengths), state)
-        return [outputs, mx.contiguous(padded[:, length:]), final]
+        outputs, final = gated_delta(queries, keys, values, log_decays, strengths, state)
+        return [outputs, mx.contiguous(layout.last(padded, len(taps) - 1)), final]
 
-    @ops.recomputed
+    @autograd.recomputed
     def gate(attended: mx.array, z: mx.array, weight: mx.array) -> mx.array:
         normed = mx.fast.rms_norm(attended, weight, module.norm.eps)
         return (normed.flatten(1) * ops.silu(z.astype(mx.float32))).astype(z.dtype)
@@ -94,7 +96,7 @@ def _gated_delta(module: nn.Module, x: mx.array, context: Context) -> mx.array:
         projected = [layout.spread(project(x)) for project in projections]
         weights = [module.conv1d.weight, module.A_log, module.dt_bias]
         if layout.present is None:
-            grid = ops.recomputed(lambda *arrays: recur(*arrays)[0])(projected, weights)
+            grid = autograd.recomputed(lambda *arrays: recur(*arrays)[0])(projected, weights)
         else:
             grid, *carried = recur(projected, weights)
             layout.present.update(zip(names, carried, strict=True))

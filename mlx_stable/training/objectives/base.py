@@ -31,6 +31,8 @@ class Objective(ABC):
     """The metric that the progress bar shows."""
     loss_measures_quality: ClassVar[bool] = True
     """Whether a lower loss means a better model, as validation and the divergence check assume."""
+    loss_is_likelihood: ClassVar[bool] = False
+    """Whether the loss is the mean negative log-likelihood of the answers, which answering finds too."""
     row_needs: ClassVar[Supervision] = Supervision()
     marked_part: ClassVar[str] = "what is learned"
     """The name for a row's supervised tokens, in the sample row that a run shows."""

@@ -1,6 +1,6 @@
 """Shared parts of the preference objectives, which compare answers with each other."""
 
-from functools import cached_property, partial
+from functools import cached_property
 
 import mlx.core as mx
 import numpy as np
@@ -18,9 +18,8 @@ class ComparingObjective(Objective):
 
     def constants(self, batch: Batch) -> Inputs:
         rows = map(batch.only, range(len(batch.rows)))
-        cache = self.session.scores
-        scores = [cache.get(self._reference_key, row, partial(self._alone, row)) for row in rows]
-        return super().constants(batch) | {"reference": mx.array(np.concatenate(scores))}
+        scores = [score for row in rows for score in self._reference_scores(row)]
+        return super().constants(batch) | {"reference": mx.array(scores, mx.float32)}
 
     def answer_log_probs(self, batch: Batch) -> mx.array:
         """The log-probability of each sequence's answer, under the installed weights."""
@@ -32,10 +31,17 @@ class ComparingObjective(Objective):
     def _reference_key(self) -> str:
         return self.session.adapter.digest(self.reference) if self.session.adapter else ""
 
-    def _alone(self, row: Batch) -> np.ndarray:
+    def _reference_scores(self, row: Batch) -> list[float]:
         """A row's reference is computed alone, so that it is the same in any batch and after a resume."""
-        with self.as_reference():
-            return np.array(self.answer_log_probs(row))
+        results = self.session.results
+        key = results.row_key(row.rows[0], "reference", self._reference_key, row.prefixes is not None)
+        if (scores := results.get(key)) is None:
+            with self.as_reference():
+                scores = self.answer_log_probs(row).tolist()
+            # A traced or widened pass does not use the precision that training does.
+            if np.isfinite(scores).all() and self.model.precision.is_usual:
+                results.put(key, scores)
+        return scores
 
 
 def by_answer(log_probs: mx.array, inputs: Inputs) -> mx.array:

@@ -13,7 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_stable.adapters.lora import LoraLinear, outer_modules
-from mlx_stable.models import ops
+from mlx_stable.models import autograd
 from mlx_stable.models.base import Model
 from mlx_stable.models.precision import Block
 
@@ -102,7 +102,7 @@ class Trace:
         return self._tap(call, result, is_output=True) if _is_float(result) else result
 
     def _tap(self, call: _Call, x: mx.array, is_output: bool) -> Any:
-        @ops.with_own_gradient
+        @autograd.CustomFunction
         def identity(x: mx.array) -> mx.array:
             return x
 

@@ -1,0 +1,51 @@
+"""Greedy answers in the result cache, so that no command asks the same weights the same question twice."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from mlx_stable.core.errors import BadRow
+from mlx_stable.processing.answer_key import unanswered
+from mlx_stable.processing.result_cache import ResultCache
+from mlx_stable.processing.split import Split
+from mlx_stable.processing.tokens import TokenizedRow
+from mlx_stable.session.answering import Request, choice_ids
+from mlx_stable.tasks.base import Answer
+
+_KEPT = (
+    *("answer", "token_ids", "probabilities", "log_probability", "is_cut"),
+    *("expected_log_probability", "expected_tokens"),
+)
+
+
+@dataclass(frozen=True)
+class AnswerCache:
+    results: ResultCache
+    split: Split
+    request: Request
+    answerer: tuple[str, ...]
+    """Digests of the trained weights and of the tokenizer."""
+
+    def get(self, index: int) -> Answer | None:
+        """A finished answer serves any limit that it fits in, and a cut answer only its own limit."""
+        with suppress(BadRow):  # Answering the row reports its fault.
+            limit = self.request.limit_for(row := self.split.tokenize(index))
+            for cut_at in (None, limit):
+                kept = self.results.get(self._key(index, row, cut_at))
+                if kept and len(kept["token_ids"]) <= limit and (blank := unanswered(self.split, index, row)):
+                    return replace(blank, **kept)
+        return None
+
+    def put(self, answer: Answer) -> None:
+        if not answer.error and math.isfinite(
+            answer.log_probability + (answer.expected_log_probability or 0)
+        ):
+            cut_at = len(answer.token_ids) if answer.is_cut else None
+            key = self._key(answer.index, self.split.tokenize(answer.index), cut_at)
+            self.results.put(key, {name: getattr(answer, name) for name in _KEPT})
+
+    def _key(self, index: int, row: TokenizedRow, cut_at: int | None) -> str:
+        choices = list(self.request.choices), choice_ids(self.split, index, self.request.choices)
+        return self.results.row_key(
+            row, "answer", self.answerer, choices, self.request.scores_expected, cut_at
+        )
