@@ -14,7 +14,7 @@ from tests import helpers, tiny  # noqa: E402
 
 import mlx.core as mx  # noqa: E402  # isort: skip
 from mlx_stable.models import fast_paths, precision  # noqa: E402  # isort: skip
-from mlx_stable.memory import measure  # noqa: E402  # isort: skip
+from mlx_stable.memory import estimate, measure  # noqa: E402  # isort: skip
 from mlx_stable.memory.footprint import Footprint  # noqa: E402  # isort: skip
 from tests import chips, compiler  # noqa: E402  # isort: skip
 
@@ -71,6 +71,8 @@ def rough_memory_plan(request, monkeypatch):
     if not request.node.get_closest_marker("exact_memory"):
         monkeypatch.setattr(mx, "set_memory_limit", lambda _: 0)
         monkeypatch.setattr(measure, "_MOST_REPEATS", 1)
+    elif not request.node.get_closest_marker("estimated_memory"):
+        monkeypatch.setattr(estimate, "is_possible", lambda *_: False)
 
 
 @pytest.fixture(autouse=True)

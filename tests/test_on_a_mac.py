@@ -109,6 +109,7 @@ def test_the_budget_goes_by_the_figure_of_macos(monkeypatch, printed, gigabytes)
     assert budget.now(MemoryOptions()) - held == pytest.approx(gigabytes * 1e9, 1e-3)
 
 
+@pytest.mark.exact_memory
 @pytest.mark.parametrize("failures", [1, 100])
 def test_running_out_of_memory_while_measuring_gives_fewer_rows_or_a_message(usual, monkeypatch, failures):
     collate, calls = measure.collate, []

@@ -88,8 +88,8 @@ class LoraAdapter(Trainable[mx.array]):
     def install(self, weights: mx.array) -> None:
         self.installed = weights
         self.bind(self.tensors(weights), None)
-        for layer in self.layers.values():
-            layer.is_on = weights is not self.base
+        for layer in self.layers.values() if weights is self.base else ():
+            layer.is_on = False
 
     def bind(self, tensors: Arrays, dropout_key: mx.array | None) -> None:
         self.assign(tensors)
@@ -97,7 +97,7 @@ class LoraAdapter(Trainable[mx.array]):
         if dropout_key is not None and self.spec.dropout > 0:
             keys = mx.random.split(dropout_key, len(self.layers))
         for index, layer in enumerate(self.layers.values()):
-            layer._dropout_key = None if keys is None else keys[index]
+            layer.is_on, layer._dropout_key = True, None if keys is None else keys[index]
 
     def digest(self, weights: mx.array) -> str:
         spec, matrices = self.spec, self.matrices(weights)

@@ -9,6 +9,7 @@ from mlx_stable.adapters.base import Trainable
 from mlx_stable.core.config import Options
 from mlx_stable.memory import estimate, measure
 from mlx_stable.memory.measure import ImageFootprint, RowFootprint, Usage
+from mlx_stable.models import fast_paths
 from mlx_stable.models.images import ImageRecipe, Size
 from mlx_stable.processing.features import FeatureSource
 from mlx_stable.processing.result_cache import ResultCache
@@ -57,7 +58,7 @@ class Gauge:
 
     def _once(self, subject: tuple[object, ...], compute: Callable[[], Any]) -> Any:
         if (key := (self.is_estimate, *subject)) not in self._known:
-            self._known[key] = compute()
+            self._known[key] = fast_paths.with_fallback(compute)
         return self._known[key]
 
     def _measured(self, subject: tuple[object, ...], run: Callable[[], Any]) -> Any:

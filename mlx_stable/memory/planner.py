@@ -17,7 +17,7 @@ from mlx_stable.memory.plan import Plan, Strategy, Way
 from mlx_stable.models.precision import on_cpu
 
 _PASSES: dict[Way, float] = {"plain": 2.0, "checkpointing": 3.0, "layer_by_layer": 3.1}
-_TOKENS_A_START = 64
+TOKENS_A_START = 64
 """What starting a pass costs, in tokens of computing."""
 _TOKENS_A_READ = 350
 """What reading a layer from disk costs, in tokens of computing: 4 bits a weight at 3 GB/s, and 4 TFLOP/s."""
@@ -25,6 +25,7 @@ _GPU_QUEUE_BYTES = 600 * 10**6
 """Metal queues about ten command buffers of 50 MB. With less room than that, the GPU waits now and then."""
 _STEP_DOWN = 0.9
 _FAR_BELOW = 2
+_SPARE_SHARE = 0.5
 _MOST_ANSWERS, _SCORED_AT_ONCE = 32, 8
 
 
@@ -151,7 +152,7 @@ class Planner:
 
         def time(one: Strategy) -> float:
             starts = -(-share // one.frozen_rows_at_once)
-            tokens = share * self.footprint.frozen_tokens + starts * _TOKENS_A_START
+            tokens = share * self.footprint.frozen_tokens + starts * TOKENS_A_START
             return _PASSES[one.way(frozen=True)] * tokens
 
         ways = [strategy.backward] if strategy.parts_on_disk else self._ways
@@ -194,7 +195,7 @@ class Planner:
         share, footprint = self._share(batch_size), self.footprint
         starts, on_disk = -(-share // strategy.rows_at_once), footprint.bytes_on_disk(strategy)
         shared = footprint.shared_tokens
-        tokens = share * (footprint.tokens - shared) + starts * (shared + _TOKENS_A_START)
+        tokens = share * (footprint.tokens - shared) + starts * (shared + TOKENS_A_START)
         passes = _PASSES[strategy.backward] if self.work.trained else 2 + (strategy.backward != "plain") / 100
         # A layer is read twice a pass. Most of a read overlaps the previous layer's computing.
         reading = 2 * starts * _TOKENS_A_READ * on_disk / (footprint.decoder_bytes or 1)
@@ -205,7 +206,7 @@ class Planner:
     def plan_for(self, batch_size: int, strategy: Strategy, room: int) -> Plan:
         peak, share = self.footprint.peak(strategy), self._share(batch_size)
         # Near its limit MLX frees its spare buffers and waits for queued work, so allow for both if possible.
-        planned = peak.total + min(max(room - peak.total, 0), peak.total // 2)
+        planned = peak.total + min(max(room - peak.total, 0), int(_SPARE_SHARE * peak.total))
         limit = None if self.footprint.gauge.is_estimate else max(planned - peak.transient, 0)
         time = self._time(batch_size, strategy) / self._time(batch_size, Strategy(share))
         on_disk, answers = self.footprint.bytes_on_disk(strategy), self.work.answers_per_row

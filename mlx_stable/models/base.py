@@ -18,7 +18,6 @@ from mlx_stable.models import autograd, cpu_products, decoder, ops, past, rotary
 from mlx_stable.models.decoder import Attention, Context, Inputs
 from mlx_stable.models.images import ImagePlan, ImageRecipe
 from mlx_stable.models.layout import TokenLayout, pad_rows, select
-from mlx_stable.models.past import Past
 from mlx_stable.models.precision import Precision, is_matrix
 from mlx_stable.models.weights import Weights
 
@@ -38,8 +37,6 @@ class EncodedSequence:
     prompt_length: int = 0
     extras: NumpyArrays = field(default_factory=dict)
     """This row's arrays from a model's own processor, used in place of the family's."""
-    past: Past | None = None
-    """The prefilled tokens before `token_ids`. If set, `token_ids` must be text only."""
 
 
 @dataclass(frozen=True)
@@ -284,8 +281,6 @@ class Model:
             inputs["cells"] = mx.array(cells)
         if any(row.features for row in rows):
             self.attach_images(rows, token_ids, inputs)
-        if pasts := [row.past for row in rows if row.past]:
-            inputs |= past.as_inputs(pasts)
         return inputs
 
     def initial_states(self, hidden: mx.array, context: Context) -> Inputs:

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from mlx_stable.core import combinations, downloads, events, storage
+from mlx_stable.core import combinations, downloads, events, storage, torch_import
 from mlx_stable.core.config import Options
 from mlx_stable.core.errors import InputError
 from mlx_stable.core.options import ProcessingOptions
@@ -31,13 +31,15 @@ class ModelFolder:
     trust_remote_code: bool = False
 
     @classmethod
-    def open(cls, name: str, trust_remote_code: bool = False) -> "ModelFolder":
+    def open(cls, name: str, trust_remote_code: bool = False, runs_users_code: bool = False) -> "ModelFolder":
         path = find(name, trust_remote_code)
         config = storage.read_json_object(path / "config.json")
         model_type = config.get("model_type")
         if not isinstance(model_type, str):
             raise InputError(f"{path / 'config.json'} has no model_type. Download the model again.")
         if model_type in FAMILIES:
+            if not (trust_remote_code or runs_users_code):
+                torch_import.avoid()
             family = FAMILIES[model_type].variant(config)
             family = if_towerless(family, config, partial(weight_files.tensor_names, path))
             return cls(name, path, family, configs.read_config(path, config, family), trust_remote_code)
@@ -54,7 +56,7 @@ class ModelFolder:
     def from_options(cls, options: Options) -> "ModelFolder":
         """Open the folder, and refuse options that its model cannot honour."""
         with events.phase("Opening the model"):
-            folder = cls.open(str(options.model_path), options.trust_remote_code)
+            folder = cls.open(str(options.model_path), options.trust_remote_code, bool(options.reward))
         options.require_allowed(*folder.facts)
         return folder
 

@@ -7,7 +7,7 @@ from mlx_stable.models import fast_paths
 from mlx_stable.models.precision import on_cpu
 
 _KERNEL_WIDTH = 128
-_CHUNK = 32
+CHUNK = 32
 
 
 def gated_delta(
@@ -32,13 +32,13 @@ def gated_delta(
     length, repeats = values.shape[1], values.shape[2] // keys.shape[2]
 
     def in_chunks(x: mx.array) -> mx.array:
-        padded = mx.pad(x, [(0, 0), (0, -length % _CHUNK), (0, 0), (0, 0)])
-        return mx.unflatten(padded, 1, (-1, _CHUNK)).transpose(1, 0, 3, 2, 4)
+        padded = mx.pad(x, [(0, 0), (0, -length % CHUNK), (0, 0), (0, 0)])
+        return mx.unflatten(padded, 1, (-1, CHUNK)).transpose(1, 0, 3, 2, 4)
 
     queries, keys = (in_chunks(mx.repeat(x, repeats, axis=2)) for x in (queries, keys))
     values, log_decays, strengths = map(in_chunks, (values, log_decays[..., None], strengths[..., None]))
     # Sum the log decays of each pair of tokens anew: subtracting running sums loses small terms.
-    between = mx.tril(mx.exp(mx.cumsum(log_decays * mx.tri(_CHUNK, _CHUNK, -1), axis=-2)))
+    between = mx.tril(mx.exp(mx.cumsum(log_decays * mx.tri(CHUNK, CHUNK, -1), axis=-2)))
     from_start, to_end = mx.exp(mx.cumsum(log_decays, axis=-2)), between[..., -1, :, None]
     solve = _unit_triangular_inverse(strengths * (keys @ keys.swapaxes(-1, -2)) * between)
     stages = (
@@ -62,9 +62,9 @@ def gated_delta(
 
 def _unit_triangular_inverse(matrix: mx.array) -> mx.array:
     """Invert the identity plus `matrix`'s strict lower triangle, in ever larger diagonal blocks."""
-    down, across = np.indices((_CHUNK, _CHUNK))
-    inverse, size = mx.eye(_CHUNK), 1
-    while size < _CHUNK:
+    down, across = np.indices((CHUNK, CHUNK))
+    inverse, size = mx.eye(CHUNK), 1
+    while size < CHUNK:
         joins_halves = (down // size == across // size + 1) & (down // size % 2 == 1)
         inverse = inverse - inverse @ (matrix * mx.array(joins_halves)) @ inverse
         size *= 2

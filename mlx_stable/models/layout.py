@@ -85,6 +85,10 @@ class TokenLayout:
     ) -> Mask:
         return masks.causal(self.sources.shape[1], window, two_way, past_window)
 
+    def earlier(self, name: str) -> mx.array | None:
+        """A small array of the past, such as a recurrent state, for each row."""
+        return self.past.get(name)
+
     def extend(self, name: str, new: mx.array) -> mx.array:
         """The earlier tokens' keys or values, followed by `new`."""
         if name in self.past:

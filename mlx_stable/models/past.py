@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlx_stable.models import gated_delta
 from mlx_stable.models.layout import Attend, TokenLayout
 from mlx_stable.models.masks import LazyMask, Mask
 
@@ -30,6 +31,11 @@ class Past:
         """A recurrent layer's state holds only for the very last token."""
         return not any(name.endswith("/state") for name in self.arrays)
 
+    @property
+    def least_branch_tokens(self) -> int:
+        """A continuation with a recurrent state of its own takes the memory of this many tokens."""
+        return 1 if self.can_be_cut else gated_delta.CHUNK
+
     def cut(self, length: int) -> "Past":
         """The past of the first `length` tokens. The dropped tokens must be text."""
         arrays = {name: a[:, :, :length] if is_by_token(name) else a for name, a in self.arrays.items()}
@@ -46,14 +52,18 @@ def widen(array: mx.array, size: int) -> mx.array:
     return mx.pad(array, [(0, extra if axis == 2 else 0) for axis in range(array.ndim)]) if extra else array
 
 
-def as_inputs(pasts: Sequence[Past]) -> dict[str, mx.array]:
-    """The pasts of a batch's rows, side by side. A row without images has zeros for their arrays."""
+def as_inputs(pasts: Sequence[Past], width: int = 0) -> dict[str, mx.array]:
+    """The pasts of a batch's rows, side by side and at least `width` tokens wide. The rows are text only.
+
+    A past without images gets zeros for their arrays.
+    """
+    width = max(width, *(past.length for past in pasts))
     inputs = {"past_positions": mx.array([past.position for past in pasts])}
     for name, example in {name: array for past in pasts for name, array in past.arrays.items()}.items():
         arrays = [past.arrays[name] if name in past.arrays else mx.zeros_like(example) for past in pasts]
-        size = max(array.shape[2] for array in arrays)
+        size = width if is_by_token(name) else max(array.shape[2] for array in arrays)
         inputs[_INPUT + name] = mx.concatenate([widen(array, size) for array in arrays])
-    if len({past.length for past in pasts}) > 1:
+    if any(past.length < width for past in pasts):
         inputs["past_lengths"] = mx.array([past.length for past in pasts])
     return inputs
 
@@ -63,15 +73,11 @@ def layout_of(inputs: dict[str, mx.array]) -> TokenLayout:
     if "past_positions" not in inputs:
         return TokenLayout(inputs["sources"], inputs.get("cells"), inputs.get("leaders"))
     past = {name.removeprefix(_INPUT): array for name, array in inputs.items() if name.startswith(_INPUT)}
-    offset, branches = inputs["past_positions"], len(inputs["sources"]) // len(inputs["past_positions"])
-    if branches > 1:
-        offset = mx.repeat(offset, branches)
-        small = (name for name in past if not name.endswith(("keys", "values")))
-        past |= {name: mx.repeat(past[name], branches, axis=0) for name in small}
+    branches = len(inputs["sources"]) // len(inputs["past_positions"])
     return ContinuedLayout(
         inputs["sources"],
         inputs.get("cells"),
-        offset=offset,
+        offset=mx.repeat(inputs["past_positions"], branches),
         past=past,
         width=max(array.shape[2] for name, array in past.items() if is_by_token(name)),
         lengths=inputs.get("past_lengths"),
@@ -92,6 +98,9 @@ class ContinuedLayout(TokenLayout):
     def indices(self) -> mx.array:
         before = self.width if self.lengths is None else mx.repeat(self.lengths, self.branches)[:, None]
         return super().indices() + before
+
+    def earlier(self, name: str) -> mx.array | None:
+        return mx.repeat(self.past[name], self.branches, axis=0) if name in self.past else None
 
     def extend(self, name: str, new: mx.array) -> mx.array:
         return super().extend(name, self._end_to_end(new))

@@ -13,7 +13,7 @@ from mlx_stable.models.log_probs import target_log_probs
 from mlx_stable.models.past import Past, as_inputs, is_by_token, layout_of
 
 BRANCH_TOKENS = 128
-"""The most tokens of one prompt's continuations in a pass, unless a single one is longer."""
+"""A pass over a prompt's continuations may hold this many tokens, or as many as the prompt has."""
 
 Continuations = Sequence[Sequence[Sequence[int]]]
 """For each prompt, the tokens of some answers. An answer has at least two."""
@@ -21,25 +21,26 @@ Continuations = Sequence[Sequence[Sequence[int]]]
 
 @autograd.no_grad()
 def prefill(
-    model: Model, rows: list[EncodedSequence], marks: list[np.ndarray] | None = None
+    model: Model,
+    rows: list[EncodedSequence],
+    marks: list[np.ndarray] | None = None,
+    before: Past | None = None,
 ) -> tuple[mx.array, list[Past]]:
     """Each row's last final state, and its `Past`. Both are lazy.
 
-    Rows that begin with equal `marks` compute that beginning once. Either no row has a past, or all have
-    pasts of one length.
+    Rows that begin with equal `marks` compute that beginning once. Rows of text may all go on from `before`.
     """
     lengths = np.array([len(row.token_ids) for row in rows])
     sources, cells = np.arange(len(rows) * lengths.max(), dtype=np.int32).reshape(len(rows), -1), None
     if marks and len((packed := _pack(marks, (lengths - 1).tolist()))[1]) <= WORTH_PACKING * sources.size:
         sources, cells = packed
-    inputs = model.prepare(rows, sources, cells)
+    inputs = model.prepare(rows, sources, cells) | (as_inputs([before] * len(rows)) if before else {})
     layout = layout_of(inputs)
     layout.present = present = dict(layout.past)
     layout.row_lengths = mx.array(lengths) if lengths.min() < lengths.max() else None
     hidden = model.hidden_states(inputs, mx.array(sources[np.arange(len(rows)), lengths - 1]), layout=layout)
-    pasts = []
+    pasts, before = [], before or Past({}, 0, 0)
     for number, row in enumerate(rows):
-        before = row.past or Past({}, 0, 0)
         length = before.length + len(row.token_ids)
         own = {
             name: array[number : number + 1, :, : length if is_by_token(name) else None]
@@ -47,6 +48,12 @@ def prefill(
         }
         pasts.append(Past(own, length, before.position + model.positions_taken(row)))
     return hidden, pasts
+
+
+def most_branches(pasts: Sequence[Past], tokens: int) -> int:
+    """How many continuations of this many tokens each past may have in one pass."""
+    room = max(BRANCH_TOKENS, *(past.length for past in pasts))
+    return max(room // max(tokens, pasts[0].least_branch_tokens), 1)
 
 
 def log_probs_after(model: Model, pasts: Sequence[Past], continuations: Continuations) -> list[list[float]]:

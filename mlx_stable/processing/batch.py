@@ -12,12 +12,12 @@ from mlx.nn.utils import checkpoint
 from mlx_stable.models.base import EncodedSequence, Model
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.models.layout import WORTH_PACKING, pack_rows
-from mlx_stable.models.past import Past
+from mlx_stable.models.past import Past, as_inputs
+from mlx_stable.processing.buckets import FINEST, Buckets
 from mlx_stable.processing.tokens import TokenizedRow
 
 _WORTH_SPLITTING = 0.15
 _LEADER_STEP = 32
-TARGET_STEP = 32
 
 
 @dataclass(frozen=True)
@@ -64,25 +64,21 @@ class Batch:
                 [placed.plan for placed in row.images],
                 row.answer_starts[0],
                 row.extras,
-                past,
             )
-            for row, length, past in zip(self.sequences, lengths, self.pasts, strict=True)
+            for row, length in zip(self.sequences, lengths, strict=True)
         ]
 
 
-def round_up(size: int, least_step: int = 8) -> int:
-    """Rounds up to one of eight sizes per doubling: few shapes, and at most 12.5% padding."""
-    step = max(1 << max(size.bit_length() - 4, 0), least_step)
-    return -(-size // step) * step
-
-
 def collate(
-    model: Model, batch: Batch, bucket: bool = False, gradient_checkpointing: bool = False, pack: bool = True
+    model: Model,
+    batch: Batch,
+    buckets: Buckets | None = None,
+    gradient_checkpointing: bool = False,
+    pack: bool = True,
 ) -> Inputs:
     """The model's inputs, plus `logit_positions`, `targets` and `target_weights` for each supervised token.
 
-    `answers` marks the targets in each sequence's answer. With `bucket`, sizes are padded to a
-    bounded set of shapes, for a compiled step.
+    `answers` marks the targets in each sequence's answer. `buckets` pad the sizes, for a compiled step.
     """
     if batch.prefixes:
         pairs = zip(batch.rows, batch.prefixes, strict=True)
@@ -96,23 +92,25 @@ def collate(
     ]
     sequences = batch.encode(model, lengths, gradient_checkpointing)
     longest = max(len(sequence.token_ids) for sequence in sequences)
-    width = round_up(longest) if bucket else longest
+    width = buckets.width(longest, bool(batch.prefixes)) if buckets else longest
     sources, packed = np.arange(len(rows) * width, dtype=np.int32).reshape(-1, width), None
     if pack and model.packs_tokens:
         shared, cells = _pack(model, batch, scored, lengths, width)
-        # Bucketing pads to eighths of the grid, so that each grid adds few shapes.
-        count = len(cells) + -len(cells) % (sources.size // 8 if bucket else 1)
+        count = buckets.tokens(len(cells)) if buckets else len(cells)
         if count <= WORTH_PACKING * sources.size:
             sources, packed = shared, _pad(cells, count)
     inputs = model.prepare(sequences, sources, packed)
-    leaders = None if packed is None or batch.prefixes else _leaders(cells, sources.shape, bucket)
+    if pasts := [past for past in batch.pasts if past]:
+        longest = max(past.length for past in pasts)
+        inputs |= as_inputs(pasts, buckets.prefix(longest) if buckets else longest)
+    leaders = None if packed is None or batch.prefixes else _leaders(cells, sources.shape, buckets)
     if leaders is not None:
         inputs["leaders"] = mx.array(leaders)
     targets = np.concatenate([row.token_ids[at] for row, at in zip(rows, scored, strict=True)])
     logit_positions = np.concatenate([line[at - 1] for line, at in zip(sources, scored, strict=True)])
     in_answer = [at >= row.answer_starts[0] for row, at in zip(rows, scored, strict=True)]
     owners = np.concatenate([marks * number for number, marks in enumerate(in_answer, 1)])
-    size = max(round_up(len(targets), TARGET_STEP) if bucket else len(targets), 1)
+    size = max(buckets.targets(len(targets)) if buckets else len(targets), 1)
     inputs["logit_positions"] = mx.array(_pad(logit_positions, size))
     inputs["targets"] = mx.array(_pad(targets, size))
     inputs["target_weights"] = mx.array(_pad(np.ones(len(targets), np.float32), size))
@@ -138,11 +136,13 @@ def _pack(
     return pack_rows(marks, [int(at[0]) - 1 if len(at) else 0 for at in scored], width)
 
 
-def _leaders(cells: np.ndarray, shape: tuple[int, int], bucket: bool) -> np.ndarray | None:
+def _leaders(cells: np.ndarray, shape: tuple[int, int], buckets: Buckets | None) -> np.ndarray | None:
     """`TokenLayout`'s leaders, for the length that saves the most attention scores, if that is worthwhile."""
+    if buckets and buckets.per_doubling < FINEST:  # The run has no traces to spare.
+        return None
     rows, width = shape
     borrowed = cells[np.searchsorted(cells, np.arange(rows) * width)] % width
-    lengths = borrowed // _LEADER_STEP * _LEADER_STEP if bucket else borrowed
+    lengths = borrowed // _LEADER_STEP * _LEADER_STEP if buckets else borrowed
     saved, length = max((int((borrowed >= length).sum() * length**2), length) for length in lengths)
     if saved < _WORTH_SPLITTING * rows * width**2:
         return None

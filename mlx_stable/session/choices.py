@@ -7,7 +7,6 @@ from itertools import islice
 import mlx.core as mx
 import numpy as np
 
-from mlx_stable.models.prefill import BRANCH_TOKENS
 from mlx_stable.session.decoding import Decoding, Prompt, Tokens
 
 _NEGLIGIBLE = 14.0
@@ -34,7 +33,7 @@ class Weighing:
 
     @property
     def waiting(self) -> list[Tokens]:
-        """The answers to run, best first. None is likelier than its first token, so most of many never run."""
+        """The answers to run, best first. None is likelier than its first token, so many are ruled out."""
         least = self._choice_scores.max(initial=-np.inf) - _NEGLIGIBLE
         unscored = (answer for answer in self.firsts if answer not in self.scores)
         wanted = (answer for answer in unscored if answer == self.expected or self.firsts[answer] >= least)
@@ -59,7 +58,7 @@ def weigh(decoding: Decoding, prompts: Sequence[Prompt], first_logits: mx.array)
         weighing.scores = {answer: first for answer, first in weighing.firsts.items() if len(answer) == 1}
     while waiting := {place: own for place, one in enumerate(weighings) if (own := one.waiting)}:
         longest = max(len(answer) - 1 for own in waiting.values() for answer in own)
-        taken = [own[: max(BRANCH_TOKENS // longest, 1)] for own in waiting.values()]
+        taken = [own[: decoding.most_branches(longest)] for own in waiting.values()]
         found = decoding.log_probs_after(list(waiting), taken)
         for place, own, rests in zip(waiting, taken, found, strict=True):
             for answer, rest in zip(own, rests, strict=True):

@@ -11,7 +11,7 @@ import numpy as np
 from mlx_stable.models import autograd
 from mlx_stable.models.base import EncodedSequence, Model
 from mlx_stable.models.past import Past
-from mlx_stable.models.prefill import Continuations, log_probs_after, prefill
+from mlx_stable.models.prefill import Continuations, log_probs_after, most_branches, prefill
 from mlx_stable.processing.batch import Batch, common_length, identities
 from mlx_stable.processing.tokens import resized_extras
 from mlx_stable.session.key_value_cache import KeyValueCache
@@ -51,6 +51,9 @@ class Decoding(Protocol):
 
     def log_probs_after(self, places: Sequence[int], continuations: Continuations) -> list[list[float]]:
         """The log-probability of each continuation of these prompts, given the continuation's first token."""
+
+    def most_branches(self, tokens: int) -> int:
+        """How many continuations of this many tokens `log_probs_after` takes for each prompt."""
 
     def start(self, slot: int, place: int) -> None:
         """Put a prompt in a slot."""
@@ -105,8 +108,9 @@ class _Cached:
             return {}
         rows, start = [prompt.sequence for prompt in prompts.values()], past.length if past else 0
         if past:
-            rows = [EncodedSequence(row.token_ids[start:], past=past) for row in rows]
-        hidden, pasts = prefill(self._model, rows, [prompt.identities[start:] for prompt in prompts.values()])
+            rows = [EncodedSequence(row.token_ids[start:]) for row in rows]
+        marks = [prompt.identities[start:] for prompt in prompts.values()]
+        hidden, pasts = prefill(self._model, rows, marks, past)
         with autograd.no_grad():
             logits = self._model.project(hidden)
         mx.eval(logits, [own.arrays for own in pasts])
@@ -117,6 +121,9 @@ class _Cached:
 
     def log_probs_after(self, places: Sequence[int], continuations: Continuations) -> list[list[float]]:
         return log_probs_after(self._model, [self._read[place].past for place in places], continuations)
+
+    def most_branches(self, tokens: int) -> int:
+        return most_branches([one.past for one in self._read], tokens)
 
     def start(self, slot: int, place: int) -> None:
         self._cache.put(slot, self._read[place].past, self._limits[place])
@@ -149,6 +156,9 @@ class _Uncached:
 
         pairs = zip(places, continuations, strict=True)
         return [[score(self._read[place], np.array(one)) for one in own] for place, own in pairs]
+
+    def most_branches(self, tokens: int) -> int:
+        return 1  # Each is a whole pass, so each result should rule out others.
 
     def start(self, slot: int, place: int) -> None:
         self._rows[slot] = self._read[place]

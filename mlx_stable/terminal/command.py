@@ -13,7 +13,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 
-from mlx_stable.core import config, events, options
+from mlx_stable.core import config, events, options, torch_import
 from mlx_stable.core.errors import InputError, Interrupted, UnstableTrainingError, stopping_signals
 from mlx_stable.core.host import launched_rank
 from mlx_stable.core.wording import did_you_mean, excerpt, printable
@@ -103,6 +103,7 @@ def run(parser: Parser, argv: Sequence[str] | None, action: Callable[[dict[str, 
     previous = {n: signal.signal(n, _interrupt) for n in stopping_signals() if n != signal.SIGINT}
     # Imports create millions of lasting objects, which the garbage collector would rescan too often.
     gc.set_threshold(50_000)
+    torch_import.is_command = True
     try:
         with redirect_stdout(sys.stderr) if as_json else nullcontext():
             result = action(given)

@@ -12,6 +12,7 @@ from mlx_stable.models import fast_paths
 from mlx_stable.models.decoder import Inputs
 from mlx_stable.models.log_probs import target_log_probs
 from mlx_stable.processing.batch import Batch, collate
+from mlx_stable.processing.buckets import Buckets
 from mlx_stable.training.objectives.base import Objective, Totals
 
 MAX_COMPILED_SHAPES = 24
@@ -23,7 +24,8 @@ class Backward:
     objective: Objective
     adapter: Trainable
     gradient_checkpointing: bool = False
-    compiled: bool = False
+    buckets: Buckets | None = None
+    """If given, the step is compiled, with its sizes rounded up to these."""
     pack: bool = True
     traces: OrderedDict[Any, Callable[..., Totals]] = field(default_factory=OrderedDict)
 
@@ -32,15 +34,16 @@ class Backward:
         model = self.objective.model
         scale = mx.array(loss_scale, mx.float32)
         constants = self.objective.constants(batch)
+        compiles = self.buckets and model.precision.observer is None and fast_paths.take("compile")
 
         def inputs() -> Inputs:
-            return collate(model, batch, self.compiled, self.gradient_checkpointing, self.pack) | constants
+            buckets = self.buckets if compiles else None
+            return collate(model, batch, buckets, self.gradient_checkpointing, self.pack) | constants
 
-        with self.adapter.using(weights):
-            if not (self.compiled and model.precision.observer is None and fast_paths.take("compile")):
-                return self._differentiate(weights, inputs, scale, dropout_key)
-            arrays = inputs()
-            return self._compiled(arrays)(weights, arrays, scale, dropout_key)
+        if not compiles:
+            return self._differentiate(weights, inputs, scale, dropout_key)
+        arrays = inputs()
+        return self._compiled(arrays)(weights, arrays, scale, dropout_key)
 
     def _differentiate(
         self,
@@ -59,7 +62,8 @@ class Backward:
             return totals["loss"] * (loss_scale / mx.maximum(totals["count"], 1)), totals
 
         # Differentiating through the split would add up one vector-sized gradient for every matrix.
-        (_, totals), pieces = mx.value_and_grad(scaled_loss)(self.adapter.tensors(weights))
+        with self.adapter.using(self.adapter.installed):
+            (_, totals), pieces = mx.value_and_grad(scaled_loss)(self.adapter.tensors(weights))
         gradient = mx.concatenate([pieces[name].flatten() for name in self.adapter.shapes])
         return totals | {"gradient": gradient * (totals["count"] / loss_scale)}
 

@@ -22,6 +22,7 @@ from mlx_stable.core import ownership
 from mlx_stable.memory.plan import Way
 from mlx_stable.models.weights import Arrays
 from mlx_stable.processing.batch import Batch
+from mlx_stable.processing.buckets import Buckets
 from mlx_stable.training.backward import Backward
 from mlx_stable.training.checkpointing.checkpoints import OPTIMIZER_FILE, Checkpoints
 from mlx_stable.training.checkpointing.state import State
@@ -52,9 +53,9 @@ class Outcome:
 
 
 class Step(ABC):
-    def __init__(self, objective: Objective, optimizer: Optimizer, compiles: bool) -> None:
+    def __init__(self, objective: Objective, optimizer: Optimizer, buckets: Buckets | None) -> None:
         self.objective, self.optimizer = objective, optimizer
-        self.compiles = compiles
+        self.compiles = buckets is not None
         self.session = session = objective.session
         self.group, self.stopwatch = session.group, session.stopwatch
         self.adapter: Any = session.require_adapter()
@@ -105,12 +106,12 @@ class Step(ABC):
 class LoraStep(Step):
     adapter: LoraAdapter
 
-    def __init__(self, objective: Objective, optimizer: Optimizer, compiles: bool) -> None:
-        super().__init__(objective, optimizer, compiles)
+    def __init__(self, objective: Objective, optimizer: Optimizer, buckets: Buckets | None) -> None:
+        super().__init__(objective, optimizer, buckets)
         self.moments = Moments.start(self.adapter.installed)
         ratio = self.session.options.lora_plus_ratio
         self._rates = 1.0 if ratio == 1 else self.adapter.rate_multipliers(ratio)
-        backward = partial(Backward, objective, self.adapter, compiled=compiles)
+        backward = partial(Backward, objective, self.adapter, buckets=buckets)
         self.backwards: dict[Way, Backward] = {
             "plain": backward(),
             "checkpointing": backward(gradient_checkpointing=True),

@@ -34,7 +34,7 @@ from mlx_stable.training import freezing
 from mlx_stable.training.checkpointing import manifest
 from mlx_stable.training.checkpointing.run import Run
 from mlx_stable.training.checkpointing.state import State
-from mlx_stable.training.compiling import may_compile, repays_compiling
+from mlx_stable.training.compiling import choose_buckets, may_compile
 from mlx_stable.training.defaults import with_defaults
 from mlx_stable.training.full_fine_tuning import FullStep
 from mlx_stable.training.objectives import OBJECTIVES, supervision_of
@@ -101,11 +101,11 @@ class Trainer:
 
         # Build the step, and the parts that watch over it.
         self.optimizer = Optimizer.from_options(options, self.total_steps)
-        compiles = planner.work.may_compile and (
-            options.compile == "on"
-            or repays_compiling(rows, self.sampler, self.total_steps, self.frozen_steps > 0)
-        )
-        self.step = STEPS[type(self.adapter)](self.objective, self.optimizer, compiles)
+        buckets = None
+        if planner.work.may_compile:
+            schedule = map(self.own_batches, islice(self.sampler.updates(), self.total_steps))
+            buckets = choose_buckets(session, rows, schedule, self.total_steps, self.frozen_steps > 0)
+        self.step = STEPS[type(self.adapter)](self.objective, self.optimizer, buckets)
         self.state = State.start(self.adapter.installed, self.model.precision.dtype_name)
         self.guard = Guard(self.model, self.step, self.loader.split.examples)
         self.divergence = DivergenceWatch(
@@ -191,6 +191,8 @@ class Trainer:
         events.note(f"Training {size}: {plural(self.total_steps, 'update')}, {dtype} on {devices}.")
         events.note(describe_task(self.data.task, self.options.task))
         events.note(self.describe_plan())
+        if self.validator:
+            self.validator.announce()
         if sys.platform == "darwin" and not on_cpu():
             events.note(WATCHDOG_ADVICE)
         if progress.position == 0:
@@ -327,7 +329,7 @@ class Trainer:
         if not (progress.step and self.validator and self.validator.is_due(progress, self._is_finished)):
             return False
         self._checkpoint(update_seconds, before_validation=True)  # A validation can take long.
-        self.validator.validate(self.state)
+        self.validator.validate(self.state, self._is_finished)
         return True
 
     def _checkpoint(self, update_seconds: float = 0.0, before_validation: bool = False) -> None:

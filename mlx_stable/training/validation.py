@@ -5,10 +5,13 @@ import time
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
 from mlx_stable.core import events
 from mlx_stable.core.errors import InputError
 from mlx_stable.core.options import ValidationOptions
 from mlx_stable.core.wording import excerpt, plural
+from mlx_stable.memory.planner import TOKENS_A_START
 from mlx_stable.processing.tokens import TokenizedRow
 from mlx_stable.processing.validate import ValidatedData
 from mlx_stable.session.answering import Request
@@ -18,6 +21,8 @@ from mlx_stable.training.objectives.base import Objective
 from mlx_stable.training.scorer import mean_metrics
 
 _SAMPLE_FIELDS = ("index", "file", "row", "question", "expected", "answer")
+_VALIDATION_SHARE, _SAMPLES_SHARE = 0.5, 0.05
+"""About the most work that each may add to the training between two of them, unless the user asks."""
 
 
 def require_rows_to_validate(options: ValidationOptions, data: ValidatedData) -> None:
@@ -53,6 +58,21 @@ class Validator:
         if not objective.answers_per_row:  # Cut off a rambling model well past the data's longest answer.
             longest = max(int(split.stats.rows["supervised"].max()) for split in data.splits.values())
             self.answer_limit = min(self.answer_limit, longest + longest // 2 + 4)
+        # Work is counted in tokens read, and training on a token is two readings.
+        tokens = self.split.stats.rows["tokens"]
+        epoch = 2 * data.splits["train"].stats.rows["tokens"].sum(dtype=np.int64)
+        self._epochs_between = max(round(tokens.sum(dtype=np.int64) / epoch / _VALIDATION_SHARE), 1)
+        samples = self.options.samples * tokens.mean() + self.answer_limit * TOKENS_A_START
+        self._updates_between_samples = math.ceil(samples / _SAMPLES_SHARE / epoch * updates_per_epoch)
+        if self.options.samples != ValidationOptions.samples:  # The user has asked for them.
+            self._updates_between_samples = 1
+
+    def announce(self) -> None:
+        if self._epochs_between > 1 and not self.options.validate_every:
+            events.note(
+                f"The validation data is larger than the training data, so it is scored every "
+                f"{self._epochs_between} epochs, and at the end. --validate-every changes that."
+            )
 
     def measure(self, position: int) -> dict[str, float | None]:
         """The metrics of the installed weights."""
@@ -78,10 +98,11 @@ class Validator:
 
     def is_due(self, progress: Progress, finished: bool) -> bool:
         every = self.options.validate_every
-        on_schedule = progress.step % every == 0 if every else progress.position % self.updates_per_epoch == 0
+        usual = self._epochs_between * self.updates_per_epoch
+        on_schedule = progress.step % every == 0 if every else progress.position % usual == 0
         return (finished or on_schedule) and progress.validated_step != progress.step
 
-    def validate(self, state: State) -> None:
+    def validate(self, state: State, finished: bool = False) -> None:
         progress, started = state.progress, time.perf_counter()
         loss, score = deciding(metrics := self.measure(progress.position))
         is_better = standing(loss, score) > standing(progress.best_loss, progress.best_score)
@@ -91,7 +112,10 @@ class Validator:
             figures.append(f"with {plural(self.seen_in_training, 'row')} seen in training")
         mark = " (best so far)" if is_best else ""
         events.note(f"Validation after step {progress.step}: {', '.join(figures)}{mark}")
-        samples = self._samples() if self.session.group.is_leader and (is_best or progress.step == 0) else []
+        every = self._updates_between_samples
+        are_due = finished or progress.step // every > (progress.validated_step or 0) // every
+        shows_samples = self.session.group.is_leader and ((is_best and are_due) or progress.step == 0)
+        samples = self._samples() if shows_samples else []
         # Record the result last, so that a resume after a failure above validates again.
         progress.validated_step = progress.step
         if progress.step == 0:

@@ -2,14 +2,25 @@
 
 import gc
 
+import mlx.core as mx
 import pytest
 
-from tests.helpers import FROM_DISK, exhaustive, force_plan, picture
+import mlx_stable
+from mlx_stable.memory import measure, planner
+from mlx_stable.session.session import Session
+from tests.helpers import FROM_DISK, exhaustive, force_plan, make_trainer, picture
 from tests.tiny.families import FAMILIES, VISION_FAMILIES
 
 pytestmark = [pytest.mark.on_cpu, pytest.mark.exact_memory]
 
+SPARE_SHARE = planner._SPARE_SHARE
 WAYS = {"whole": {}, "checkpointing": {"backward": "checkpointing"}, "from disk": FROM_DISK}
+
+
+@pytest.fixture(autouse=True)
+def no_spare_room(monkeypatch):
+    """As under a tight budget, where the bound is hardest to keep."""
+    monkeypatch.setattr(planner, "_SPARE_SHARE", 0)
 
 
 def long_rows(name, words=500):
@@ -56,3 +67,61 @@ def test_the_plan_bounds_other_kinds_of_run(train, options):
     gc.collect()
     result = train(**{"dataset": long_rows("idefics3"), "steps": 2, "learning_rate": 1e-4} | options)
     assert result["planned_memory_bytes"] >= result["peak_memory_bytes"]
+
+
+def labelled_rows(name):
+    return [
+        row | {"answer": f"{colour} {shade}"}
+        for row, shade in zip(long_rows(name, 100), ("red", "green", "blue", "no"), strict=True)
+        for colour in ("red", "green", "blue")
+    ]
+
+
+@pytest.mark.parametrize("name", ["idefics3", "mllama", "qwen3_5", "gemma4"])
+def test_the_plan_bounds_reading_prompts_together(models, monkeypatch, name):
+    plans, adopt = [], Session.adopt_plan
+    monkeypatch.setattr(
+        Session, "adopt_plan", lambda own, *rest: adopt(own, *rest) or plans.append(own.memory.plan)
+    )
+    rows = [row | {"question": f"{n} {row['question']}"} for n, row in enumerate(labelled_rows(name))]
+    gc.collect()
+    mlx_stable.evaluate(model_path=models(name).path, dataset=rows, task="label", max_new_tokens=3)
+    assert plans[0].strategy.prompts_at_once > 4
+    assert plans[0].planned_bytes >= mx.get_peak_memory()
+
+
+@pytest.mark.estimated_memory
+@pytest.mark.parametrize("name", FAMILIES)
+def test_far_below_the_budget_nothing_is_measured_or_limited_and_the_plan_is_a_bound(
+    models, train, monkeypatch, name
+):
+    monkeypatch.setattr(mx, "set_memory_limit", lambda _: pytest.fail("Memory was measured or limited."))
+    gc.collect()
+    result = train(model_path=models(name).path, dataset=long_rows(name, 40), steps=1)
+    assert result["planned_memory_bytes"] >= result["peak_memory_bytes"]
+
+
+def test_measurements_are_remembered_until_what_they_depend_on_changes(train, monkeypatch):
+    calls, usage = [], measure.usage
+    monkeypatch.setattr(measure, "usage", lambda build: calls.append(1) or usage(build))
+
+    def measures(**options):
+        calls.clear()
+        train(steps=1, overwrite=True, **options)
+        return bool(calls)
+
+    assert [measures(), measures(), measures(learning_rate=1e-3)] == [True, False, False]
+    for change in (
+        {"lora_rank": 4},
+        {"dtype": "float16"},
+        {"lora_dropout": 0.1},
+        {"no_image_splitting": True},
+    ):
+        assert measures(**change), change
+
+
+def test_the_limit_leaves_room_for_spare_buffers_where_the_budget_has_it(usual, monkeypatch):
+    monkeypatch.setattr(planner, "_SPARE_SHARE", SPARE_SHARE)
+    memory = make_trainer(**usual).memory
+    peak = memory.planner.footprint.peak(memory.plan.strategy)
+    assert peak.total < memory.plan.limit_bytes < memory.plan.planned_bytes

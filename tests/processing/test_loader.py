@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mlx_stable import InputError
 from mlx_stable.data import images
-from mlx_stable.processing.batch import round_up
+from mlx_stable.processing.buckets import FINEST, Buckets
 from mlx_stable.processing.sampler import Sampler
 from tests import surgery
 from tests.helpers import (
@@ -50,6 +50,7 @@ def test_batches_have_rows_of_like_length():
 
 
 def test_bucketing_bounds_shapes_and_waste():
+    round_up = Buckets(FINEST, 8192).tokens
     assert len({round_up(size) for size in range(1, 8193)}) <= 64
     assert all(size <= round_up(size) <= 1.125 * size for size in range(64, 8193))
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 import transformers as tf
 
-from mlx_stable.session import key_value_cache
+from mlx_stable.session import decoding, key_value_cache
 from mlx_stable.session.decoding import Prompt
 from mlx_stable.session.generation import generate
 from mlx_stable.session.sampling import Sampling
-from tests.helpers import QUESTION, make_trainer, mixed_rows, picture, random_weights
+from tests.helpers import QUESTION, assert_close, make_trainer, mixed_rows, picture, random_weights
 from tests.tiny.families import FAMILIES, OUTSIDERS
 
 
@@ -24,8 +24,10 @@ def prompts_for(tiny, limits=(7, 3, 9, 1, 6, 8, 5)):
     return trainer.model, [Prompt.of(trainer.model, batch, n, limits[n]) for n, batch in enumerate(batches)]
 
 
-def answers(model, prompts, rows_at_once, stop_ids=(), **sampling):
-    found = generate(model, prompts, stop_ids, rows_at_once, Sampling(**sampling))
+def answers(model, prompts, rows_at_once, stop_ids=(), prompts_at_once=1, **sampling):
+    found = generate(
+        model, prompts, stop_ids, rows_at_once, Sampling(**sampling), prompts_at_once=prompts_at_once
+    )
     return {done.number: done.token_ids for done in found}
 
 
@@ -52,8 +54,8 @@ def test_greedy_answers_in_a_batch_equal_recomputing_each_row_alone(models, name
     model, prompts = prompts_for(models(name))
     never_writing_an_image(model, monkeypatch)
     expected = {prompt.number: recomputed(model, prompt) for prompt in prompts}
-    for rows_at_once in (1, 3, 8):
-        assert answers(model, prompts, rows_at_once) == expected
+    for rows_at_once, together in ((1, 1), (3, 2), (8, 8)):
+        assert answers(model, prompts, rows_at_once, prompts_at_once=together) == expected
     assert answers(model, prompts[4:6], 2) == {n: expected[n] for n in (4, 5)}
 
 
@@ -67,11 +69,64 @@ def test_a_stop_token_ends_only_its_own_row(models, name):
     assert answers(model, prompts, 3, {stop}) == expected
 
 
+def log_probability(model, prompt, answer):
+    row = replace(prompt.sequence, token_ids=np.append(prompt.sequence.token_ids, answer[:-1]).astype(int))
+    logits = model.row_logits([row])[-len(answer) :]
+    return float(decoding.token_log_probs(logits, mx.array(answer)).sum())
+
+
+CHOICES = [(40, 41, 42), (40, 41, 43, 44), (40, 45), (46,), (47, 41, 42)]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_choices_and_the_loss_of_a_batch_equal_running_each_answer_alone(models, name):
+    model, prompts = prompts_for(models(name), [1] * 4)
+    prompts = [
+        replace(one, choices=CHOICES[n:], expected=(48, 49, 40)[: n + 1]) for n, one in enumerate(prompts)
+    ]
+    for prompt, done in zip(prompts, generate(model, prompts, (), 4, prompts_at_once=4), strict=True):
+        weights = np.exp([log_probability(model, prompt, choice) for choice in prompt.choices])
+        assert_close(np.log(done.probabilities), np.log(weights / weights.sum()))
+        assert_close(done.expected_log_probability, log_probability(model, prompt, prompt.expected))
+
+
+def test_a_batchs_labels_take_one_pass_with_shared_beginnings_once(smol, monkeypatch):
+    model, prompts = prompts_for(smol, [1] * 4)
+    tokens, enter = [], model.enter_layers
+    monkeypatch.setattr(
+        model, "enter_layers", lambda *given: tokens.append(len((found := enter(*given))[0])) or found
+    )
+    list(generate(model, [replace(one, choices=CHOICES) for one in prompts], (), 4, prompts_at_once=4))
+    assert tokens[1:] == [4 * len({choice[:n] for choice in CHOICES for n in range(1, len(choice))})]
+
+
+def test_many_choices_take_several_passes_with_the_same_result(smol, monkeypatch):
+    model, prompts = prompts_for(smol, [1] * 2)
+    prompts = [replace(one, choices=CHOICES) for one in prompts]
+    together = [done.probabilities for done in generate(model, prompts, (), 2, prompts_at_once=2)]
+    monkeypatch.setattr(decoding, "most_branches", lambda *_: 2)
+    assert_close(
+        [done.probabilities for done in generate(model, prompts, (), 2, prompts_at_once=2)], together
+    )
+
+
+def test_a_row_that_overflows_does_not_spoil_the_others_of_its_batch(smol):
+    model, prompts = prompts_for(smol, [2] * 4)
+    prompts = sorted(prompts, key=lambda one: bool(one.sequence.features))
+    expected = answers(model, prompts, 1)
+    prompts[-1].sequence.features = [features * np.nan for features in prompts[-1].sequence.features]
+    prompts[-1].identities[0] += 1
+    found = answers(model, prompts, 4, prompts_at_once=4)
+    assert [found[one.number] == expected[one.number] for one in prompts] == [True, True, True, False]
+
+
 def test_a_shared_prompt_is_read_once(smol, monkeypatch):
     rows = [{"image": picture(), "question": text, "answer": "red"} for text in (QUESTION, QUESTION, "Sure?")]
     trainer, lengths = make_trainer(model_path=smol.path, dataset=rows), []
-    model, read = trainer.model, trainer.model.prefill
-    monkeypatch.setattr(model, "prefill", lambda row: lengths.append(len(row.token_ids)) or read(row))
+    model, read = trainer.model, decoding.prefill
+    monkeypatch.setattr(
+        decoding, "prefill", lambda *given: lengths.append(len(given[1][0].token_ids)) or read(*given)
+    )
     prompts = [Prompt.of(model, trainer.loader.load([n]), n, 2) for n in range(3)]
     assert len(answers(model, prompts, 2)) == 3
     assert len(lengths) == 2

@@ -164,17 +164,23 @@ def test_validation_scores_the_ordinary_adapter(train, usual):
     assert compared["frozen_loss"] != compared["loss"]
 
 
-def test_the_user_is_told_when_the_two_ways_disagree(train, capsys):
-    train(freeze_image_tokens=True, learning_rate=1e-5)
-    assert events("run", "frozen_agrees")
-    train(freeze_image_tokens=True, epochs=15, lr_schedule="constant", lora_alpha=128, overwrite=True)
+def test_the_user_is_told_when_the_two_ways_disagree(train, capsys, monkeypatch):
+    train(freeze_image_tokens=True, learning_rate=1e-3)
+    (found,) = events("run", "frozen_agrees")
+    assert found["loss"] != found["frozen_loss"]
+    # Only a chaotic run of a tiny model disagrees, and then by luck, so the ordinary loss is planted.
+    score = freezing.mean_metrics
+    monkeypatch.setattr(
+        freezing, "mean_metrics", lambda *given: score(*given) if given[1].prefixes else {"loss": 20.0}
+    )
+    train(freeze_image_tokens=True, learning_rate=1e-3, overwrite=True)
     (found,) = events("run", "frozen_disagrees")
-    assert found["loss"] > found["frozen_loss"] + 0.05
+    assert found["frozen_loss"] < found["loss"] == 20
     assert "--unfrozen-finish 0.2" in capsys.readouterr().err
 
 
 def test_the_finish_is_ordinary_and_a_resume_into_it_is_exact(train, monkeypatch):
-    pasts, prepare = [], Model.prepare
+    pasts, enter = [], Model.enter_layers
     usual = {"freeze_image_tokens": True, "steps": 6, "lora_dropout": 0.1, "save_every": 1}
     train(**usual, output_path="frozen")
     train(**usual, unfrozen_finish=2, output_path="whole")
@@ -192,7 +198,9 @@ def test_the_finish_is_ordinary_and_a_resume_into_it_is_exact(train, monkeypatch
     for step, more in ((2, usual | {"unfrozen_finish": 2}), (5, {"resume": True})):
         with pytest.raises(KeyboardInterrupt):
             train(**more, callbacks=fail_after(step))
-    monkeypatch.setattr(Model, "prepare", lambda *given: pasts.append(given[1][0].past) or prepare(*given))
+    monkeypatch.setattr(
+        Model, "enter_layers", lambda *given: pasts.append(given[1].get("past_positions")) or enter(*given)
+    )
     train(resume=True)
     assert pasts[-1] is None
     assert (adapter_vector("run") == adapter_vector("whole")).all()

@@ -1,3 +1,5 @@
+from itertools import islice
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -7,8 +9,8 @@ from mlx.utils import tree_flatten
 
 from mlx_stable.models import log_probs
 from mlx_stable.processing.batch import collate
-from mlx_stable.training import backward
-from mlx_stable.training.compiling import repays_compiling
+from mlx_stable.processing.buckets import Buckets
+from mlx_stable.training import backward, compiling
 from mlx_stable.training.optimizer import Moments, Optimizer
 from tests.helpers import (
     adapter_vector,
@@ -125,12 +127,48 @@ def test_a_compiled_step_equals_an_eager_one_and_keeps_few_traces(models, monkey
     assert len(compiled.step.backwards["plain"].traces) == 2
 
 
-@pytest.mark.parametrize(("longest", "steps", "pays"), [(12, 60, True), (12, 10, False), (400, 60, False)])
-def test_compiling_pays_only_for_many_steps_of_few_shapes(models, longest, steps, pays):
-    lengths = np.random.default_rng(0).integers(4, longest, 240)
-    rows = [{"question": "is " * int(length), "answer": "red"} for length in lengths]
-    trainer = make_trainer(model_path=models("llama").path, dataset=rows)
-    assert repays_compiling(trainer.loader.split.stats.rows, trainer.sampler, steps, frozen=False) == pays
+def rows_of_any_length(with_images=False):
+    lengths = np.random.default_rng(0).integers([4, 1], [400, 60], (240, 2)).tolist()
+    rows = [{"question": "is " * asked, "answer": "red " * answered} for asked, answered in lengths]
+    return [row | {"image": picture(n % 2)} for n, row in enumerate(rows)] if with_images else rows
+
+
+def test_rows_of_any_length_stay_compiled_within_the_trace_cache(models, as_chip):
+    trainer = make_trainer(model_path=models("llama").path, dataset=rows_of_any_length(), steps=2000)
+    buckets, longest = trainer.step.backwards["plain"].buckets, trainer.memory.planner.footprint.tokens
+    batches = (trainer.loader.load(rows) for rows in islice(trainer.sampler.updates(), 120))
+    collated = [collate(trainer.model, batch, buckets) for batch in batches]
+    assert (
+        len({tuple(array.shape for array in one.values()) for one in collated})
+        <= backward.MAX_COMPILED_SHAPES
+    )
+    assert max(one["sources"].shape[1] for one in collated) <= longest
+
+
+@pytest.mark.parametrize(
+    ("steps", "weights", "compiles"), [(2000, 1e6, True), (10, 1e6, False), (2000, 3e9, False)]
+)
+def test_compiling_must_repay_its_traces_and_its_padding(
+    models, as_chip, monkeypatch, steps, weights, compiles
+):
+    monkeypatch.setattr(compiling, "linear_weights", lambda *_: weights)
+    trainer = make_trainer(model_path=models("llama").path, dataset=rows_of_any_length(), steps=steps)
+    assert trainer.step.compiles == compiles
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_coarse_padding_changes_neither_loss_nor_gradient(models, frozen, monkeypatch):
+    monkeypatch.setattr(mx, "compile", lambda function: function)
+    trainer = make_trainer(
+        model_path=models("qwen3_5").path, dataset=rows_of_any_length(True)[:3], freeze_image_tokens=frozen
+    )
+    weights, batch = random_weights(trainer.adapter), trainer.frozen_loader.load([0, 1, 2])
+    step = trainer.step.backwards["plain"]
+    plain = step(weights, batch, 1.0, mx.random.key(0))
+    step.buckets = Buckets(1, 1000, 1000, 1000)
+    padded = step(weights, batch, 1.0, mx.random.key(0))
+    for name in ("loss", "gradient"):
+        assert_close(np.array(padded[name] / padded["count"]), np.array(plain[name] / plain["count"]), 1e-4)
 
 
 def test_chunked_log_probs_equal_the_whole_matrix(monkeypatch):

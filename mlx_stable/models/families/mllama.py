@@ -178,7 +178,7 @@ class Mllama(Model):
             return super().layer(index, layer, hidden, context)
         attention, layout = layer.cross_attn, context.layout
         per_patch = partial(mx.repeat, repeats=self.tower.num_patches, axis=-1)
-        if (tiles := layout.past.get("visible_tiles")) is not None:
+        if (tiles := layout.earlier("visible_tiles")) is not None:
             # Later text sees what the last token saw. A row with no image sees zeros, and is gated off.
             sees = tiles.any(axis=-1, keepdims=True)
             mask: Mask = per_patch((tiles | ~sees)[:, None])

@@ -63,7 +63,7 @@ class Qwen35(Qwen3VL):
 def _gated_delta(module: nn.Module, x: mx.array, context: Context) -> mx.array:
     """Only the projections run in the compute dtype. The recurrence is a long sum, so it is float32."""
     layout, names = context.layout, (f"{context.index}/tail", f"{context.index}/state")
-    tail, state = map(layout.past.get, names)
+    tail, state = map(layout.earlier, names)
 
     def recur(projected: list[mx.array], weights: list[mx.array]) -> list[mx.array]:
         """The outputs, then the convolution's last inputs and the final state."""

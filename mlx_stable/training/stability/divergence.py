@@ -76,7 +76,7 @@ class DivergenceWatch:
             raise self._diverged(cause, "check that module's weights")
 
     def require_sound_ending(self, state: State, last_batch: Batch | None) -> None:
-        """Check the final weights, which no update has scored. A sound last batch is enough to pass."""
+        """Check the final weights, which no update has scored. Many rows are scored only on a suspicion."""
         if self._cannot_judge:
             return
         progress = state.progress
@@ -119,17 +119,23 @@ class DivergenceWatch:
         return UnstableTrainingError(f"Training diverged: {cause}. {lower}, or {other_fix}.")
 
     def _looks_sound(self, state: State, batch: Batch) -> bool:
+        """By the validation of these weights if they were the best, and otherwise by one row."""
+        progress = state.progress
+        if _is_far_worse(progress.loss or 0, progress.usual_loss or progress.first_loss or 0, _SAMPLE_RATIO):
+            return False
+        if progress.best_step == progress.step and progress.best_loss and progress.baseline_loss:
+            return not _is_far_worse(progress.best_loss, progress.baseline_loss, _SAMPLE_RATIO)
+
         def mean_loss() -> float:
-            totals = self.objective.evaluate(batch)
+            totals = self.objective.evaluate(batch.only(0))
             return float(totals["loss"] / totals["count"])
 
-        def batch_loss(weights: Any) -> float:
+        def row_loss(weights: Any) -> float:
             with self.adapter.using(weights):
                 return fast_paths.with_fallback(mean_loss)
 
-        if _is_far_worse(loss := batch_loss(state.weights), state.progress.lowest_loss or 0, _UPDATE_RATIO):
-            return False
-        return loss <= _MARGIN or not _is_far_worse(loss, batch_loss(self.start_weights), _SAMPLE_RATIO)
+        loss = row_loss(state.weights)
+        return loss <= _MARGIN or not _is_far_worse(loss, row_loss(self.start_weights), _SAMPLE_RATIO)
 
     def _loss(self, weights: Any, rows: list[int]) -> float:
         with self.adapter.using(weights):

@@ -12,6 +12,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 import mlx_stable
 from mlx_stable.models.base import Model
+from mlx_stable.session import decoding
 from mlx_stable.tasks.base import Answer
 from mlx_stable.training.backward import Backward
 from mlx_stable.training.objectives.grpo import Grpo
@@ -139,9 +140,9 @@ def test_the_loss_and_gradient_equal_trls_on_the_same_samples(models, grpo, beta
 
 
 def test_a_groups_image_and_prompt_are_computed_once(grpo, monkeypatch):
-    reads, lengths, read, enter = [], [], Model.prefill, Model.enter_layers
+    reads, lengths, read, enter = [], [], decoding.prefill, Model.enter_layers
     trainer = make_trainer(**grpo, batch_size=2, no_feature_cache=True)
-    monkeypatch.setattr(Model, "prefill", lambda *given: reads.append(1) or read(*given))
+    monkeypatch.setattr(decoding, "prefill", lambda *given: reads.extend(given[1]) or read(*given))
     monkeypatch.setattr(
         Model, "enter_layers", lambda *given: lengths.append(len((found := enter(*given))[0])) or found
     )

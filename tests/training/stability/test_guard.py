@@ -12,7 +12,7 @@ from mlx_stable.adapters.lora import LoraLinear, LoraSpec
 from mlx_stable.core.events import LogLine, listening
 from mlx_stable.models.log_probs import supervised_log_probs
 from mlx_stable.processing.batch import collate
-from mlx_stable.session import answering, session
+from mlx_stable.session import answering, precision_check, session
 from mlx_stable.session.generation import generate
 from mlx_stable.training.checkpointing import state
 from mlx_stable.training.update import Update
@@ -70,6 +70,17 @@ def test_4_bit_activations_that_overflow_are_promoted_before_step_1(overflowing,
     train(**usual, dtype="float32", output_path="wide")
     assert_close(losses("run"), losses("wide"), 0.02)
     assert not events("run", "non_finite")
+
+
+def test_promoted_blocks_are_remembered_and_the_check_still_runs(overflowing, train, monkeypatch):
+    checked, comparing = [], precision_check.comparing
+    monkeypatch.setattr(
+        precision_check, "comparing", lambda *given: checked.append(given[1]) or comparing(*given)
+    )
+    for name in ("first", "second"):
+        assert train(**overflowing, dtype="float16", steps=1, output_path=name)["float32_modules"] == [MLP]
+        assert len(events(name, "promoted")) == 1
+    assert checked == [set(), {MLP}]
 
 
 def test_an_overflow_during_the_run_is_located_repaired_and_remembered(overflowing, train, monkeypatch):
