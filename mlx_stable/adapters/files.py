@@ -38,7 +38,6 @@ def save_adapter(folder: Path, adapter: LoraAdapter, weights: mx.array, record: 
         raise UnstableTrainingError(f"The adapter has non-finite weights, so it was not written to {folder}.")
     spec = adapter.spec
     config = {
-        "format_version": FORMAT_VERSION,
         "fine_tune_type": "dora" if spec.dora else "lora",
         "num_layers": -1,
         "lora_parameters": {

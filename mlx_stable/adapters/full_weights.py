@@ -17,7 +17,7 @@ from mlx.utils import tree_flatten
 
 from mlx_stable.adapters.base import SavedWeights, Trainable, TrainingBytes
 from mlx_stable.adapters.files import CONFIG_FILE
-from mlx_stable.adapters.record import FORMAT_VERSION, SETTINGS_FILE, read_settings
+from mlx_stable.adapters.record import SETTINGS_FILE, read_settings
 from mlx_stable.adapters.stages import Stages
 from mlx_stable.adapters.targets import require_images
 from mlx_stable.core import combinations, ownership
@@ -90,7 +90,7 @@ class FullWeights(Trainable[Version]):
     @property
     def config(self) -> dict[str, Any]:
         """The config that marks a folder as holding full weights."""
-        kind = {"format_version": FORMAT_VERSION, "fine_tune_type": "full", "use_rslora": False}
+        kind = {"format_version": 1, "fine_tune_type": "full", "use_rslora": False}
         return kind | {"whole_weights": list(self.shapes)}
 
     def base_weights(self) -> Iterator[tuple[str, mx.array]]:

@@ -14,7 +14,8 @@ from mlx_stable.data.history import DataHistory
 from mlx_stable.data.usual_prompt import UsualPrompt
 from mlx_stable.tasks.base import Task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest format that can be read. A file is marked with the oldest format that can hold its task."""
 SETTINGS_FILE = "training_settings.json"
 """The file for an export's record, which its other files have no place for."""
 IMAGE_SETTINGS = ("no_image_splitting", "max_image_size", "max_image_tokens")
@@ -67,6 +68,7 @@ class TrainingRecord:
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {
+            "format_version": self.task.format_version if self.task else 1,
             "usual_prompt": asdict(self.usual_prompt),
             "task": self.task and self.task.to_record(),
             "data_history": self.data_history and self.data_history.to_json(),
@@ -74,8 +76,7 @@ class TrainingRecord:
 
     def for_export(self) -> dict[str, Any]:
         """The record without the base model's path and quantization, which do not hold for an export."""
-        kept = {key: v for key, v in self.to_json().items() if key not in ("base_model", "base_quantization")}
-        return {"format_version": FORMAT_VERSION} | kept
+        return {key: v for key, v in self.to_json().items() if key not in ("base_model", "base_quantization")}
 
     @property
     def inherited(self) -> dict[str, Any]:

@@ -36,6 +36,8 @@ class Options(TrainOptions, CheckOptions, ProbeOptions, ExportOptions):
 
     holdout_rule: int = field(default=HOLDOUT_RULE, metadata={"free_on_resume": False})
     """A resumed run keeps the rule that split its data. No flag sets the rule."""
+    finds_label_sets: bool = field(default=True, metadata={"free_on_resume": False})
+    """False for a run from before the task `multilabel`, which keeps its answers as they were written."""
 
     def __post_init__(self) -> None:
         self.require_allowed()
@@ -85,6 +87,14 @@ _EXCLUSIVE = (
 )
 """Either flag of a pair overrides both of the pair's keys in a config file."""
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+def rules_of(run: Mapping[str, Any]) -> dict[str, Any]:
+    """The options without a flag, as they were when the run of this run.json began."""
+    return {
+        "holdout_rule": run["resolved"].get("holdout_rule", 1),
+        "finds_label_sets": run.get("finds_label_sets", False),
+    }
 
 
 def flag(name: str) -> str:

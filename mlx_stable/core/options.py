@@ -57,7 +57,7 @@ class DataOptions:
     prompt: str | None = _option(None, "the question for rows that have none; {name} inserts a column")
     answer_column: str | None = _option(None, "the column to learn, if its name is unusual")
     image_column: str | None = _option(None, "the image column, or several with commas, if unusual")
-    task: Literal["auto", "text", "label", "json", "detection"] = _option(
+    task: Literal["auto", "text", "label", "multilabel", "json", "detection"] = _option(
         "auto", "how answers are scored; auto looks at them"
     )
     classes: Names | None = _option(None, "the labels, or classes of boxes, to keep, with commas")

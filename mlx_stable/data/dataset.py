@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mlx_stable.core.errors import BadRow, InputError, Problem
+from mlx_stable.data import label_sets
 from mlx_stable.data.columns import canonical
 from mlx_stable.data.example import Example
 from mlx_stable.data.fields import Ledger
+from mlx_stable.data.label_sets import Written
 from mlx_stable.data.row_format import RowFormat
 from mlx_stable.data.tables import Table
 from mlx_stable.data.values import LISTS, composed
@@ -25,7 +27,10 @@ class Examples:
         return len(self.table)
 
     def __getitem__(self, index: int) -> Example:
-        return self.row_format.example(self.table[int(index)], lambda column: column in self._list_columns)
+        return self.row_format.example(self.table[int(index)], self._holds_lists)
+
+    def _holds_lists(self, column: str) -> bool:
+        return column in self._list_columns
 
     def _readable_rows(self, step: int = 1) -> Iterator[Mapping]:
         rows = (self.table[index].values for index in range(0, len(self), step))
@@ -54,12 +59,21 @@ class Examples:
                 break
         return None if labels is None else tuple(sorted(labels))
 
-    def distinct_answers(self) -> set[str]:
-        answers = set()
+    def sample_as_written(self) -> list[Written]:
+        """The answers of evenly spaced rows. Rows with problems are left for the check to report."""
+        rows = []
+        for index in range(0, len(self), len(self) // _SAMPLED_ROWS + 1):
+            with suppress(BadRow):
+                rows.append(self.row_format.written(self.table[index], self._holds_lists))
+        return [row for row in rows if row and row.answer]
+
+    def distinct_labels(self) -> set[str]:
+        labels = set[str]()
         for index in range(len(self)):
             with suppress(BadRow):
-                answers.add(composed(self[index].answer).strip())
-        return answers
+                answer = composed(self[index].answer).strip()
+                labels.update(label_sets.read(answer) if self.row_format.label_sets else [answer])
+        return labels
 
     def problem(self, index: int, message: str) -> Problem:
         record = self.table[int(index)]

@@ -7,13 +7,15 @@ from typing import Any
 
 from mlx_stable.core.errors import BadRow, UnwantedRow
 from mlx_stable.core.wording import excerpt, plural
-from mlx_stable.data import chats, columns, limits, objects, pictures, tools
+from mlx_stable.data import chats, columns, label_sets, limits, objects, pictures, tools
 from mlx_stable.data.boxes import Annotation
 from mlx_stable.data.content import read_content
 from mlx_stable.data.drafts import Draft, fill_slots, require_answers, require_few_images, slots_in
 from mlx_stable.data.example import Example, ImageSource, Turn
 from mlx_stable.data.fields import Ledger
+from mlx_stable.data.label_sets import LabelSets, Written
 from mlx_stable.data.locator import ImageLocator
+from mlx_stable.data.reasoning import final_answer
 from mlx_stable.data.supervision import Supervision
 from mlx_stable.data.table_row import TableRow, column_list, named_column
 from mlx_stable.data.tables import Record
@@ -51,13 +53,23 @@ class RowFormat:
     """The labels or box classes to keep. Empty keeps all."""
     cased_labels: tuple[str, ...] = ()
     """Labels that must match `classes` in case too."""
+    label_sets: LabelSets | None = None
+    """Given when each answer is a set of labels."""
+
+    def keeps(self, label: str) -> bool:
+        if not self.classes or label in self.cased_labels:
+            return not self.classes or label in self.classes
+        return label.casefold() in map(str.casefold, self.classes)
+
+    def written(self, record: Record, holds_lists: Callable[[str], bool]) -> Written | None:
+        """The row's only question and answer, found without its images. None for any other kind of row."""
+        reader = _RowReader(self, record, holds_lists)
+        drafts = [turn for turn in reader.drafts(has_images=True) if turn.role != "system"]
+        if [turn.role for turn in drafts] != ["user", "assistant"]:
+            return None
+        return Written(drafts[0].text, final_answer(drafts[1].text).strip(), reader.table.answered_from)
 
     def example(self, record: Record, holds_lists: Callable[[str], bool]) -> Example:
-        if isinstance(record.values, BadRow):
-            raise record.values
-        if not isinstance(record.values, Mapping):
-            raise BadRow(f"the row is {excerpt(record.values)}. Make it an object with named columns.")
-        require_shallow(record.values)
         reader = _RowReader(self, record, holds_lists)
         rejected = next(iter(reader.row.present(columns.REJECTED)), None)
         if rejected is None and self.supervision.pairs:
@@ -120,6 +132,11 @@ def _require_valid_text(drafts: list[Draft], definitions: tuple[Any, ...]) -> No
 
 class _RowReader:
     def __init__(self, row_format: RowFormat, record: Record, holds_lists: Callable[[str], bool]) -> None:
+        if isinstance(record.values, BadRow):
+            raise record.values
+        if not isinstance(record.values, Mapping):
+            raise BadRow(f"the row is {excerpt(record.values)}. Make it an object with named columns.")
+        require_shallow(record.values)
         self.format, self.record = row_format, record
         self.ledger = Ledger(frozenset(row_format.ignored))
         self.row = self.ledger.open(record.values)
@@ -134,12 +151,13 @@ class _RowReader:
         is_there = names and all(columns.canonical(name) in self.row.values for name in names.split(","))
         return names if is_there else None
 
+    def drafts(self, has_images: bool) -> list[Draft]:
+        return self._boxes() or self._chat() or self._from_columns(has_images)
+
     def example(self, side: str | None = None) -> Example:
         """`side` is the column with one answer of a preference pair."""
         found = self._pictures()
-        drafts = (
-            self._side(side) if side else self._boxes() or self._chat() or self._from_columns(bool(found))
-        )
+        drafts = self._side(side) if side else self.drafts(bool(found))
         last, usual = drafts[-1], self.format.usual
         if (usual or self.format.supervision.questions_only) and last.role == "text":
             raise BadRow(
@@ -149,6 +167,8 @@ class _RowReader:
         has_answer = not self.format.answers_are_optional or (is_answered and not usual)
         if not has_answer:
             drafts = [*drafts[: -1 if last.role == "assistant" else None], Draft("assistant", ["?"])]
+        elif self.format.label_sets and last.role == "assistant" and not last.calls:
+            self._write_labels(last, self.format.label_sets)
         drafts = self._with_system(drafts)
         require_answers(drafts)
         is_desirable = True
@@ -158,7 +178,7 @@ class _RowReader:
         else:
             is_desirable = self._judgement(drafts)
             self._add_reasoning(drafts)
-        if has_answer:
+        if has_answer and not (self.annotation or self.format.label_sets):
             self._require_class(drafts[-1].text)
         definitions = self._tools(drafts)
         if found and drafts[0].role == "text":
@@ -288,11 +308,17 @@ class _RowReader:
         return key is None
 
     def _require_class(self, answer: str) -> None:
-        classes, label = self.format.classes, composed(answer).strip()
-        if label not in self.format.cased_labels:
-            classes, label = tuple(name.casefold() for name in classes), label.casefold()
-        if classes and not self.annotation and label not in classes:
+        if not self.format.keeps(composed(answer).strip()):
             raise UnwantedRow("the answer is not among --classes, so the row is left out.")
+
+    def _write_labels(self, turn: Draft, sets: LabelSets) -> None:
+        def rewritten(text: str) -> str:
+            return label_sets.write(filter(self.format.keeps, sets.split(text)))
+
+        if not (answer := final_answer(turn.text)).strip():
+            raise BadRow(f"the answer is empty. Fill it in, with {label_sets.NO_LABEL} if no label applies.")
+        turn.parts = [turn.text.removesuffix(answer) + rewritten(answer), *slots_in([turn])]
+        self.table.accepted = list(map(rewritten, self.table.accepted))
 
     def _add_reasoning(self, drafts: list[Draft]) -> None:
         last, column = drafts[-1], self.row.filled(columns.REASONING)

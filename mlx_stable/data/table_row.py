@@ -39,6 +39,8 @@ class TableRow:
     accepted: list[str] = field(default_factory=list)
     has_own_text: bool = False
     """Whether any of the prompt comes from this row."""
+    answered_from: str | None = None
+    """The column that the answer came from."""
     _choices: Choices | None = None
     _prompt_has_fields: bool = False
 
@@ -89,6 +91,7 @@ class TableRow:
         return [*history, *question, *(self.answer(column, value) if column else [])]
 
     def answer(self, column: str, value: Any) -> list[Draft]:
+        self.answered_from = column
         if chats.is_messages(value):
             return chats.read_messages(value, column, self.ledger)
         if column in _SEVERAL:

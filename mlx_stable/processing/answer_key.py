@@ -61,13 +61,15 @@ def rows_without_answers(split: Split) -> list[int]:
 def fit_task(split: Split, name: str, is_training: bool) -> Task:
     """Fits a task to the split's answers. For training, the task's warnings join the split's."""
     kept, found = split.examples.row_format.classes, split.examples.box_classes
-    name = "label" if kept and name == "auto" and found is None else name
+    are_sets = split.examples.row_format.label_sets is not None
+    name = "label" if kept and name == "auto" and found is None and not are_sets else name
     declared = split.examples.table.categories, kept
-    counts = _answer_counts(split, np.inf if name == "label" else _MOST_LABELS)
-    answers = TrainingAnswers(sample_answers(split), counts, split.box_style, kept or found or (), declared)
+    counts = _answer_counts(split, np.inf if are_sets or name in ("label", "multilabel") else _MOST_LABELS)
+    sample = sample_answers(split)
+    answers = TrainingAnswers(sample, counts, split.box_style, kept or found or (), declared, are_sets)
     task = tasks.choose(name, answers)
     if is_training and answers.sample:
-        folded = {answer.strip().casefold() for answer in counts}
+        folded = {answer.strip().casefold() for answer in (task.classes if are_sets else counts)}
         _require_classes(kept, found or [name for name in kept if name.casefold() in folded])
         split.stats.warnings += [Problem(answers.sample[0].file, None, one) for one in task.warnings(answers)]
     return task

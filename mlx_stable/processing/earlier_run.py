@@ -32,7 +32,7 @@ def read_run(adapter: SavedWeights) -> dict[str, Any] | None:
 
 def run_options(run: dict[str, Any]) -> Options:
     known = {name: value for name, value in run["options"].items() if name in config.FIELDS}
-    return Options(**config.gather(known, config.FIELDS), holdout_rule=run["resolved"].get("holdout_rule", 1))
+    return Options(**config.gather(known, config.FIELDS), **config.rules_of(run))
 
 
 def warn_if_base_changed(adapter: SavedWeights, folder: ModelFolder) -> None:

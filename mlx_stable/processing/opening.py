@@ -13,6 +13,7 @@ from mlx_stable.data import label_case
 from mlx_stable.data.columns import canonical
 from mlx_stable.data.containers import Container
 from mlx_stable.data.dataset import Examples
+from mlx_stable.data.label_sets import LabelSets
 from mlx_stable.data.locator import ImageLocator
 from mlx_stable.data.objects import BoxReading
 from mlx_stable.data.row_format import RowFormat
@@ -23,6 +24,7 @@ from mlx_stable.data.values import composed
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.tasks.box_styles import STYLES
 from mlx_stable.tasks.detection import Detection
+from mlx_stable.tasks.multilabel import Multilabel
 
 Purpose = Literal["train", "check", "score", "export"]
 _MAIN = ("train", "validation")
@@ -39,11 +41,28 @@ def open_examples(
     if not is_known and (found := Examples(tables["train"], row_format).box_classes) is not None:
         prompt = UsualPrompt(STYLES[box_style].prompt(row_format.classes or found)).as_option
         row_format = replace(row_format, saved={**row_format.saved, "prompt": prompt})
+    if options.task == Multilabel.name or (options.task == "auto" and options.finds_label_sets):
+        sets = _label_sets(Examples(tables["train"], row_format), options.task == "auto", record)
+        row_format = replace(row_format, label_sets=sets)
     if row_format.classes:
-        labels = Examples(tables["train"], replace(row_format, classes=())).distinct_answers()
+        labels = Examples(tables["train"], replace(row_format, classes=())).distinct_labels()
         cased = label_case.kept_apart(labels, tables["train"].categories, row_format.classes)
         row_format = replace(row_format, cased_labels=tuple(sorted(cased)))
     return {role: Examples(table, row_format) for role, table in tables.items()}
+
+
+def _label_sets(examples: Examples, may_decline: bool, record: TrainingRecord) -> LabelSets | None:
+    """How to read the answers as sets of labels. An adapter with another task keeps its form of answer."""
+    trained = record.task.classes if isinstance(record.task, Multilabel) else ()
+    if may_decline and ((record.task and not trained) or examples.box_classes is not None):
+        return None
+    rows = examples.sample_as_written()
+    sets = LabelSets.of([row.answer for row in rows], {*examples.table.categories, *trained})
+    if not may_decline or sets.are_plain_in(rows):
+        return sets
+    knows = LabelSets(trained).knows
+    familiar = sum(all(map(knows, sets.split(row.answer))) for row in rows)
+    return sets if trained and 2 * familiar >= len(rows) else None
 
 
 def open_container(dataset: object, options: Options) -> Container:

@@ -38,7 +38,7 @@ def open_record(root: RunFolder, given: dict[str, Any], tried: list[grid.Setting
     if is_resumed:
         record = _resumed(Record.load(root.path), shared, tried)
     else:
-        record = _new(shared | {"holdout_rule": config.HOLDOUT_RULE}, tried)
+        record = _new(shared | {"holdout_rule": config.HOLDOUT_RULE, "finds_label_sets": True}, tried)
     options = config.Options(**with_adapter(record.options_of(record.trials[0])))
     session = Session(options)
     if is_resumed:

@@ -7,9 +7,10 @@ from mlx_stable.tasks.base import Task, TrainingAnswers
 from mlx_stable.tasks.detection import Detection
 from mlx_stable.tasks.json_fields import JsonFields
 from mlx_stable.tasks.label import Label
+from mlx_stable.tasks.multilabel import Multilabel
 from mlx_stable.tasks.text import Text
 
-TASKS: dict[str, type[Task]] = {kind.name: kind for kind in (Detection, JsonFields, Label, Text)}
+TASKS: dict[str, type[Task]] = {kind.name: kind for kind in (Detection, Multilabel, JsonFields, Label, Text)}
 """`--task auto` takes the first task that recognises the answers."""
 
 

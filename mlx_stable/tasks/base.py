@@ -69,6 +69,8 @@ class TrainingAnswers:
     box_classes: Sequence[str]
     declared: Sequence[Collection[str]] = ()
     """The user's lists of classes: the data's categories, and --classes."""
+    are_label_sets: bool = False
+    """Whether the rows' answers were read as sets of labels."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ class Task(ABC):
     """The name of the main score, which sums the rows' tallies."""
     advice: ClassVar[str]
     """What to try when the adapter did not learn."""
+    format_version: ClassVar[int] = 1
+    """The adapter's format. A new task raises it, so that a release without the task refuses the adapter."""
 
     classes: tuple[str, ...]
     constant: str

@@ -23,7 +23,7 @@ class Label(Task):
 
     @classmethod
     def recognises(cls, answers: TrainingAnswers) -> bool:
-        counts = _class_counts(answers)
+        counts = class_counts(answers)
         is_one_question = len({row.question for row in answers.sample}) == 1
         return (
             len(counts) > 1
@@ -34,7 +34,7 @@ class Label(Task):
 
     @classmethod
     def fit(cls, answers: TrainingAnswers) -> Self:
-        counts = _class_counts(answers)
+        counts = class_counts(answers)
         return cls(tuple(sorted(counts)), max(sorted(counts), key=counts.__getitem__, default=""))
 
     def describe(self) -> str:
@@ -42,7 +42,7 @@ class Label(Task):
 
     def warnings(self, answers: TrainingAnswers) -> list[str]:
         found = merge_warnings(map(trimmed, answers.counts), self.key)
-        ranked = _class_counts(answers).most_common()
+        ranked = class_counts(answers).most_common()
         if ranked and ranked[0][1] >= _IMBALANCE * ranked[-1][1]:
             most, least = (f"{excerpt(name)} has {count:,}" for name, count in (ranked[0], ranked[-1]))
             found.append(
@@ -100,7 +100,7 @@ class Label(Task):
         }
 
 
-def _class_counts(answers: TrainingAnswers) -> Counter[str]:
+def class_counts(answers: TrainingAnswers) -> Counter[str]:
     """Rows by class. Variants in final punctuation or ignored case join the commonest spelling."""
     cased = kept_apart(set(map(trimmed, answers.counts)), *answers.declared)
     spellings: dict[str, str] = {}

@@ -23,7 +23,7 @@ from mlx_stable.session.session import Session
 from mlx_stable.training.checkpointing.run_folder import RUN_FILE, RunFolder
 
 FORMAT_VERSION = 2
-READING_VERSION = 2
+READING_VERSION = 3
 """Raise this version when a change makes some rows give different tokens."""
 _PATHS = ("model_path", "adapter_path", "dataset", "validation_dataset", "image_root", "cache_dir")
 _SAMPLE_ROWS = 4
@@ -37,6 +37,7 @@ def describe(session: Session, data: ValidatedData, compiles: bool) -> dict[str,
     return {
         "format_version": FORMAT_VERSION,
         "reading_version": READING_VERSION,
+        "finds_label_sets": session.options.finds_label_sets,
         "date": session.today.isoformat(),
         "options": with_absolute_paths(session.options.to_json()),
         "resolved": {  # What each "auto" chose.
@@ -118,7 +119,7 @@ def options_for_resume(saved: dict[str, Any], given: dict[str, Any]) -> Options:
     defaults = Options().to_json()
     # Release 0.1.0 ignored the rows that a starting adapter had held out.
     before = defaults | {"all_rows": True} | saved["options"]
-    resolved = {"holdout_rule": 1} | saved["resolved"]
+    resolved = config.rules_of(saved) | saved["resolved"]
     changes = [
         f"{config.flag(name)} was {_show(before.get(name))} and is now {_show(value)}"
         for name, value in given.items()
