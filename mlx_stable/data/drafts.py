@@ -7,6 +7,8 @@ from mlx_stable.core.errors import BadRow
 from mlx_stable.core.wording import plural
 from mlx_stable.data import limits
 from mlx_stable.data.example import ToolCall
+from mlx_stable.data.reasoning import final_answer
+from mlx_stable.data.values import is_too_deep
 
 
 @dataclass
@@ -65,6 +67,8 @@ def require_few_images(count: int) -> None:
 def require_answers(drafts: list[Draft]) -> None:
     if any(turn.role == "assistant" and turn.is_empty for turn in drafts):
         raise BadRow("the answer is empty. Fill it in, or remove the row.")
+    if any(turn.role == "assistant" and is_too_deep(final_answer(turn.text)) for turn in drafts):
+        raise BadRow(f"the answer's JSON nests more than {limits.ANSWER_NESTING} levels deep. Flatten it.")
     if speaker := next((turn.role for turn in drafts if turn.role != "user" and slots_in([turn])), None):
         raise BadRow(f"a turn of the {speaker} holds an image. Move the image to a user's turn.")
     roles = [turn.role for turn in drafts]

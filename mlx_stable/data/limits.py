@@ -9,3 +9,13 @@ ROW_TEXT_CHARACTERS = 1_000_000
 ROW_IMAGES = 256
 JSON_FILE_BYTES = 1_000_000_000
 NESTING = 32
+ANSWER_NESTING = 100
+"""For JSON that an answer spells out as text."""
+WORKBOOK_CELLS = 20_000_000
+UNPACKED_BYTES = 500_000_000
+UNPACKED_RATIO = 100
+
+
+def most_unpacked(packed_bytes: int) -> int:
+    """How many bytes a gzip file or a workbook may unpack to. Real data seldom shrinks by 30 times."""
+    return max(UNPACKED_BYTES, UNPACKED_RATIO * packed_bytes)

@@ -41,6 +41,8 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     try:
         with opener(path, "rb") as file:
             marked = json.detect_encoding(file.read(4))
+            if isinstance(file, gzip.GzipFile):
+                _require_an_end(path, file)
         encoding = encoding if encoding and marked == "utf-8" else marked
         with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
             yield file
@@ -48,6 +50,17 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
         raise InputError(f"{path} cannot be decoded ({error}). Save it as UTF-8.") from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"Cannot unpack {path} ({error}). Download or compress it again.") from error
+
+
+def _require_an_end(path: Path, file: gzip.GzipFile) -> None:
+    """Unpacks the file once without keeping it, since the size that a gzip file states may be false."""
+    most = limits.most_unpacked(path.stat().st_size)
+    while file.read(1 << 20):
+        if file.tell() > most:
+            raise InputError(
+                f"{path} unpacks to more than the limit of {most // 10**6:,} MB for a file of its size. "
+                "If it really holds that much data, unpack it with gunzip first."
+            )
 
 
 def _json(path: Path, file: TextIO) -> Records:

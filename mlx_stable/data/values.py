@@ -3,10 +3,12 @@
 import ast
 import json
 import math
+import re
 import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from mlx_stable.data import limits
 
 LISTS = (list, tuple, np.ndarray)
 _TOO_DEEP = f"the row nests more than {limits.NESTING} levels deep. Flatten it."
+_OPENS_JSON = re.compile(r"\s*(```\w*\s*)?[\[{]")
+_ALL_BUT_BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*+"?|[^"\[\]{}]+')
 
 
 class Number(str):
@@ -52,6 +56,14 @@ def require_shallow(value: Any, depth: int = 0) -> None:
         for item in value.values() if isinstance(value, dict) else value:
             if not isinstance(item, str):
                 require_shallow(item, depth + 1)
+
+
+def is_too_deep(text: str) -> bool:
+    """Whether text starts as JSON does, and nests too deeply for the code that scores it."""
+    if not _OPENS_JSON.match(text):
+        return False
+    brackets = _ALL_BUT_BRACKETS.sub("", text)
+    return max(accumulate(1 if one in "[{" else -1 for one in brackets)) > limits.ANSWER_NESTING
 
 
 def is_blank(value: Any) -> bool:

@@ -6,17 +6,19 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import closing
-from datetime import datetime, time
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from mlx_stable.core.errors import BadRow, InputError
-from mlx_stable.data import columns, grids
+from mlx_stable.data import columns, grids, limits
 
-_NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
-_ERROR = "\0"
-"""The prefix for a cell that shows an error. No real cell can hold this character."""
+Extent = tuple[int, int] | tuple[None, None]
+"""A number of rows and of columns."""
+
+_FILLED_CELL = re.compile(rb"<(?:\w++:)?c(?:\s[^<>]*+)?(?<!/)>\s*+<[^/]")
+_PLACE = re.compile(rb"""\sr=["']([A-Za-z]{1,3})(\d+)["']""")
+_LONGEST_TAG = 1000
 
 
 def read_records(path: Path, remarks: list[str]) -> grids.Records:
@@ -24,16 +26,21 @@ def read_records(path: Path, remarks: list[str]) -> grids.Records:
 
     warnings.filterwarnings("ignore", module="openpyxl")  # Its warnings concern styles and extensions.
     try:
+        _require_modest_size(path)
         with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
             visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            sheets = [sheet for sheet in visible if any(map(any, _lines(sheet)))]
-            sheets.sort(key=lambda sheet: not _has_known_column(sheet))  # The first sheet may be a cover.
+            extents = {sheet: _extent(sheet) for sheet in visible}
+            sheets = [sheet for sheet in visible if any(map(any, _lines(sheet, extents[sheet])))]
+            # The first sheet may be a cover.
+            sheets.sort(key=lambda sheet: not _has_known_column(_lines(sheet, extents[sheet])))
             if len(sheets) > 1:
                 remarks.append(
                     f"only the sheet {sheets[0].title!r} is read, and not {sheets[1].title!r}. "
                     "Save any other as a file of its own."
                 )
-            yield from _records(path, _lines(sheets[0])) if sheets else ()
+            for sheet in sheets[:1]:
+                _require_few_cells(path, sheet.title, *extents[sheet])
+                yield from _records(path, _lines(sheet, extents[sheet]))
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, SyntaxError) as error:
@@ -42,12 +49,14 @@ def read_records(path: Path, remarks: list[str]) -> grids.Records:
         ) from error
 
 
-def _has_known_column(sheet: Any) -> bool:
-    cells = chain.from_iterable(islice(_lines(sheet), grids.HEADER_WITHIN))
+def _has_known_column(lines: Iterator[list[str]]) -> bool:
+    cells = chain.from_iterable(islice(lines, grids.HEADER_WITHIN))
     return not columns.KNOWN.isdisjoint(map(columns.canonical, cells))
 
 
 def _records(path: Path, lines: Iterator[list[str]]) -> grids.Records:
+    from mlx_stable.data.cell_text import ERROR
+
     first = list(islice(lines, grids.HEADER_WITHIN))
     width = max(map(len, first))
     padded = (cells + [""] * (width - len(cells)) for cells in chain(first, lines))
@@ -56,25 +65,55 @@ def _records(path: Path, lines: Iterator[list[str]]) -> grids.Records:
     skipped = max(grids.header_candidates(first), default=((), filled))[1]
     for number, record in grids.records(path, chain(first, padded), skipped, "Give every column a name."):
         cells = record.items() if isinstance(record, dict) else ()
-        faults = (f"the column {name!r} shows {cell[1:]}" for name, cell in cells if cell.startswith(_ERROR))
+        faults = (f"the column {name!r} shows {cell[1:]}" for name, cell in cells if cell.startswith(ERROR))
         yield number, BadRow(f"{fault}. Mend its formula.") if (fault := next(faults, None)) else record
 
 
-def _lines(sheet: Any) -> Iterator[list[str]]:
+def _require_modest_size(path: Path) -> None:
+    """The stated sizes can be trusted, since zipfile unpacks no more of a member than its stated size."""
+    with zipfile.ZipFile(path) as archive:
+        unpacked = sum(member.file_size for member in archive.infolist())
+    if unpacked > (most := limits.most_unpacked(path.stat().st_size)):
+        raise InputError(
+            f"{path} unpacks to {unpacked // 10**6:,} MB, which is over the limit of {most // 10**6:,} MB "
+            "for a file of its size. Save its rows as CSV."
+        )
+
+
+def _extent(sheet: Any) -> Extent:
+    """The last row and column that hold a value. None for a sheet whose cells do not say where they are.
+
+    A sheet's own size counts cells that are only formatted, and openpyxl takes minutes to visit those.
+    """
+    from openpyxl.utils import column_index_from_string
+
+    last_row, letters, carried = 0, set[bytes](), b""
+    with sheet._get_source() as source:
+        while chunk := source.read(1 << 22):
+            for cell in _FILLED_CELL.finditer(carried + chunk):
+                if not (place := _PLACE.search(cell[0])):
+                    return None, None
+                last_row = max(last_row, int(place[2]))
+                letters.add(place[1])
+            carried = chunk[-_LONGEST_TAG:]
+    return last_row, max((column_index_from_string(one.decode()) for one in letters), default=0)
+
+
+def _require_few_cells(path: Path, title: str, rows: int | None, width: int | None) -> None:
+    if rows and width and rows * width > limits.WORKBOOK_CELLS:
+        raise InputError(
+            f"{path}: the sheet {title!r} has values as far as row {rows:,} and column {width:,}, "
+            f"which is over the limit of {limits.WORKBOOK_CELLS:,} cells. Clear any stray value, or save "
+            "the rows as CSV."
+        )
+
+
+def _lines(sheet: Any, extent: Extent) -> Iterator[list[str]]:
+    from mlx_stable.data.cell_text import (
+        shown,
+    )  # It imports openpyxl, which would slow every command's start.
+
+    rows, width = extent
     sheet.reset_dimensions()  # Some programs state a size that leaves rows out.
-    return ([_text(cell) for cell in cells] for cells in sheet.iter_rows())
-
-
-def _text(cell: Any) -> str:
-    value = cell.value
-    if value is None or isinstance(value, bool):
-        return "" if value is None else str(value).upper()
-    if isinstance(value, datetime) and value.time() == time():
-        return value.date().isoformat()
-    if not isinstance(value, int | float):
-        return _ERROR + value if cell.data_type == "e" else str(value).replace("_x000D_", "").strip()
-    if not (style := _NUMBER_FORMAT.fullmatch(cell.number_format or "")):
-        return str(value) if isinstance(value, int) else f"{value:.15g}"
-    thousands, whole, decimals, percent = style.groups("")
-    width = len(whole) + (len(decimals) + 1 if decimals else 0)
-    return f"{value * (100 if percent else 1):0{width}{',' if thousands else ''}.{len(decimals)}f}{percent}"
+    for cells in sheet.iter_rows(max_row=rows, max_col=width) if rows != 0 else ():
+        yield list(map(shown, cells))

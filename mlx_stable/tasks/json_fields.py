@@ -12,6 +12,7 @@ from typing import Any, Self
 from mlx_stable.core.errors import InputError
 from mlx_stable.core.wording import plural
 from mlx_stable.data.reasoning import final_answer
+from mlx_stable.data.values import is_too_deep
 from mlx_stable.tasks.base import Answer, Scores, Tally, Task, TrainingAnswers, share
 from mlx_stable.tasks.text_scores import normalise
 
@@ -92,9 +93,9 @@ class JsonFields(Task):
 
 
 def parse(text: str) -> dict[str, Any] | list[Any] | None:
-    with suppress(ValueError, RecursionError):
+    with suppress(ValueError):
         bare = _FENCE.sub("", final_answer(text).strip())
-        value = json.loads(bare, parse_float=_finite, parse_constant=_finite)
+        value = None if is_too_deep(bare) else json.loads(bare, parse_float=_finite, parse_constant=_finite)
         if isinstance(value, dict | list):
             return value
     return None

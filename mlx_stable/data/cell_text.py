@@ -1,0 +1,80 @@
+"""A workbook's cell -> the text that Excel shows."""
+
+import re
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+
+from openpyxl.styles.numbers import BUILTIN_FORMATS
+from openpyxl.utils.datetime import from_excel, to_excel
+from xlfmt import format_value
+
+ERROR = "\0"
+"""The prefix for a cell that shows an error. No real cell can hold this character."""
+
+_DAY = 86_400
+_LOCAL_DATE, _LOCAL_DATE_AND_TIME = BUILTIN_FORMATS[14], BUILTIN_FORMATS[22]
+_ASIAN_DATES = {*range(27, 37), *range(50, 59)}
+"""The ids of built-in formats that differ between East Asian locales. openpyxl takes them for numbers."""
+_CORRECTED = {
+    BUILTIN_FORMATS[44]: r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)',
+    BUILTIN_FORMATS[47]: "mm:ss.0",
+}
+"""The built-in formats that openpyxl misspells."""
+_SYSTEM_DATE = re.compile(r"\[\$-(f800|x-sysdate)\]", re.I)
+_SYSTEM_TIME = re.compile(r"\[\$-(f400|x-systime)\]", re.I)
+_NOT_ENGLISH = re.compile(r"\[\$-(?!en\b|[0-9a-f]*09\])", re.I)
+_LITERAL = r'"[^"]*"|\\.|\[(?![hms]+\])[^\]]*\]'
+_DOT = re.compile(rf"({_LITERAL})|\.(?!0)", re.I)
+
+
+def shown(cell: Any) -> str:
+    value = cell.value
+    if value is None or isinstance(value, bool):
+        return "" if value is None else str(value).upper()
+    if cell.data_type == "e":
+        return ERROR + value
+    code = _CORRECTED.get(cell.number_format, cell.number_format)
+    if isinstance(value, str):
+        text = value.replace("_x000D_", "")
+        return str(format_value(text, code) if "@" in code else text).strip()
+    try:
+        if not isinstance(value, int | float):
+            return _date_or_time(value, code).strip()
+        if cell.style_array.numFmtId in _ASIAN_DATES:
+            return _iso(from_excel(value, cell.parent.parent.epoch))
+        digits = str(value) if isinstance(value, int) else f"{value:.15g}"  # Excel keeps 15 digits.
+        # General rounds to the column's width, which is no part of the data.
+        return (
+            digits if code.lower() in ("general", "@") else str(format_value(Decimal(digits), code)).strip()
+        )
+    except (ArithmeticError, ValueError):
+        return f"{ERROR}#### for {value}"
+
+
+def _date_or_time(value: date | time | timedelta, code: str) -> str:
+    code = "hh:mm:ss" if _SYSTEM_TIME.search(code) else code
+    fields = re.sub(f"{_LITERAL}|am/pm|a/p", "", code.lower())
+    if isinstance(value, timedelta) and value < timedelta(0):
+        return "-" + _date_or_time(-value, code)
+    if isinstance(value, datetime):
+        # The library has English names, and no calendar of eras.
+        is_foreign = _NOT_ENGLISH.search(code) and re.search("mmm|ddd|[ageb]", fields)
+        if code == _LOCAL_DATE or _SYSTEM_DATE.search(code):
+            return value.date().isoformat()
+        if code == _LOCAL_DATE_AND_TIME:
+            return value.isoformat(" ", "minutes")
+        if is_foreign or value.year < 1900:
+            return _iso(value)
+    if fields == "general":
+        return _iso(value)
+    seconds = Decimal(f"{to_excel(value) * _DAY:.3f}")
+    if "s" not in fields:  # Excel cuts 9:05:50 to 9:05, where the library would round it up.
+        unit = 60 if "m" in fields.rpartition("h")[2] else 3600
+        seconds = Decimal(round(seconds) // unit * unit)
+    # The library drops a bare dot, as in dd.mm.yyyy.
+    return str(format_value(seconds / _DAY, _DOT.sub(lambda found: found[1] or r"\.", code)))
+
+
+def _iso(value: date | time | timedelta) -> str:
+    return str(value).removesuffix(" 00:00:00")
