@@ -1,5 +1,6 @@
 """Boxes as a data set gives them, and their mapping onto the upright photo."""
 
+import json
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 from mlx_stable.core.errors import BadRow
 from mlx_stable.core.wording import excerpt
-from mlx_stable.data.values import LISTS, as_json, as_text, composed
+from mlx_stable.data.values import LISTS, as_text, composed
 
 Size = tuple[int, int]
 """Height, width."""
@@ -45,7 +46,7 @@ class Box(NamedTuple):
         return self.left, self.top, self.right, self.bottom
 
     def moved_to(self, corners: Sequence[float]) -> "Box":
-        return self._replace(left=corners[0], top=corners[1], right=corners[2], bottom=corners[3])
+        return Box(self.label, corners[0], corners[1], corners[2], corners[3], self.is_crowd)
 
     def scaled(self, down: float, across: float) -> "Box":
         return self.moved_to([self.left * across, self.top * down, self.right * across, self.bottom * down])
@@ -82,7 +83,7 @@ class Annotation:
     def text(self) -> str:
         """The boxes for people to read. A model gets them in its own convention."""
         boxes = [{"label": box.label, "box": [round(n, 4) for n in box.corners]} for box in self.boxes]
-        return as_json(boxes, "a box")
+        return json.dumps(boxes, ensure_ascii=False)
 
     def keeping(self, classes: Sequence[str]) -> "Annotation":
         return replace(self, boxes=tuple(box for box in self.boxes if not classes or box.label in classes))
@@ -124,14 +125,16 @@ class Annotation:
         found = box if self.are_fractions else box.scaled(1 / size[0], 1 / size[1])
         slack = [_OVERHANG + 1 / side for side in size[::-1] * 2]
         clipped = found.moved_to([min(max(value, 0.0), 1.0) for value in found.corners])
-        named = f"the box of {excerpt(box.label)}, from ({box.left:g}, {box.top:g}) to "
-        named += f"({box.right:g}, {box.bottom:g}),"
         if any(abs(a - b) > most for a, b, most in zip(found.corners, clipped.corners, slack, strict=True)):
             limits = "from 0 to 1" if self.are_fractions else f"{size[1]}x{size[0]}"
-            raise BadRow(f"{named} is out of the frame, which is {limits}. {self.fix}.")
+            raise BadRow(f"{_named(box)} is out of the frame, which is {limits}. {self.fix}.")
         if clipped.right <= clipped.left or clipped.bottom <= clipped.top:
-            raise BadRow(f"{named} is empty. {self.fix}.")
+            raise BadRow(f"{_named(box)} is empty. {self.fix}.")
         return clipped
+
+
+def _named(box: Box) -> str:
+    return "the box of {}, from ({:g}, {:g}) to ({:g}, {:g}),".format(excerpt(box.label), *box.corners)
 
 
 def _turned(box: Box, turn: str) -> Box:

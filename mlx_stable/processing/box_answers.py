@@ -10,9 +10,10 @@ from mlx_stable.tasks.base import Scene
 from mlx_stable.tasks.box_styles import BoxStyle
 
 _NUMBER = r"(\d{1,5}(?:\.\d+)?)"
-_PIXEL_BOX = re.compile(
-    rf"(?<!<\|box_start\|>)[\[(]\s*{_NUMBER},\s*{_NUMBER}[\])]?,\s*[\[(]?{_NUMBER},\s*{_NUMBER}\s*[\])]"
-)
+_QWEN_GRID = 1000
+_QWEN_BOX = re.compile(r"<\|(?:box|quad)_start\|>([^<]*)<\|(?:box|quad)_end\|>")
+_TAGGED_BOX = re.compile(r"<\|?(?:b?box|det|point|(?:box|quad)_start)\|?>([\d\s.,()\[\]]*)<")
+_PIXEL_BOX = re.compile(rf"[\[(]\s*{_NUMBER},\s*{_NUMBER}[\])]?,\s*[\[(]?{_NUMBER},\s*{_NUMBER}\s*[\])]")
 _PIXEL_KEY = re.compile(rf"\b[xy](?:_?min|_?max|[012])?[\"']?\s*[:=]\s*\"?{_NUMBER}")
 
 
@@ -30,7 +31,9 @@ def with_boxes_written(example: Example, scene: Scene | None, style: BoxStyle) -
     return *example.turns[:-1], replace(example.turns[-1], parts=(style.write(scene.boxes, scene.resized),))
 
 
-def remarks(example: Example, images: list[CheckedImage], recipe: ImageRecipe | None) -> list[str]:
+def remarks(
+    example: Example, images: list[CheckedImage], recipe: ImageRecipe | None, style: BoxStyle
+) -> list[str]:
     if len(images) != 1:
         return []
     (image,) = images
@@ -40,7 +43,8 @@ def remarks(example: Example, images: list[CheckedImage], recipe: ImageRecipe | 
     scene = scene_of(example, images, recipe) if example.annotation else None
     if scene and _is_cropped_away(scene, recipe.plan(scene.size)):
         found.append("a box lies mostly outside the square that this model sees. Pad the photos to squares.")
-    has_pixels = not scene and _has_pixels(example.turns[-1].text, image.size)
+    answers = (turn.text for turn in example.turns if turn.is_learned)
+    has_pixels = not scene and any(_has_pixels(text, image.size, style) for text in answers)
     if has_pixels and recipe.plan(image.size).resizes[-1] != image.size:
         found.append(
             "the answer seems to hold pixel coordinates, and the model sees the photo at another size. "
@@ -59,8 +63,15 @@ def _is_cropped_away(scene: Scene, plan: ImagePlan) -> bool:
     )
 
 
-def _has_pixels(text: str, size: tuple[int, int]) -> bool:
+def _has_pixels(text: str, size: tuple[int, int], style: BoxStyle) -> bool:
     """Whether `text` seems to hold pixel coordinates: not fractions, and not beyond the photo's size."""
+    if style.steps and max(_numbers(_QWEN_BOX, text), default=0) <= _QWEN_GRID:
+        text = _QWEN_BOX.sub("", text)  # These tokens hold grid steps, unless the model writes pixels.
     numbers = [float(number) for box in _PIXEL_BOX.findall(text) for number in box]
+    numbers += _numbers(_TAGGED_BOX, text)
     numbers += map(float, keyed) if len(keyed := _PIXEL_KEY.findall(text)) > 1 else ()
     return bool(numbers) and 1 < max(numbers) <= max(size)
+
+
+def _numbers(box: re.Pattern[str], text: str) -> list[float]:
+    return [float(number) for inside in box.findall(text) for number in re.findall(_NUMBER, inside)]

@@ -38,10 +38,13 @@ def open_examples(
     box_style = options.box_style or (folder.box_style if folder else "plain")
     row_format, tables = make_row_format(options, record, purpose, supervision), _tables(options, purpose)
     is_known = "prompt" in row_format.saved and isinstance(record.task, Detection)
-    if not is_known and (found := Examples(tables["train"], row_format).box_classes) is not None:
+    found = None if is_known else Examples(tables["train"], row_format).box_classes
+    if found is not None:
         prompt = UsualPrompt(STYLES[box_style].prompt(row_format.classes or found)).as_option
         row_format = replace(row_format, saved={**row_format.saved, "prompt": prompt})
-    if options.task == Multilabel.name or (options.task == "auto" and options.finds_label_sets):
+    if options.task == Multilabel.name or (
+        options.task == "auto" and options.finds_label_sets and found is None
+    ):
         sets = _label_sets(Examples(tables["train"], row_format), options.task == "auto", record)
         row_format = replace(row_format, label_sets=sets)
     if row_format.classes:
@@ -54,7 +57,7 @@ def open_examples(
 def _label_sets(examples: Examples, may_decline: bool, record: TrainingRecord) -> LabelSets | None:
     """How to read the answers as sets of labels. An adapter with another task keeps its form of answer."""
     trained = record.task.classes if isinstance(record.task, Multilabel) else ()
-    if may_decline and ((record.task and not trained) or examples.box_classes is not None):
+    if may_decline and record.task and not trained:
         return None
     rows = examples.sample_as_written()
     sets = LabelSets.of([row.answer for row in rows], {*examples.table.categories, *trained})

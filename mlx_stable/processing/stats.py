@@ -21,6 +21,7 @@ from mlx_stable.data.reasoning import final_answer
 from mlx_stable.processing import box_answers
 from mlx_stable.processing.sampler import in_batches
 from mlx_stable.processing.tokens import RowTokenizer, TokenizedRow
+from mlx_stable.tasks.box_styles import STYLES
 
 _ROW = np.dtype(
     [
@@ -135,6 +136,8 @@ def collect_stats(
     workers: int,
 ) -> DatasetStats:
     """Without a tokenizer, only the rows' form and their images are checked."""
+    recipe = tokenizer.recipe if tokenizer else None
+    style = STYLES[tokenizer.box_style if tokenizer else "plain"]
 
     def inspect(indices: list[int]) -> _Findings:
         found = _Findings()
@@ -143,7 +146,7 @@ def collect_stats(
             try:
                 example = examples[index]
                 checked = [check(source) for source in example.images]
-                of_boxes = box_answers.remarks(example, checked, tokenizer.recipe if tokenizer else None)
+                of_boxes = box_answers.remarks(example, checked, recipe, style)
                 example = replace(example, remarks=(*example.remarks, *of_boxes)) if of_boxes else example
                 written = tokenizer.write(example, checked) if tokenizer else []
                 readable.append((index, example, checked, written))

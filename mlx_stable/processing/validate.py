@@ -149,10 +149,11 @@ def validate(
 
 def _with_earlier_labels(task: Task, split: Split, options: Options, folder: ModelFolder | None) -> Task:
     """Adds the starting adapter's labels, since further training on its question may leave a class out."""
-    record, sample = record_of(options, folder), sample_answers(split)
+    record = record_of(options, folder)
     earlier, question = record.task, record.usual_prompt.question
     if not isinstance(earlier, Label) or options.task not in ("auto", "label") or options.classes:
         return task
+    sample = sample_answers(split)
     is_one_class = len({row.expected for row in sample}) == 1
     if {row.question for row in sample} != {question} or not (isinstance(task, Label) or is_one_class):
         return task

@@ -19,6 +19,7 @@ from mlx_stable.tasks.box_matching import CROWD, LEAST_IOU, match, overlaps
 from mlx_stable.tasks.box_styles import STYLES
 
 _CANDIDATES = 300
+_TRIED_ON_THE_GRID = 2000
 _MOST_LOST = 0.1
 _ANY_OVERLAP = 1e-6
 
@@ -60,11 +61,12 @@ class Detection(Task):
 
     def warnings(self, answers: TrainingAnswers) -> list[str]:
         style = STYLES[self.box_style]
+        boxes = [
+            (box, row.scene.resized) for row in answers.sample if row.scene for box in self._objects(row)
+        ]
         lost = [
             overlaps(style.parse(style.write([box], size), size)[:1], [box]).sum() < LEAST_IOU
-            for row in answers.sample
-            if (size := row.scene and row.scene.resized)
-            for box in self._objects(row)
+            for box, size in boxes[:: len(boxes) // _TRIED_ON_THE_GRID + 1]
         ]
         found = merge_warnings(answers.box_classes, self.key)
         if sum(lost) > _MOST_LOST * len(lost):
@@ -177,16 +179,17 @@ def _best_constant(images: list[list[Box]]) -> list[Box]:
     names, labels = np.unique([box.label for box in objects], return_inverse=True)
     middle = objects[0].moved_to(np.median([box.corners for box in objects], axis=0).tolist())
     candidates = [middle, *objects[:: len(objects) // _CANDIDATES + 1]]
-    fits = overlaps(candidates, objects) >= LEAST_IOU
+    fits = np.hstack([overlaps(candidates, own) >= LEAST_IOU for own in images if own])
+    counts = np.array([np.bincount(labels[own], minlength=len(names)) for own in fits])
     chosen, found = list[Box](), 0
-    while fits.any():
-        place = np.argmax([np.bincount(labels[own], minlength=1).max() for own in fits])
-        label = np.bincount(labels[fits[place]]).argmax()
+    while counts.any():
+        place, label = np.unravel_index(counts.argmax(), counts.shape)
         hits = np.flatnonzero(fits[place] & (labels == label))
         hits = hits[np.unique(owners[hits], return_index=True)[1]]  # One box finds one object in an image.
         possible = len(chosen) * len(images) + len(objects)
         if (found + len(hits)) / (possible + len(images)) <= found / possible:
             break
         chosen.append(candidates[place]._replace(label=str(names[label])))
+        counts[:, label] -= fits[:, hits].sum(1)
         fits[:, hits], found = False, found + len(hits)
     return chosen
