@@ -44,10 +44,9 @@ def shown(cell: Any) -> str:
         if cell.style_array.numFmtId in _ASIAN_DATES:
             return _iso(from_excel(value, cell.parent.parent.epoch))
         digits = str(value) if isinstance(value, int) else f"{value:.15g}"  # Excel keeps 15 digits.
-        # General rounds to the column's width, which is no part of the data.
-        return (
-            digits if code.lower() in ("general", "@") else str(format_value(Decimal(digits), code)).strip()
-        )
+        if code.lower() in ("general", "@"):  # Excel rounds these to the column's width, which is not data.
+            return digits
+        return str(format_value(Decimal(digits), code)).strip()
     except (ArithmeticError, ValueError):
         return f"{ERROR}#### for {value}"
 
@@ -58,7 +57,7 @@ def _date_or_time(value: date | time | timedelta, code: str) -> str:
     if isinstance(value, timedelta) and value < timedelta(0):
         return "-" + _date_or_time(-value, code)
     if isinstance(value, datetime):
-        # The library has English names, and no calendar of eras.
+        # xlfmt has English names, and no calendar of eras.
         is_foreign = _NOT_ENGLISH.search(code) and re.search("mmm|ddd|[ageb]", fields)
         if code == _LOCAL_DATE or _SYSTEM_DATE.search(code):
             return value.date().isoformat()
@@ -69,10 +68,10 @@ def _date_or_time(value: date | time | timedelta, code: str) -> str:
     if fields == "general":
         return _iso(value)
     seconds = Decimal(f"{to_excel(value) * _DAY:.3f}")
-    if "s" not in fields:  # Excel cuts 9:05:50 to 9:05, where the library would round it up.
+    if "s" not in fields:  # Excel cuts 9:05:50 to 9:05, where xlfmt would round it up.
         unit = 60 if "m" in fields.rpartition("h")[2] else 3600
         seconds = Decimal(round(seconds) // unit * unit)
-    # The library drops a bare dot, as in dd.mm.yyyy.
+    # xlfmt drops a bare dot, as in dd.mm.yyyy.
     return str(format_value(seconds / _DAY, _DOT.sub(lambda found: found[1] or r"\.", code)))
 
 

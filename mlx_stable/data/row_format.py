@@ -57,9 +57,9 @@ class RowFormat:
     """Given when each answer is a set of labels."""
 
     def keeps(self, label: str) -> bool:
-        if not self.classes or label in self.cased_labels:
-            return not self.classes or label in self.classes
-        return label.casefold() in map(str.casefold, self.classes)
+        if label in self.cased_labels:
+            return label in self.classes
+        return not self.classes or label.casefold() in map(str.casefold, self.classes)
 
     def written(self, record: Record, holds_lists: Callable[[str], bool]) -> Written | None:
         """The row's only question and answer, found without its images. None for any other kind of row."""

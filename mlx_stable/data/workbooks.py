@@ -109,9 +109,7 @@ def _require_few_cells(path: Path, title: str, rows: int | None, width: int | No
 
 
 def _lines(sheet: Any, extent: Extent) -> Iterator[list[str]]:
-    from mlx_stable.data.cell_text import (
-        shown,
-    )  # It imports openpyxl, which would slow every command's start.
+    from mlx_stable.data.cell_text import shown  # Importing openpyxl at the top would slow every command.
 
     rows, width = extent
     sheet.reset_dimensions()  # Some programs state a size that leaves rows out.

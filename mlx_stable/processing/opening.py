@@ -42,10 +42,9 @@ def open_examples(
     if found is not None:
         prompt = UsualPrompt(STYLES[box_style].prompt(row_format.classes or found)).as_option
         row_format = replace(row_format, saved={**row_format.saved, "prompt": prompt})
-    if options.task == Multilabel.name or (
-        options.task == "auto" and options.finds_label_sets and found is None
-    ):
-        sets = _label_sets(Examples(tables["train"], row_format), options.task == "auto", record)
+    looks_for_sets = options.task == "auto" and options.finds_label_sets and found is None
+    if looks_for_sets or options.task == Multilabel.name:
+        sets = _label_sets(Examples(tables["train"], row_format), looks_for_sets, record)
         row_format = replace(row_format, label_sets=sets)
     if row_format.classes:
         labels = Examples(tables["train"], replace(row_format, classes=())).distinct_labels()
@@ -63,9 +62,10 @@ def _label_sets(examples: Examples, may_decline: bool, record: TrainingRecord) -
     sets = LabelSets.of([row.answer for row in rows], {*examples.table.categories, *trained})
     if not may_decline or sets.are_plain_in(rows):
         return sets
+    # A few rows can be too few to be plain, but still be of the adapter's job.
     knows = LabelSets(trained).knows
     familiar = sum(all(map(knows, sets.split(row.answer))) for row in rows)
-    return sets if trained and 2 * familiar >= len(rows) else None
+    return sets if trained and (examples.row_format.classes or 2 * familiar >= len(rows)) else None
 
 
 def open_container(dataset: object, options: Options) -> Container:

@@ -8,6 +8,7 @@ import pytest
 
 import mlx_stable
 from mlx_stable.evaluation import ridge
+from mlx_stable.evaluation.assessment import Assessment
 from mlx_stable.evaluation.verdict import Comparison, paired_gain
 from mlx_stable.tasks.base import Answer
 from mlx_stable.tasks.label import Label
@@ -164,6 +165,21 @@ def test_four_rows_are_too_few_to_tell(given):
     message = Comparison(Label(("a", "b"), "a"), rows, range(4), None, 0).verdict()["message"]
     assert message.startswith("It is unknown whether")
     assert ("too few rows to tell" in message, "--epochs" in message) == (True, False)
+
+
+@pytest.mark.parametrize("has_adapter", [True, False])
+def test_evals_limit_on_answers_has_room_for_long_answers(train, smol, monkeypatch, has_adapter):
+    rows, limits, ask = [{"question": "Say.", "answer": "x" * 400}], set(), Assessment.ask
+    if has_adapter:
+        train(dataset=rows, steps=1)
+
+    def ask_briefly(self, side, session, split, rows, limit):
+        limits.add(limit)
+        ask(self, side, session, split, rows, 1)
+
+    monkeypatch.setattr(Assessment, "ask", ask_briefly)
+    mlx_stable.evaluate(model_path=smol.path, adapter_path="run" if has_adapter else None, dataset=rows)
+    assert 600 < min(limits) <= max(limits) <= 605
 
 
 def test_the_limit_on_answers_follows_training_and_the_verdict_names_a_cut(train):

@@ -156,6 +156,12 @@ def test_a_run_is_judged_scored_and_used(train):
     assert (row["labels"], row["predicted_labels"]) == ('["red", "big"]', '["big", "red"]')
 
 
+def test_eval_keeps_only_the_classes_of_training(train):
+    train(dataset=table(PETS), classes="cat", steps=1)
+    scores = mlx_stable.evaluate(adapter_path="run", dataset=table(["dog, cat", "dog"]), max_new_tokens=2)
+    assert [row["expected"] for row in read_jsonl(scores["predictions_path"])] == ["cat", "none"]
+
+
 def test_a_run_from_before_the_task_resumes_and_is_scored_as_it_began(train, monkeypatch):
     data = table([["dog", "cat"], ["cat"]], "labels")
     with monkeypatch.context() as earlier:
