@@ -25,6 +25,7 @@ from mlx_stable.models.folder import ModelFolder
 from mlx_stable.models.precision import DTYPES, device_name, resolve_dtype
 from mlx_stable.models.tensor_files import TensorFiles
 
+CHECKOUT = Path(__file__).resolve().parents[1]
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TRASH_PROMPT = "Which bin does this go in: cardboard, glass, metal, paper, plastic or trash?"
 DTYPE = resolve_dtype("auto")

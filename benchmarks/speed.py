@@ -1,4 +1,4 @@
-"""An update at a 3B model's widths, generation, and start-up. Routes that only a CPU gains from are off."""
+"""An update at a 3B model's widths, and start-up. Routes that only a CPU gains from are off."""
 
 import argparse
 import sys
@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import median
 
@@ -15,28 +15,25 @@ from benchmarks import common  # isort: skip - before MLX, for its BLAS
 
 import mlx.core as mx
 import mlx.nn as nn
-import mlx_vlm
 from mlx.optimizers import clip_grad_norm
 
 from benchmarks import memory, mlx_vlm_peer, random_model, scaling, shapes
 from mlx_stable.core.config import Options
-from mlx_stable.session.decoding import Prompt
-from mlx_stable.session.generation import generate
 from mlx_stable.training.checkpointing.run import Run
 from mlx_stable.training.trainer import Trainer
 
 Lines = Iterator[list[str]]
-ANSWERS, TOKENS = 32, 64
 
 
 def line(name: str, own: float, other: float) -> list[str]:
     return [name, f"{own:.1f} s", f"{other:.1f} s", f"{other / own:.2f}x"]
 
 
-def median_seconds(action: Callable[[], object], runs: int = 3) -> float:
-    """After one run that does not count."""
-    stamps = []
-    for _ in range(runs + 1):
+def median_seconds(action: Callable[[], object], runs: int = 3, warm_up: bool = True) -> float:
+    if warm_up:
+        action()
+    stamps = [time.perf_counter()]
+    for _ in range(runs):
         action()
         stamps.append(time.perf_counter())
     return median(later - earlier for earlier, later in pairwise(stamps))
@@ -49,8 +46,11 @@ def wide(work: Path, _: Path | None) -> Lines:
     model = random_model.make(config, work / "wide", layers=4, tower_layers=4, quantized=False)
     data = memory.write_data(memory.CASES["qwen"], model, work / "cards")
     options, own = Options(model_path=model, dataset=data, cache_dir=work / "cache", steps=10), {}
-    for name, frozen in (("", False), (", with `--freeze-image-tokens`", True)):
-        trainer = Trainer(Run(replace(options, freeze_image_tokens=frozen)))
+    for is_first, frozen in product((True, False), (False, True)):
+        name = (
+            "the first epoch" if is_first else "a later epoch"
+        ) + ", with `--freeze-image-tokens`" * frozen
+        trainer = Trainer(Run(replace(options, freeze_image_tokens=frozen, no_feature_cache=is_first)))
         with trainer.memory.in_force(), closing(trainer.updates()) as updates:
             trainer.memory.load_decoder()
             trainer.frozen_loader.load([0, 1, 2, 3])
@@ -63,38 +63,40 @@ def wide(work: Path, _: Path | None) -> Lines:
         optimizer.update(theirs, clip_grad_norm(differentiate()[1], 1)[0])
         mx.eval(theirs.trainable_parameters(), optimizer.state)
 
-    other = median_seconds(update, 1)
+    other = median_seconds(update)
     for name, seconds in own.items():
-        yield line(f"an update in a later epoch, at 3B's widths{name}; mlx-vlm", seconds, other)
+        yield line(f"an update at 3B's widths in {name}; mlx-vlm", seconds, other)
 
 
-def generation(work: Path, _: Path | None) -> Lines:
-    """Questions without images, so that the vision tower does not hide the decoding. No answer may stop."""
-    model = common.real_model(work)
-    questions = [f"{number} birds sit on a wall. Tell a long story about them." for number in range(ANSWERS)]
-    options = Options(
-        model_path=model, dataset=[common.chat(None, q, "?") for q in questions], cache_dir=work
+def command_seconds(work: Path, source: Path, **options: object) -> tuple[float, float]:
+    """The time of a whole `lora` command from this checkout, and of its updates alone."""
+    output = work / f"run-{time.time_ns()}"
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "mlx_stable.lora",
+        *common.flags(options | {"output_path": output}),
+    ]
+    run = common.timed(command, work / "start.log", PYTHONPATH=str(source))
+    return run.seconds, sum(
+        line.get("step_seconds", 0) for line in common.read_lines(output / "metrics.jsonl")
     )
-    trainer = Trainer(Run(options))
-    trainer.memory.load_decoder()
 
-    def ours() -> None:
-        prompts = (Prompt.of(trainer.model, trainer.loader.load([n]), n, TOKENS) for n in range(ANSWERS))
-        done = list(generate(trainer.model, prompts, (), ANSWERS))
-        assert sum(len(answer.token_ids) for answer in done) == ANSWERS * TOKENS
 
-    with trainer.memory.in_force(), trainer.adapter.turned_off():
-        own = median_seconds(ours)
-    theirs, processor = mlx_vlm.load(str(model))
-    processor.tokenizer.stopping_criteria.reset([0])
+def one_update(work: Path, release: Path | None) -> Lines:
+    """Each command has an empty cache. Whether torch is installed matters to the release."""
+    if release is None:
+        return
+    model, pictures = common.small_model(work / "tiny"), scaling.photos(work / "few", 4, (512, 384))
+    data = common.write_rows(work / "few", (common.chat(one, "What is this?", "Grain.") for one in pictures))
 
-    def peer() -> None:
-        done = mlx_vlm.batch_generate(theirs, processor, prompts=questions, max_tokens=TOKENS)
-        assert done.stats.generation_tokens == ANSWERS * TOKENS, done.stats
+    def seconds(source: Path) -> float:
+        cache = work / f"cache-{time.time_ns()}"
+        return command_seconds(work, source, model_path=model, dataset=data, steps=1, cache_dir=cache)[0]
 
-    yield line(
-        f"{ANSWERS} answers of {TOKENS} tokens; mlx-vlm's `batch_generate`", own, median_seconds(peer, 1)
-    )
+    own, other = zip(*((seconds(common.CHECKOUT), seconds(release)) for _ in range(5)), strict=True)
+    yield line("a command of one update on a tiny model; the release", median(own), median(other))
 
 
 def start_up(work: Path, release: Path | None) -> Lines:
@@ -106,24 +108,22 @@ def start_up(work: Path, release: Path | None) -> Lines:
     options = {"model_path": model, "dataset": common.write_rows(work / "many", rows), "steps": 1}
 
     def seconds(cache: str, source: Path) -> float:
-        output = work / f"run-{time.time_ns()}"
-        flags = common.flags(options | {"cache_dir": work / cache, "output_path": output})
-        command = [sys.executable, "-P", "-m", "mlx_stable.lora", *flags]
-        run = common.timed(command, work / "start.log", PYTHONPATH=str(source))
-        return run.seconds - sum(
-            line.get("step_seconds", 0) for line in common.read_lines(output / "metrics.jsonl")
-        )
+        whole, updates = command_seconds(work, source, cache_dir=work / cache, **options)
+        return whole - updates
 
-    other, here = seconds("release", release), Path(__file__).parents[1]
+    other = seconds("release", release)
     for name in ("start-up at 100,000 rows", "the same, run again"):
-        yield line(f"{name}; release 0.1.0", median(seconds(f"ours-{n}", here) for n in range(3)), other)
+        own = median(seconds(f"ours-{n}", common.CHECKOUT) for n in range(3))
+        yield line(f"{name}; the release", own, other)
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (wide, generation, start_up)}
+    cases = {case.__name__: case for case in (wide, one_update, start_up)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=cases, default=cases)
-    parser.add_argument("--release", type=Path, help="a checkout of release 0.1.0, to compare start-up with")
+    parser.add_argument(
+        "--release", type=Path, help="a checkout of an earlier release, to compare start-up with"
+    )
     given = parser.parse_args()
     common.avoid_cpu_routes()
     with tempfile.TemporaryDirectory() as work:
