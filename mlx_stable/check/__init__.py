@@ -32,9 +32,12 @@ def _run(given: dict[str, Any]) -> command.Result:
     options.require("dataset", *(["model_path"] if options.suspects else []))
     page = suspects.page_path(options) if options.suspects else None
     folder = ModelFolder.from_options(options) if options.model_path else None
-    data = validate(options, folder, date.today(), "check", supervision_of(options))
+    said: list[events.Event] = []
+    with events.listening(said.append):
+        data = validate(options, folder, date.today(), "check", supervision_of(options))
+    has_warned = any(isinstance(event, events.Message) and event.kind == "warning" for event in said)
     summary = data_summary.summarise(data)
-    data_summary.show(data, summary, options.task)
+    data_summary.show(data, summary, options.task, has_warned)
     if options.preview:
         data_summary.write_previews(data, Path(options.preview).expanduser())
     if options.dump:

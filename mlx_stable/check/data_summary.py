@@ -13,7 +13,7 @@ from PIL import Image, PngImagePlugin
 
 from mlx_stable.core import events, ownership, storage
 from mlx_stable.core.errors import BadRow, InputError
-from mlx_stable.core.wording import plural
+from mlx_stable.core.wording import excerpt, plural
 from mlx_stable.data import images
 from mlx_stable.processing import box_answers, row_text
 from mlx_stable.processing.split import Split
@@ -22,6 +22,7 @@ from mlx_stable.reporting.pictures import EXPECTED_COLOUR, draw_boxes
 from mlx_stable.tasks import describe_task
 
 _SHOWN_ROWS = 3
+_NAMED_ROWS = 50
 _QUANTILES = {"least": 0, "median": 50, "95th": 95, "most": 100}
 
 
@@ -43,9 +44,26 @@ def summarise(data: ValidatedData) -> dict[str, Any]:
         "images": sum(len(stats.images) for stats in all_stats),
         "problems": [asdict(problem) for problem in data.problems],
         "warnings": [asdict(warning) for warning in data.warnings],
+        **_origin(data),
         "splits": splits,
         "task": data.task.name,
         "classes": list(data.task.classes),
+    }
+
+
+def _origin(data: ValidatedData) -> dict[str, str]:
+    """What the data was taken for, and where its answers come from."""
+    layouts, answers = [], []
+    for split in data.splits.values():
+        own = split.examples.table.layouts
+        layouts += [layout.name for layout in own]
+        answers += [layout.answers for layout in own if layout.answers]
+        if not all(layout.answers for layout in own):
+            names = (split.examples[index].answer_column for index in split.stats.spread(_NAMED_ROWS))
+            answers += [f"the column {excerpt(name)}" for name in names if name]
+    return {
+        "layout": "; ".join(dict.fromkeys(layouts)),
+        "answers_from": "; ".join(dict.fromkeys(answers)) or "no usable row",
     }
 
 
@@ -53,7 +71,9 @@ def _spread(values: np.ndarray) -> dict[str, int]:
     return {name: np.percentile(values, q, method="nearest").item() for name, q in _QUANTILES.items()}
 
 
-def show(data: ValidatedData, summary: dict[str, Any], asked_task: str) -> None:
+def show(data: ValidatedData, summary: dict[str, Any], asked_task: str, has_warned: bool) -> None:
+    """`has_warned` says whether a warning was printed while the data was checked."""
+    events.say(f"Read as: {summary['layout']}\nAnswers from: {summary['answers_from']}")
     for role, split in summary["splits"].items():
         rows = plural(split["usable_rows"], "usable row")
         events.say(f"\n{role}: {rows}, {plural(split['distinct_images'], 'distinct image')}")
@@ -72,7 +92,8 @@ def show(data: ValidatedData, summary: dict[str, Any], asked_task: str) -> None:
         if found:
             events.say(f"\n{plural(len(found), title)}:\n{list_problems(found)}")
     if not data.problems:
-        events.say("\nNo problems.")
+        has_warnings = has_warned or data.warnings
+        events.say("\nEvery row can be used, but see the warnings." if has_warnings else "\nNo problems.")
 
 
 def write_dump(data: ValidatedData, path: Path) -> None:

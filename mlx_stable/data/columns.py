@@ -14,6 +14,7 @@ ANSWER_INDEX = ("answer_idx", "answer_index", "correct_idx", "correct_index", "c
 ACCEPTED = ("answers", "accepted_answers", "direct_answers", "references", "ground_truths", "answer_aliases")
 CAPTION = ("caption", "text", "description", "captions")
 LABEL = ("label", "class", "category", "labels")
+ANY_ANSWER = (*CHAT, *ANSWER, *OTHER_ANSWER, *ANSWER_INDEX, *ACCEPTED, *LABEL, *CAPTION)
 CHOSEN = ("chosen", "chosen_response", "response_chosen")
 REJECTED = ("rejected", "rejected_response", "response_rejected")
 SYSTEM = ("system", "system_prompt")

@@ -66,6 +66,8 @@ class Example:
     """False for an answer that is given as a bad example."""
     annotation: Annotation | None = None
     """Boxes to find. The last turn is then only for display: each model has its own box syntax."""
+    answer_column: str | None = field(default=None, compare=False)
+    """The column that holds the answer, under the name that the user gave it."""
 
     @property
     def answer(self) -> str:

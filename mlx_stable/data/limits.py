@@ -17,5 +17,5 @@ UNPACKED_RATIO = 100
 
 
 def most_unpacked(packed_bytes: int) -> int:
-    """How many bytes a gzip file or a workbook may unpack to. Real data seldom shrinks by 30 times."""
+    """How many bytes an archive, a gzip file or a workbook may unpack to. Data seldom shrinks 30-fold."""
     return max(UNPACKED_BYTES, UNPACKED_RATIO * packed_bytes)

@@ -18,10 +18,6 @@ _LABEL = (
     *("category_name", "class_name", "name", "names", "label", "labels", "category", "categories"),
     *("class", "classes", "category_id", "class_id"),
 )
-_ANSWERS = (
-    *(*columns.CHAT, *columns.ANSWER, *columns.OTHER_ANSWER, *columns.ANSWER_INDEX, *columns.ACCEPTED),
-    *(*columns.LABEL, *columns.CAPTION),
-)
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class BoxReading:
         if isinstance(value, Annotation) and self.task not in ("auto", "detection"):
             raise BadRow(f"the row has boxes, which --task {self.task} cannot use. Leave out --task.")
         if self.task == "auto":
-            return _holds_boxes(value) and not row.present(_ANSWERS)
+            return _holds_boxes(value) and not row.present(columns.ANY_ANSWER)
         return self.task == "detection" and COLUMN in row.values
 
     def annotation(self, row: Fields, ledger: Ledger) -> Annotation:

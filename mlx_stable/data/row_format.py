@@ -198,6 +198,7 @@ class _RowReader:
             columns=unused,
             annotation=self.annotation,
             is_desirable=is_desirable,
+            answer_column=self.row.names.get(self.table.answered_from or ""),
         )
         require_few_images(count := len(example.images))
         if self.annotation and count != 1:
@@ -238,6 +239,7 @@ class _RowReader:
         if self.format.usual:
             self.row.take(objects.COLUMN)
             return []
+        self.table.answered_from = objects.COLUMN
         self.annotation = self.format.boxes.annotation(self.row, self.ledger).keeping(self.format.classes)
         if (question := self.table.question()) is None:
             raise BadRow(
@@ -258,6 +260,7 @@ class _RowReader:
         if not (drafts := chats.read_messages(self.row.take(column), column, self.ledger)):
             raise BadRow(f"the column {column!r} has no turns. Add them, or remove the row.")
         self.table.has_own_text = True
+        self.table.answered_from = self.table.answered_from or column
         return drafts
 
     def _from_columns(self, has_images: bool) -> list[Draft]:
@@ -267,6 +270,7 @@ class _RowReader:
         answer = named or self.table.answer_column(question is not None or has_images)
         if answer is None and question is None and not has_images and self.row.filled(["text"]):
             self.table.has_own_text = True
+            self.table.answered_from = "text"
             return [Draft("text", [as_text(self.row.take("text"), "the text")])]
         if answer is None and not self.format.answers_are_optional:
             raise BadRow(f"no column holds an answer. {column_list(self.row)} Name one with --answer-column.")

@@ -1,6 +1,7 @@
 """Which files and folders are named as splits."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 SPLITS = {
@@ -17,6 +18,18 @@ _IN_A_NAME = re.compile(
 
 def canonical(split: str) -> str:
     return SPLITS.get(split.casefold(), split)
+
+
+def find(name: str, splits: Collection[str]) -> str | None:
+    """The split called `name`, where val, valid and dev all mean validation."""
+    return (
+        name if name in splits else next((one for one in splits if canonical(one) == canonical(name)), None)
+    )
+
+
+def is_only_a_split(name: str) -> bool:
+    """Whether a name such as `train_images` or `val2017` says nothing else."""
+    return (found := _parse(name)) is not None and not found[1]
 
 
 def of_file(file: Path) -> str:

@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import xxhash
 
@@ -27,6 +27,14 @@ class Record:
     """Where the row's relative image paths start."""
 
 
+class Layout(NamedTuple):
+    """What the data was taken for."""
+
+    name: str
+    answers: str = ""
+    """Where the answers come from. Empty where each row's own columns decide."""
+
+
 class Table(Protocol):
     digest: str | None = None
     """A hash of the records, or None if they cannot be read ahead, as with a user's transform."""
@@ -34,6 +42,7 @@ class Table(Protocol):
     """Findings about a whole file or folder."""
     categories: frozenset[str] = frozenset()
     """The classes that the data declares, as folders or in a list, and not merely uses as labels."""
+    layouts: tuple[Layout, ...] = ()
 
     def __len__(self) -> int: ...
 
@@ -41,6 +50,10 @@ class Table(Protocol):
 
     def warn(self, path: Path, *messages: str) -> None:
         self.warnings += tuple(Problem(str(path), None, message) for message in messages)
+
+    def taken_for(self, name: str, answers: str = "") -> Self:
+        self.layouts = (Layout(name, answers),)
+        return self
 
 
 Splits = dict[str, Callable[[], Table]]
@@ -151,6 +164,7 @@ class JoinedTable(Table):
         self._pieces = pieces
         self.warnings = tuple(dict.fromkeys(found for table, _ in pieces for found in table.warnings))
         self.categories = frozenset(name for table, _ in pieces for name in table.categories)
+        self.layouts = tuple(dict.fromkeys(layout for table, _ in pieces for layout in table.layouts))
         known = [(table.digest, rows) for table, rows in pieces if table.digest]
         self.digest = storage.digest_values(known) if len(known) == len(pieces) else None
 

@@ -7,10 +7,11 @@ from mlx_stable.core import events
 from mlx_stable.core.config import Options
 from mlx_stable.core.errors import InputError
 from mlx_stable.data import label_case
+from mlx_stable.data.containers import Container
 from mlx_stable.data.dataset import Examples
 from mlx_stable.data.tables import ChosenRows, JoinedTable
 from mlx_stable.processing.answer_key import fit_task, sample_answers
-from mlx_stable.processing.opening import open_container
+from mlx_stable.processing.opening import hints_of
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.stats import collect_stats
 from mlx_stable.processing.validate import ValidatedData
@@ -45,7 +46,8 @@ def task_to_score(options: Options, recorded: Task | None, data: ValidatedData) 
 
 
 def _training_split(options: Options, scored: Split) -> Split | None:
-    containers = [open_container(dataset, options) for dataset in options.datasets]
+    hints = hints_of(options, scored.examples.row_format)
+    containers = [Container(dataset, hints) for dataset in options.datasets]
     splits = [(one, one.find_split("train")) for one in containers if len(one.splits) > 1]
     if not len(table := JoinedTable.of(one.select(name, name) for one, name in splits if name)):
         return None

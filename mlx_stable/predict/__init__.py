@@ -43,7 +43,7 @@ def _run(given: dict[str, Any]) -> command.Result:
     if (output or overwrite) and Path(output or "").suffix.lower() not in (".csv", ".jsonl"):
         raise InputError("--output-path must name a file that ends in .csv or .jsonl.")
     session = Session.as_trained(config.gather(given, NAMES))
-    predictor = Predictor(session, inputs.open_table(names, session.options))
+    predictor = Predictor(session, inputs.open_table(names, session.options, session.record))
     summary: dict[str, Any] = {"output_path": output}
     if output:
         predictor.to_file(Path(output).expanduser(), overwrite)

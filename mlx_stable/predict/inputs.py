@@ -3,22 +3,26 @@
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from mlx_stable.adapters.record import TrainingRecord
 from mlx_stable.core import events, storage
 from mlx_stable.core.config import Options
 from mlx_stable.core.errors import BadRow, InputError
-from mlx_stable.data import columns, image_folders, media, pictures
-from mlx_stable.data.containers import Container, is_table, reading
+from mlx_stable.data import archives, columns, folders, media, pictures
+from mlx_stable.data.containers import Container, reading
 from mlx_stable.data.dataset import Examples
 from mlx_stable.data.example import ImageSource
 from mlx_stable.data.fields import Ledger
 from mlx_stable.data.image_index import ImageIndex
+from mlx_stable.data.supervision import Supervision
 from mlx_stable.data.tables import JoinedTable, Record, SpooledTable, Table
 from mlx_stable.data.values import LISTS, composed, is_number
 from mlx_stable.predict.ledger import Subject
+from mlx_stable.processing.opening import hints_of, make_row_format
 
 RESULT_COLUMNS = ("answer", "confidence", "error")
 REVIEW = "review"
@@ -59,16 +63,21 @@ def subject_of(examples: Examples, index: int, images: ImageIndex) -> Subject:
     return Subject(place_of(paths) if paths else photos, photos, question)
 
 
-def open_table(inputs: Sequence[str], options: Options) -> Table:
+def open_table(inputs: Sequence[str], options: Options, record: TrainingRecord) -> Table:
+    hints = hints_of(options, make_row_format(options, record, "score", Supervision()))
+    hints = replace(hints, needs_answers=False)
     tables: list[Table] = []
     photos: list[str] = []
     for name in inputs:
         path = Path(name).expanduser()
+        if path.is_file() and archives.is_archive(path):
+            with reading(name):
+                path = archives.unpack(path, hints.cache_dir, hints.encoding)
         if found := _photos(path):
             photos += found
             continue
         tables += [_of_photos(photos)] if photos else []
-        tables.append(Container(path, options.encoding).select(options.split, "test"))
+        tables.append(Container(path, hints).select(options.split, "test"))
         photos = []
     if options.split and not tables:
         raise InputError("--split applies to a table, and these are photos. Name a subfolder instead.")
@@ -84,13 +93,13 @@ def _photos(path: Path) -> list[str]:
     """The photos at `path`, or an empty list if `path` is a table."""
     if path.is_dir():
         with reading(str(path)):
-            found = image_folders.pictures_among(files := list(image_folders.walk(path)))
-        if not (found or any(is_table(file) or file.suffix == ".arrow" for file in files)):
+            found = folders.pictures_among(files := list(folders.walk(path)))
+        if not (found or any(folders.is_table(file) or file.suffix == ".arrow" for file in files)):
             raise InputError(f"{path} has no photos. Check the path.")
         return list(map(str, found))
     if not (path.exists() or media.is_image(path)):
         raise InputError(f"{path} does not exist. Check the path.")
-    return [] if is_table(path) else [str(path)]
+    return [] if folders.is_table(path) else [str(path)]
 
 
 def _of_photos(names: list[str]) -> Table:

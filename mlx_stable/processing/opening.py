@@ -10,9 +10,10 @@ from mlx_stable.core.config import Options
 from mlx_stable.core.errors import InputError
 from mlx_stable.core.options import split_columns
 from mlx_stable.data import label_case
-from mlx_stable.data.columns import canonical
+from mlx_stable.data.columns import PROMPT_FIELD, canonical
 from mlx_stable.data.containers import Container
 from mlx_stable.data.dataset import Examples
+from mlx_stable.data.formats.source import Hints
 from mlx_stable.data.label_sets import LabelSets
 from mlx_stable.data.locator import ImageLocator
 from mlx_stable.data.objects import BoxReading
@@ -36,7 +37,8 @@ def open_examples(
     # A new run on a fine-tuned model may learn another job, so only scoring uses the model's prompt.
     record = record_of(options, folder if purpose == "score" else None)
     box_style = options.box_style or (folder.box_style if folder else "plain")
-    row_format, tables = make_row_format(options, record, purpose, supervision), _tables(options, purpose)
+    row_format = make_row_format(options, record, purpose, supervision)
+    tables = _tables(options, purpose, hints_of(options, row_format))
     is_known = "prompt" in row_format.saved and isinstance(record.task, Detection)
     if not is_known and (found := Examples(tables["train"], row_format).box_classes) is not None:
         prompt = UsualPrompt(STYLES[box_style].prompt(row_format.classes or found)).as_option
@@ -65,8 +67,22 @@ def _label_sets(examples: Examples, may_decline: bool, record: TrainingRecord) -
     return sets if trained and 2 * familiar >= len(rows) else None
 
 
-def open_container(dataset: object, options: Options) -> Container:
-    return Container(dataset, options.encoding, wants_boxes=options.task == "detection")
+def hints_of(options: Options, row_format: RowFormat) -> Hints:
+    """The columns that an adapter was trained with count too, so that scoring reads the same rows."""
+    prompt, answer, image = (
+        getattr(row_format, name) or row_format.saved.get(name, "")
+        for name in ("prompt", "answer_column", "image_column")
+    )
+    return Hints(
+        options.cache_path,
+        options.encoding,
+        options.task,
+        row_format.locator.settings[0],
+        canonical(image) or None,
+        frozenset(map(canonical, split_columns(answer))),
+        frozenset(canonical(name) for name in PROMPT_FIELD.findall(prompt) if name),
+        frozenset(row_format.ignored),
+    )
 
 
 def make_row_format(
@@ -94,11 +110,11 @@ def make_row_format(
     )
 
 
-def _tables(options: Options, purpose: Purpose) -> dict[str, Table]:
+def _tables(options: Options, purpose: Purpose, hints: Hints) -> dict[str, Table]:
     """The tables by role. Data sets that share a role are joined."""
-    parts = [_tables_of(dataset, options, purpose) for dataset in options.datasets]
+    parts = [_tables_of(Container(dataset, hints), options, purpose) for dataset in options.datasets]
     if options.validation_dataset is not None:
-        container = open_container(options.validation_dataset, options)
+        container = Container(options.validation_dataset, hints)
         table = _with_rows(container, options.validation_split, "validation", "validation")
         parts.insert(1, {"validation": table})
     roles = sorted(dict.fromkeys(role for part in parts for role in part), key=lambda role: role not in _MAIN)
@@ -106,8 +122,7 @@ def _tables(options: Options, purpose: Purpose) -> dict[str, Table]:
     return {role: own[0] if len(own) == 1 else JoinedTable.of(own) for role, own in by_role.items()}
 
 
-def _tables_of(dataset: object, options: Options, purpose: Purpose) -> dict[str, Table]:
-    container = open_container(dataset, options)
+def _tables_of(container: Container, options: Options, purpose: Purpose) -> dict[str, Table]:
     preferred = ["validation", "test"] if purpose == "score" else []
     default = next(filter(container.find_split, preferred), "train")
     tables = {"train": _with_rows(container, options.split, default, "train")}

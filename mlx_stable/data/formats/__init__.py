@@ -1,0 +1,1 @@
+"""The layouts that data comes in, with one file for each. `recognition.py` chooses among them."""
