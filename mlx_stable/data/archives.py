@@ -116,14 +116,14 @@ def _unzip(path: Path, folder: Path, room: _Room, encoding: str | None) -> None:
                 with suppress(UnicodeError):
                     member.filename = member.filename.encode("cp437").decode(encoding or "utf-8")
             member.filename = member.filename.replace("\\", "/")  # As PowerShell writes them.
-        archive.extractall(folder)
+        archive.extractall(folder, archive.infolist())
 
 
 class _Member(tarfile.TarInfo):
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
         """tarfile's hook for subclasses. It would read a header of any stated size into memory."""
         if self.type in _HEADERS and self.size > _HEADER_BYTES:
-            raise tarfile.ReadError(f"a header is over the limit of {_HEADER_BYTES >> 20} MB")
+            raise ValueError(f"a header is over the limit of {_HEADER_BYTES >> 20} MB")
         return super()._proc_member(archive)  # type: ignore[misc]
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import mlx_stable
+from tests.data.exports import voc
 from tests.helpers import adapter_vector, assert_close, command, losses, succeed, updates, write_jsonl
 from tests.release.comparing import ROUNDING, assert_same_shape
 from tests.release.record import flags_of
@@ -43,6 +44,13 @@ def test_an_older_run_whose_rows_are_read_differently_says_how_to_go_on(change):
     )
     assert (status, "now read differently" in result["error"]) == (2, True)
     assert "--adapter-path stopped and a new --output-path" in result["error"]
+
+
+@pytest.mark.parametrize("xml", [voc(), "<shapes/>"])
+def test_an_older_run_on_class_folders_that_now_mean_something_else_says_so(xml):
+    next(Path("photos").glob("*/*")).with_suffix(".xml").write_text(xml)
+    status, result = command("lora", output_path="stopped", resume=True)
+    assert (status, "now read differently" in result["error"]) == (2, True)
 
 
 @pytest.mark.parametrize("adapter", ["finished", "finished/checkpoints/step-0000006", "exported"])

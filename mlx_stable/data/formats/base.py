@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from mlx_stable.core.errors import BadRow
+from mlx_stable.core.errors import BadRow, InputError
 from mlx_stable.core.wording import excerpt
+from mlx_stable.data import images
 from mlx_stable.data.boxes import Box, Size, four_numbers
 from mlx_stable.data.formats.source import Source
 
@@ -60,6 +61,8 @@ class Entry:
             yield
         except BadRow as error:
             self.fault = error
+        except InputError:
+            raise
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             self.fault = BadRow(f"an annotation is not as its tool writes it ({cause}). Export it again.")
@@ -139,9 +142,9 @@ def table_entries(source: Source, files: list[Path]) -> Iterator[tuple[Entry, Ma
 def photo_names(source: Source, file: Path, stated: str = "") -> list[str]:
     """The names for a file's own photo. The `stated` one is last, as renaming the files makes it stale."""
     own, other = source.relative(file).with_suffix("").as_posix(), PureWindowsPath(stated)
-    if not stated:
-        return [own]
-    return [own + other.suffix, own, stated, other.with_suffix("").as_posix() if other.name else stated]
+    if other.suffix.lower() in images.SUFFIXES:
+        return [own + other.suffix, own, stated, other.with_suffix("").as_posix()]
+    return [own, stated] if stated and other.name != file.name else [own]
 
 
 def pairs(numbers: Sequence[Any]) -> list[Sequence[Any]]:

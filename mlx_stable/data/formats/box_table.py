@@ -89,7 +89,9 @@ def _add_row(source: Source, entry: Entry, row: dict[str, Any]) -> None:
         entry.remark("no column gives a class, so each box is labelled 'object'.")
     size = [row.pop(f"image_{side}", None) or row.pop(side, None) for side in ("height", "width")]
     entry.size = declared_size(*size)
-    entry.columns |= {name: value for name, value in row.items() if not is_blank(value)}
+    degrees = _with_point(row.pop("rotation", None)) if layout else None
+    others = ((name, value) for name, value in row.items() if not is_blank(value))
+    entry.columns |= {f"box_{name}" if name in columns.LABEL else name: value for name, value in others}
     if layout is None:  # The reader of an `objects` column knows --box-format, and says what it assumed.
         entry.is_row = True
         entry.columns |= {"height": size[0], "width": size[1]}
@@ -98,7 +100,7 @@ def _add_row(source: Source, entry: Entry, row: dict[str, Any]) -> None:
     else:
         entry.has_boxes = True
         if not is_empty(numbers):
-            entry.add_box(label, numbers, layout)
+            entry.add_box(label, numbers, layout, degrees)
 
 
 def _with_point(cell: Any) -> Any:

@@ -39,7 +39,8 @@ def _level_and_classes(source: Source) -> tuple[int, set[str]]:
 
 def could_be(source: Source) -> bool:
     """Whether the photos lie in several folders whose names could be classes."""
-    names = {picture.parent.name for picture in source.pictures if picture.parent != source.folder}
+    homes = map(source.relative, {picture.parent for picture in source.pictures} - {source.folder})
+    names = {home.name for home in homes if "annotations" not in home.parts}
     return sum(not _names_no_class(name) for name in names) > 1
 
 

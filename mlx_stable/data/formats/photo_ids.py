@@ -41,13 +41,21 @@ def photo_rows(source: Source, files: list[Path]) -> Iterator[tuple[Entry, dict[
         yield entry, cells
 
 
+def _is_in(folder: Path, name: str) -> bool:
+    # os.path, unlike pathlib, takes an impossible name as simply absent.
+    return any(os.path.isfile(home / name) for home in (folder, folder / "images"))  # noqa: PTH113
+
+
 def _files_of(source: Source, files: list[Path]) -> list[Path]:
     photos = Photos(source)
 
     def is_plain(file: Path, name: str) -> bool:
-        root = source.hints.image_root or file.parent
+        """Whether a plain table would do. A wrong path is reported there, and no other photo is sought."""
+        own = source.folder if file.parent == source.folder / "data" else file.parent
+        if _is_in(source.hints.image_root or own, name):
+            return True
         is_path = "/" in name or "\\" in name or media.PDF_NAME.fullmatch(name)
-        return bool(is_path) or any(os.path.isfile(home / name) for home in (root, root / "images"))  # noqa: PTH113
+        return bool(is_path) and not _is_in(source.hints.image_root or source.folder, name)
 
     def needs_looking_up(file: Path, row: dict[str, Any]) -> bool:
         key = photo_column(source, row)

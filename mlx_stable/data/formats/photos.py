@@ -70,8 +70,10 @@ class Photos:
         for photo, rivals in claims.items():
             best = max(claim for claim, _ in rivals)
             winners = {entry.names[0] for claim, entry in rivals if claim == best}
+            splits = {entry.split for claim, entry in rivals if claim == best}
             for claim, entry in rivals:
-                if (entry.names[0] in winners and len(winners) == 1) or claim[:2] == (0, True):
+                is_its_own_path = claim.is_exact and claim.priority == 0
+                if is_its_own_path or (winners == {entry.names[0]} and entry.split in splits):
                     entry.photo = photo
                 elif claim == best:
                     one, other = map(excerpt, sorted(winners)[:2])

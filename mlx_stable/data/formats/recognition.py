@@ -131,13 +131,17 @@ def _one_by_one(source: Source, tables: list[Path]) -> Splits:
 
 def _export(source: Source, tables: list[Path]) -> Splits | None:
     """The folder as a tool's export. A table with answers of its own comes first, as the user made it."""
-    claims = _claims(source, EXPORTS, source.documents) if source.pictures or source.hints.image_root else {}
+    claims = _claims(source, EXPORTS, source.documents)
+    if ids := claims.pop(photo_ids.FORMAT, None):  # In a subfolder, such a table may only list the files.
+        answered = [file for file in ids if file in tables or table_files.has_answers(source, file)]
+        claims |= {photo_ids.FORMAT: answered} if answered else {}
     claimed = {file for files in claims.values() for file in files}
     own = [table for table in tables if table in claimed]
     if len(own) > 1 or any(table_files.has_answers(source, one) for one in tables if one not in claimed):
         return None
     if own:
-        return _first(source, dict(sorted(claims.items(), key=lambda claim: own[0] not in claim[1])))
+        in_order = dict(sorted(claims.items(), key=lambda claim: own[0] not in claim[1]))
+        return _first(source, in_order) or _by_its_folders(source, [])
     inner = (
         file
         for file in source.documents
@@ -155,7 +159,8 @@ def _first(source: Source, claims: _Claims) -> Splits | None:
         return None
     (layout, files), *others = claims.items()
     rows = Rows(source, layout, files)
-    if (rows.has_boxes or layout is sidecars.JSON) and not rows.has_labels and class_folders.could_be(source):
+    has_no_labels = (rows.answers.has_boxes or layout is sidecars.JSON) and not rows.answers.label_fields
+    if has_no_labels and class_folders.could_be(source):
         if source.hints.task == "label":
             return None
         if source.hints.task == "auto":
@@ -221,19 +226,10 @@ def _main(path: Path, splits: Splits) -> Table:
 
 def _shards(source: Source) -> list[Path]:
     """The archives of a folder that has nothing else to learn from. A shard's notes are named after it."""
-    found = list(filter(archives.is_archive, source.documents))
+    found = [] if source.pictures else list(filter(archives.is_archive, source.documents))
     stems = tuple(map(archives.stem, found))
-    has_table = (
-        any(
-            folders.is_table(file)
-            and not file.name.startswith(stems)
-            and table_files.has_answers(source, file)
-            for file in source.documents
-        )
-        if found
-        else False
-    )
-    return [] if source.pictures or has_table else found
+    tables = (file for file in source.documents if folders.is_table(file) and not file.name.startswith(stems))
+    return [] if found and any(table_files.has_answers(source, table) for table in tables) else found
 
 
 def _archives(paths: list[Path], folder: Path, hints: Hints) -> Splits:

@@ -1,7 +1,7 @@
 """A format's entries -> tables of rows, by split."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -10,17 +10,16 @@ from typing import Any
 from PIL import Image
 
 from mlx_stable.core.errors import BadRow, UnusableData
-from mlx_stable.core.wording import excerpt, plural
+from mlx_stable.core.wording import plural
 from mlx_stable.data import columns, objects, split_names
 from mlx_stable.data.boxes import Annotation, Box
+from mlx_stable.data.formats.answers import Answers
 from mlx_stable.data.formats.base import Entry, Format
 from mlx_stable.data.formats.photos import Photos, is_drawn_copy
 from mlx_stable.data.formats.source import Source
 from mlx_stable.data.tables import JoinedTable, Splits, SpooledTable, Table
 
 _DRAWN = "a copy with masks or answers drawn on it is left out."
-_Answer = Callable[[Entry], dict[str, Any] | None]
-"""Gives an entry's answer as columns, or None if the entry has none."""
 
 
 class Rows:
@@ -28,8 +27,7 @@ class Rows:
         self._source, self._format = source, layout
         self._entries = list(layout.read(source, files))
         self._photos = Photos(source)
-        self.has_labels = any(entry.labels for entry in self._entries)
-        self.has_boxes = any(entry.boxes or entry.has_boxes for entry in self._entries)
+        self.answers = Answers(self._entries, source.hints)
 
     def splits(self) -> Splits:
         source, entries, is_per_photo = self._source, self._entries, self._format.is_per_photo
@@ -37,9 +35,9 @@ class Rows:
         for entry in entries:
             entry.split = entry.split or declared[entry.file]
         self._photos.match(entries, by_folder=is_per_photo)
-        answer, by_split = self._answer(), defaultdict(list)
+        by_split = defaultdict(list)
         for entry in entries:
-            if not entry.left_out and (values := self._values(entry, answer)) is not None:
+            if not entry.left_out and (values := self._values(entry)) is not None:
                 of_photo = source.split_of(entry.photo) if is_per_photo and entry.photo else None
                 by_split[entry.split or of_photo or "train"].append((entry, values))
         self._add_remarks()
@@ -58,63 +56,23 @@ class Rows:
         is_of_one = self._format.is_per_photo or self._source.is_namesake(file)
         return (None if is_of_one else split_names.in_name(file.stem)) or self._source.split_of(file)
 
-    def _answer(self) -> _Answer:
-        """Chooses what to learn, alike for every split: the boxes, one field, or all the fields as JSON."""
-        hints, remarks = self._source.hints, self._source.remarks
-        labels = dict.fromkeys(name for entry in self._entries for name in entry.labels)
-        names = [*labels, *dict.fromkeys(name for entry in self._entries for name in entry.texts)]
-        sets = {name for entry in self._entries for name, own in entry.labels.items() if len(own) > 1}
-        chosen = [name for name in names if columns.canonical(name) in hints.named_columns]
-        rest, listed = [name for name in names if name not in chosen], ", ".join(map(excerpt, names))
-
-        def value(entry: Entry, name: str) -> str | list[str] | None:
-            own = entry.labels.get(name) or entry.texts.get(name) or []
-            return own if name in sets else next(iter(own), None)
-
-        def fields(entry: Entry, wanted: list[str]) -> dict[str, Any]:
-            return {name: value(entry, name) for name in wanted}
-
-        def whole(entry: Entry) -> dict[str, Any] | None:
-            if all(one is None for one in fields(entry, rest).values()):
-                return None
-            if len(rest) > 1:
-                answer: dict[str, Any] = {"answer": fields(entry, rest)}
-            elif rest[0] in labels:
-                answer = {"labels" if rest[0] in sets else "class": value(entry, rest[0])}
-            else:
-                texts = entry.texts[rest[0]]
-                answer = {"captions": texts} if texts[1:] else {"caption": texts[0]}
-            return fields(entry, chosen) | answer
-
-        is_named = any(columns.canonical(name) in hints.answer_columns for name in names)
-        if self.has_boxes and not is_named and (hints.task in ("auto", "detection") or not rest):
-            if rest:
-                remarks.append(
-                    f"the boxes are learned, and not {listed}. --answer-column learns one of those."
-                )
-            return lambda entry: fields(entry, chosen) | {objects.COLUMN: self._annotation(entry)}
-        if is_named:
-            return lambda entry: fields(entry, names)
-        if self.has_boxes:
-            remarks.append("the boxes are not learned. --task detection learns them.")
-        if len(rest) > 1:
-            remarks.append(f"{listed} are learned together, as JSON. --answer-column learns one of them.")
-        return whole if rest else lambda entry: fields(entry, chosen) if entry.columns or chosen else None
-
-    def _values(self, entry: Entry, answer: _Answer) -> dict[str, Any] | BadRow | None:
+    def _values(self, entry: Entry) -> dict[str, Any] | BadRow | None:
+        hints = self._source.hints
         if entry.fault:
-            return (
-                entry.fault
-                if entry.row and not entry.part
-                else BadRow(f"in {self._place(entry)}, {entry.fault}")
+            return entry.fault if entry.row else BadRow(f"in {self._place(entry)}, {entry.fault}")
+        if self._format.is_per_photo and not (entry.photo or entry.stand_in):
+            return BadRow(
+                f"the image for {self._place(entry)} is missing from {self._photos.root}. Restore it, remove "
+                "that file, or name the images' folder with --image-root."
             )
-        if (own := {} if entry.is_row else answer(entry)) is None and self._source.hints.needs_answers:
+        if (own := self.answers.columns_of(entry)) is None and hints.needs_answers:
             entry.left_out = "an image with no answer is left out."
             return None
+        own = (own or {}) | ({objects.COLUMN: self._annotation(entry)} if self.answers.are_boxes else {})
         # A column that came with the photo must not be learned in place of its annotation.
-        taken = {*columns.ANY_ANSWER, objects.COLUMN} - self._source.hints.named_columns if own else ()
+        taken = {*columns.ANY_ANSWER, objects.COLUMN} - hints.named_columns if own else ()
         others = {f"data_{n}" if columns.canonical(n) in taken else n: v for n, v in entry.columns.items()}
-        return {self._source.hints.image_column or "image": self._image(entry)} | others | (own or {})
+        return {hints.image_column or "image": self._image(entry)} | others | own
 
     def _image(self, entry: Entry) -> str:
         if entry.photo is None:
@@ -136,6 +94,7 @@ class Rows:
 
     def _add_remarks(self) -> None:
         source, about = self._source, defaultdict(list)
+        source.remarks += self.answers.remarks()
         for entry in self._entries:
             name = source.relative(entry.photo) if entry.photo else next(iter(entry.names), entry.file.name)
             for remark in [entry.left_out] if entry.left_out else entry.remarks:

@@ -1,7 +1,6 @@
 """The file or folder that a format reads, and what the user said about it."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -79,7 +78,7 @@ class Source:
 
     def is_namesake(self, file: Path) -> bool:
         """Whether a file is named after one photo. `train.json` is not, even beside a plot `train.png`."""
-        is_split = split_names.of_file(file) in split_names.SPLITS and not re.search(r"\d", file.stem)
+        is_split = folders.is_table(file) and file.stem.casefold() in (*split_names.SPLITS, "metadata")
         return not (self.only or is_split) and composed(file.stem) in self.photo_names
 
     def relative(self, file: Path) -> Path:

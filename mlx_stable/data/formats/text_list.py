@@ -16,6 +16,7 @@ _LINE = re.compile(rf'"?([^\t",;|]{{1,500}}?(?:{_EXTENSION}))(?:#\d+)?"?(?:( *[\
 _ID_LINE = re.compile(r"([^\t]+?)(\t)(.*)|(\S+)( +)(.*)")
 _BOXES = re.compile(r'(.*[\s,;])?(-?[\d.]+[,;] ?){3}-?[\d.]+([\s,;].*)?|(-?[\d.]+\s+){4}\S+|.*"points"\s*:.*')
 _TITLE_LINES = 5
+_EMPTY_ROW = ',;|\t" '
 
 
 def _split_line(source: Source, line: str) -> tuple[str, str] | None:
@@ -39,12 +40,16 @@ def _is_header(line: str) -> bool:
 
 def _files_of(source: Source, files: list[Path]) -> list[Path]:
     def is_list(file: Path) -> bool:
-        lines = source.head_lines(file)
+        lines = [line for line in source.head_lines(file) if line.strip(_EMPTY_ROW)]
         if file.suffix.lower() != ".txt" and not (lines and _LINE.fullmatch(lines[0])):
             return False  # A table with column names.
         listed = [found for line in lines if (found := _split_line(source, line)) and found[1]]
         named = [name for name, _ in listed if _names_a_photo(source, name)]
-        return bool(named) and 2 * len(listed) >= len(lines) and not _numbers_the_folders(source, file)
+        return (
+            bool(named)
+            and 2 * len(listed) >= len(lines) - _TITLE_LINES
+            and not _numbers_the_folders(source, file)
+        )
 
     return [
         file
@@ -101,7 +106,7 @@ def _read(source: Source, files: list[Path]) -> Iterator[Entry]:
 
 def _body(source: Source, path: Path) -> list[tuple[int, str]]:
     """The lines below any column names, without the empty rows that a spreadsheet leaves."""
-    lines = [(number, line) for number, line in source.lines(path) if line.strip(',;|\t" ')]
+    lines = [(number, line) for number, line in source.lines(path) if line.strip(_EMPTY_ROW)]
     place = next((place for place, (_, line) in enumerate(lines[:_TITLE_LINES]) if _is_header(line)), None)
     if place is None or any(_LINE.fullmatch(line) for _, line in lines[:place]):
         return lines

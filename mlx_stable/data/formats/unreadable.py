@@ -20,7 +20,7 @@ _DOCUMENTS = {
 }
 _LINES = {
     "KITTI's format": rf"[A-Za-z]\S*( +{_NUMBER}){{14,15}}",
-    "ICDAR's format, with a box for each word": rf"({_NUMBER}, ?){{4}}.+",
+    "ICDAR's format, with a box for each word": rf'({_NUMBER}, ?){{4}}.+|({_NUMBER} ){{4}}".*"',
     "a list of boxes in pixels": rf"\S+(\s+{_NUMBER}){{4,5}}|({_NUMBER}\s+){{4}}\D+",
 }
 

@@ -11,6 +11,7 @@ from mlx_stable.core.errors import BadRow, InputError
 from mlx_stable.core.wording import excerpt
 from mlx_stable.data import folders, split_names
 from mlx_stable.data.formats.base import ROTATED, Entry, Format, pairs
+from mlx_stable.data.formats.photos import is_drawn_copy
 from mlx_stable.data.formats.source import Source, with_suffix
 
 SETTINGS_SUFFIXES = (".yaml", ".yml")
@@ -49,6 +50,8 @@ def _read(source: Source, files: list[Path]) -> Iterator[Entry]:
         tails = (own[start:] for own in (parts, parts[:-1]) for start in range(len(own)))
         split = next(filter(None, map(places.get, tails)), None) or source.split_of(picture) or "train"
         label_file = _label_file(source.folder, picture, present)
+        if is_drawn_copy(source.relative(picture)) and label_file != picture.with_suffix(".txt"):
+            continue
         entries.append(
             Entry(label_file or picture, photo=picture, split=split, has_boxes=True, are_fractions=True)
         )
