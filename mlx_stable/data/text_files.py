@@ -31,7 +31,7 @@ def suffix_of(path: Path) -> str:
 
 def read_records(path: Path, encoding: str | None) -> Records:
     with open_text(path, encoding) as file:
-        yield from _csv(path, file) if suffix_of(path) in (".csv", ".tsv") else _json(path, file)
+        yield from _csv(path, file) if suffix_of(path) in (".csv", ".tsv", ".txt") else _json(path, file)
 
 
 @contextmanager

@@ -234,6 +234,12 @@ def test_label_studio_learns_only_finished_annotations():
     assert "several annotations" in found.warnings and "nobody has annotated" in found.warnings
 
 
+def test_a_damaged_cell_of_regions_is_not_a_photo_with_no_object():
+    text = BOX_EXPORTS["Label Studio, CSV"]["export.csv"] + "2,1,2,2.png,[{,1\n"
+    found = Checked(write(ONE | {"2.png": PHOTO, "a.csv": text}))
+    assert (found.boxes, "not a list of regions" in found.problems) == ([SIGN], True)
+
+
 def test_label_studio_joins_a_regions_results():
     place = {key: REGION[key] for key in ("x", "y", "width", "height")}
     one = task(box=place, label=place | {"labels": ["stop"]}, words=place | {"text": ["STOP"]})

@@ -102,6 +102,8 @@ def test_a_class_column_holds_only_0_or_1():
             )
         },
         {"labels.csv": 'sign.png,"Say ""STOP"", now"\n'},
+        {"labels.csv": 'sign.png;"Say ""STOP"", now";\n;;\n'},
+        {"captions.txt": 'Caption\tImage\nSay "STOP", now\tsign.png\n'},
         {"texts/sign.txt": 'Say "STOP", now\n'},
         {"images/sign.gt.txt": 'Say "STOP", now\n'},
         {"images/sign.json": {"caption": 'Say "STOP", now'}},
@@ -114,6 +116,11 @@ def test_a_photos_text(files):
         True,
         "",
     )
+
+
+def test_a_list_with_a_third_cell_needs_column_names():
+    found = Checked(write(TWO | {"a.txt": "sign.png\tSTOP\tblurred\n1.png\tGO"}))
+    assert (found.learned, "names each column" in found.problems) == (["GO"], True)
 
 
 def test_flickr8k_has_several_captions_and_lists_of_splits():
@@ -208,7 +215,11 @@ def test_class_folders_beside_annotations_need_task_label(files):
 
 @pytest.mark.parametrize(
     "files",
-    [{"labels.txt": "cat\ndog"}, {"list.txt": "cat/1.png 0\ndog/2.png 1"}, {"README.txt": "See cat/1.png."}],
+    [
+        {"labels.txt": "cat\ndog"},
+        {"list.txt": "cat/1.png 0\ndog/2.png 1"},
+        {"README.txt": "cat/1.png is blurred."},
+    ],
 )
 def test_notes_do_not_stop_class_folders(files):
     found = Checked(write(CLASSES | files), prompt="What?")

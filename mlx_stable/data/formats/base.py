@@ -9,7 +9,7 @@ from typing import Any
 
 from mlx_stable.core.errors import BadRow, InputError
 from mlx_stable.core.wording import excerpt
-from mlx_stable.data import images
+from mlx_stable.data import images, split_names
 from mlx_stable.data.boxes import Box, Size, four_numbers
 from mlx_stable.data.formats.source import Source
 
@@ -137,6 +137,15 @@ def table_entries(source: Source, files: list[Path]) -> Iterator[tuple[Entry, Ma
                 row = BadRow(f"the row is {excerpt(row)}. Make it an object with named columns.")
             is_bad = isinstance(row, BadRow)
             yield Entry(file, row=number, fault=row if is_bad else None), {} if is_bad else row
+
+
+def leave_out_copies(source: Source, files: list[Path], preferred: list[Path]) -> list[Path]:
+    """The preferred files. Beside one for training, a file with no split is the whole that was split up."""
+    splits = {file: split_names.in_name(file.stem) or source.split_of(file) for file in preferred}
+    chosen = [file for file in preferred if splits[file] or "train" not in splits.values()]
+    if others := [file.name for file in files if file not in chosen]:
+        source.remarks.append(f"left out {', '.join(others)}. Name a file with --dataset to learn from it.")
+    return chosen
 
 
 def photo_names(source: Source, file: Path, stated: str = "") -> list[str]:

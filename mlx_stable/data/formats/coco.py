@@ -8,9 +8,8 @@ from typing import Any
 
 from mlx_stable.core.errors import BadRow, InputError
 from mlx_stable.core.wording import excerpt, plural
-from mlx_stable.data import split_names
 from mlx_stable.data.boxes import declared_size
-from mlx_stable.data.formats.base import Entry, Format, pairs
+from mlx_stable.data.formats.base import Entry, Format, leave_out_copies, pairs
 from mlx_stable.data.formats.source import Source, with_suffix
 
 _HEAD = re.compile(r'"(images|annotations|categories)"\s*:\s*\[\s*\{')
@@ -35,13 +34,7 @@ def _choose(source: Source, files: list[Path]) -> list[Path]:
         source.hints.task, ()
     )
     of_kinds = ([file for file in files if file.name.startswith(kind)] for kind in (*kinds, *_KINDS))
-    chosen = next(filter(None, of_kinds), files)
-    splits = {file: split_names.in_name(file.stem) or source.split_of(file) for file in chosen}
-    if "train" in splits.values():  # A file with no split is then the whole, from which the splits were cut.
-        chosen = [file for file in chosen if splits[file]]
-    if others := [file.name for file in files if file not in chosen]:
-        source.remarks.append(f"left out {', '.join(others)}. Name a file with --dataset to learn from it.")
-    return chosen
+    return leave_out_copies(source, files, next(filter(None, of_kinds), files))
 
 
 def _read(source: Source, files: list[Path]) -> Iterator[Entry]:

@@ -43,6 +43,13 @@ def _is_full(row: Mapping[str, Any]) -> bool:
     )
 
 
+def _holds_regions(cell: Any) -> bool:
+    """True also for a damaged cell of a CSV file, which no longer parses."""
+    if isinstance(cell, list):
+        return any(isinstance(item, dict) and "original_width" in item for item in cell)
+    return isinstance(cell, str) and '"original_width"' in cell
+
+
 def _image_key(source: Source, data: Mapping[str, Any]) -> str | None:
     keys = {columns.canonical(key): key for key, value in data.items() if isinstance(value, str)}
     if chosen := source.hints.image_column:
@@ -57,9 +64,7 @@ def _files_of(source: Source, files: list[Path]) -> list[Path]:
     def is_export(row: dict[str, Any]) -> bool:
         if _is_full(row):
             return _image_key(source, row["data"]) is not None
-        cells = [item for value in map(unpacked, row.values()) if isinstance(value, list) for item in value]
-        has_regions = any(isinstance(item, dict) and "original_width" in item for item in cells)
-        is_short = has_regions or {"annotation_id", "annotator"} <= row.keys()
+        is_short = any(map(_holds_regions, row.values())) or {"annotation_id", "annotator"} <= row.keys()
         return is_short and _image_key(source, row) is not None
 
     return [file for file, row in source.tables(files) if is_export(row)]
@@ -67,9 +72,10 @@ def _files_of(source: Source, files: list[Path]) -> list[Path]:
 
 def _read(source: Source, files: list[Path]) -> Iterator[Entry]:
     latest: dict[tuple[Path, Any], Entry] = {}
-    short = []
+    short, controls = [], set[str]()
     for entry, row in table_entries(source, files):
         short += [] if _is_full(row) else [entry]
+        controls |= {name for name, cell in row.items() if _holds_regions(cell)}
         with entry.reading():
             if not entry.fault:
                 (_fill_full if _is_full(row) else _fill_short)(source, entry, row)
@@ -82,8 +88,18 @@ def _read(source: Source, files: list[Path]) -> Iterator[Entry]:
                 continue
             entry.remark(_SEVERAL)
         latest[task] = entry
+    _require_whole_cells(short, controls)
     _find_bare_answers(source, short)
     return iter(latest.values())
+
+
+def _require_whole_cells(entries: list[Entry], controls: set[str]) -> None:
+    """A damaged cell of regions would otherwise read as a photo with no object."""
+    for entry in entries:
+        for name in controls & entry.columns.keys():
+            entry.fault = BadRow(
+                f"the column {excerpt(name)} is not a list of regions in JSON. Export it again."
+            )
 
 
 def _find_bare_answers(source: Source, entries: list[Entry]) -> None:
@@ -134,7 +150,7 @@ def _fill_full(source: Source, entry: Entry, task: Mapping[str, Any]) -> None:
         return
     if done[1:]:
         entry.remark(_SEVERAL)
-    chosen = max(done, key=lambda one: (bool(one.get("ground_truth")), int(one.get("id") or 0)))
+    chosen = max(done, key=lambda one: (bool(one.get("ground_truth")), float(one.get("id") or 0)))
     results = [
         (
             one.get("from_name") or one["type"],

@@ -12,6 +12,7 @@ from mlx_stable.data.formats.photos import Photos
 from mlx_stable.data.formats.source import Source
 from mlx_stable.data.values import as_text, is_number, unpacked
 
+UNNAMED = "an image that no row names is left out."
 _IDS = ("image_id", "imageid", "img_id", "photo_id", "file_id")
 _WEAK_IDS = ("id", "id_code", "name")
 _INPUTS = {*columns.QUESTION, *columns.CHAT, *columns.CONTEXT, "text"}
@@ -41,6 +42,11 @@ def photo_rows(source: Source, files: list[Path]) -> Iterator[tuple[Entry, dict[
         yield entry, cells
 
 
+def is_sample_submission(file: Path) -> bool:
+    """Kaggle's example of a submission has the columns of the answers, with made-up values."""
+    return columns.canonical(file.stem).replace("_", "").startswith("samplesubmission")
+
+
 def _is_in(folder: Path, name: str) -> bool:
     # os.path, unlike pathlib, takes an impossible name as simply absent.
     return any(os.path.isfile(home / name) for home in (folder, folder / "images"))  # noqa: PTH113
@@ -62,7 +68,7 @@ def _files_of(source: Source, files: list[Path]) -> list[Path]:
         others = [value for name, value in row.items() if name != key]
         if key is None or is_plain(file, str(row[key])) or media.holds(others, media.is_media):
             return False
-        if not (source.hints.image_root or source.pictures) or file.stem.startswith("sample_sub"):
+        if not (source.hints.image_root or source.pictures) or is_sample_submission(file):
             return False
         with events.listening(alone=True):
             names = [name for entry, _ in photo_rows(source, [file]) for name in entry.names]
@@ -77,6 +83,4 @@ def _read(source: Source, files: list[Path]) -> Iterator[Entry]:
         yield entry
 
 
-FORMAT = Format(
-    "a table of photos' ids", "", _files_of, _read, unlisted="an image that no row names is left out."
-)
+FORMAT = Format("a table of photos' ids", "", _files_of, _read, unlisted=UNNAMED)

@@ -7,7 +7,7 @@ from pathlib import Path
 from mlx_stable.core.errors import BadRow
 from mlx_stable.data import columns
 from mlx_stable.data.formats.base import Entry, Format
-from mlx_stable.data.formats.photo_ids import photo_column, photo_rows
+from mlx_stable.data.formats.photo_ids import UNNAMED, photo_column, photo_rows
 from mlx_stable.data.formats.source import Source
 from mlx_stable.data.values import is_blank
 
@@ -56,5 +56,5 @@ FORMAT = Format(
     "the column 'suffix' of {files}",
     _files_of,
     _read,
-    unlisted="an image that no row names is left out.",
+    unlisted=UNNAMED,
 )
