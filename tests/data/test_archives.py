@@ -9,6 +9,7 @@ import pytest
 
 from mlx_stable.data import limits
 from tests.data.exports import BOX_EXPORTS, PHOTO, Checked, write
+from tests.helpers import succeed
 
 
 def tar(path, *members):
@@ -39,6 +40,11 @@ def test_an_archive_is_unpacked_once_until_it_changes(capsys):
     assert capsys.readouterr().err.count("Unpacked") == 1
     shutil.make_archive("data", "zip", ".", write({"sign.txt": "new"}))
     assert Checked(path).learned == ["new"]
+
+
+def test_predict_answers_for_the_photos_in_an_archive(smol):
+    path = shutil.make_archive("new", "zip", write({"1.png": PHOTO, "2.png": PHOTO}))
+    assert succeed("predict", path, model_path=smol.path, prompt="What?", max_new_tokens=1)["answered"] == 2
 
 
 def test_a_zip_from_windows_or_a_mac():

@@ -123,6 +123,12 @@ def test_a_list_with_a_third_cell_needs_column_names():
     assert (found.learned, "names each column" in found.problems) == (["GO"], True)
 
 
+def test_a_list_is_recognised_when_only_its_last_photo_is_at_hand():
+    lines = "".join(f"{n}.png\t{'word ' * 40}\n" for n in range(100))
+    found = Checked(write({"scans/sign.png": PHOTO, "a.txt": lines + "sign.png\tSTOP"}))
+    assert (found.learned, found.problems.count("is missing")) == (["STOP"], 100)
+
+
 def test_flickr8k_has_several_captions_and_lists_of_splits():
     captions = "sign.png#0\tA sign.\nsign.png#1\tA bar.\n1.png#0\tA one.\n"
     files = {"Flickr8k.token.txt": captions, "Flickr8k.lemma.token.txt": captions.lower()}

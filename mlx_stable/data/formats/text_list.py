@@ -64,19 +64,21 @@ def _has_column_names(source: Source, file: Path) -> bool:
 
 def _files_of(source: Source, files: list[Path]) -> list[Path]:
     def is_list(file: Path) -> bool:
-        lines, is_text = source.head_lines(file), file.suffix.lower() == ".txt"
-        may_be_elsewhere = source.only or source.hints.image_root
+        """The first lines give the shape. Any line may name a photo, as only some photos may be at hand."""
+        head, is_text = source.head_lines(file), file.suffix.lower() == ".txt"
+        may_be_elsewhere = bool(source.only or source.hints.image_root)
         if is_text and _has_column_names(source, file):
-            cells = (cell.strip('" ') for line in lines for cell in _CELLS.split(line))
-            return bool(may_be_elsewhere) or any(_is_a_photo(source, cell) for cell in cells)
-        if not (is_text or (lines and _NAMED.fullmatch(lines[0]))):
+            cells = (cell.strip('" ') for _, line in source.lines(file) for cell in _CELLS.split(line))
+            return may_be_elsewhere or any(_is_a_photo(source, cell) for cell in cells)
+        if not (is_text or (head and _NAMED.fullmatch(head[0]))):
             return False  # A table with column names.
-        listed = [found for line in lines if (found := _parse(source, file, line)) and found.text]
+        if 2 * sum(bool((found := _parse(source, file, line)) and found.text) for line in head) < len(head):
+            return False
+        names = (found.name for _, line in source.lines(file) if (found := _parse(source, file, line)))
         has_photos = any(
-            _is_a_photo(source, one.name) or (may_be_elsewhere and _NAMED.fullmatch(one.name))
-            for one in listed
+            _is_a_photo(source, name) or (may_be_elsewhere and _NAMED.fullmatch(name)) for name in names
         )
-        return has_photos and 2 * len(listed) >= len(lines) and not _numbers_the_folders(source, file)
+        return has_photos and not _numbers_the_folders(source, file)
 
     candidates = (
         f for f in with_suffix(files, ".txt", ".csv", ".tsv") if not f.name.lower().startswith(_NOTES)
