@@ -40,11 +40,13 @@ def open_examples(
     row_format = make_row_format(options, record, purpose, supervision)
     tables = _tables(options, purpose, hints_of(options, row_format))
     is_known = "prompt" in row_format.saved and isinstance(record.task, Detection)
-    if not is_known and (found := Examples(tables["train"], row_format).box_classes) is not None:
+    found = None if is_known else Examples(tables["train"], row_format).box_classes
+    if found is not None:
         prompt = UsualPrompt(STYLES[box_style].prompt(row_format.classes or found)).as_option
         row_format = replace(row_format, saved={**row_format.saved, "prompt": prompt})
-    if options.task == Multilabel.name or (options.task == "auto" and options.finds_label_sets):
-        sets = _label_sets(Examples(tables["train"], row_format), options.task == "auto", record)
+    looks_for_sets = options.task == "auto" and options.finds_label_sets and found is None
+    if looks_for_sets or options.task == Multilabel.name:
+        sets = _label_sets(Examples(tables["train"], row_format), looks_for_sets, record)
         row_format = replace(row_format, label_sets=sets)
     if row_format.classes:
         labels = Examples(tables["train"], replace(row_format, classes=())).distinct_labels()
@@ -56,15 +58,16 @@ def open_examples(
 def _label_sets(examples: Examples, may_decline: bool, record: TrainingRecord) -> LabelSets | None:
     """How to read the answers as sets of labels. An adapter with another task keeps its form of answer."""
     trained = record.task.classes if isinstance(record.task, Multilabel) else ()
-    if may_decline and ((record.task and not trained) or examples.box_classes is not None):
+    if may_decline and record.task and not trained:
         return None
     rows = examples.sample_as_written()
     sets = LabelSets.of([row.answer for row in rows], {*examples.table.categories, *trained})
     if not may_decline or sets.are_plain_in(rows):
         return sets
+    # A few rows can be too few to be plain, but still be of the adapter's job.
     knows = LabelSets(trained).knows
     familiar = sum(all(map(knows, sets.split(row.answer))) for row in rows)
-    return sets if trained and 2 * familiar >= len(rows) else None
+    return sets if trained and (examples.row_format.classes or 2 * familiar >= len(rows)) else None
 
 
 def hints_of(options: Options, row_format: RowFormat) -> Hints:
