@@ -112,6 +112,11 @@ def _unzip(path: Path, folder: Path, room: _Room, encoding: str | None) -> None:
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             room.take(member.file_size)
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                # zipfile sets no bound on the memory that the other methods take.
+                raise InputError(
+                    f"{path} is not compressed in the usual way. Unpack it, and name the folder."
+                )
             if not member.flag_bits & _UTF8_NAME:  # macOS writes UTF-8 names without saying so.
                 with suppress(UnicodeError):
                     member.filename = member.filename.encode("cp437").decode(encoding or "utf-8")
@@ -130,9 +135,5 @@ class _Member(tarfile.TarInfo):
 def _untar(path: Path, folder: Path, room: _Room) -> None:
     with tarfile.open(path, tarinfo=_Member) as archive:
         for member in archive:
-            room.take(
-                member.size
-                + sum(len(key) + len(value) for key, value in member.pax_headers.items())
-                + len(member.name)
-            )
+            room.take(member.size + len(member.name) + len(str(member.pax_headers)))
             archive.extract(member, folder, filter="data")

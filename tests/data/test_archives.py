@@ -101,4 +101,7 @@ def test_damaged_and_nested_archives_are_explained():
         Path(name).write_bytes(content)
         assert f"Cannot unpack {name}" in Checked(name).error
     assert "only more archives" in Checked(shutil.make_archive("outer", "zip", "in")).error
+    with zipfile.ZipFile("b.zip", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("a.txt", "text")
+    assert "not compressed in the usual way" in Checked("b.zip").error
     assert "does not exist" in Checked("absent.zip").error

@@ -159,7 +159,7 @@ def _fill_full(source: Source, entry: Entry, task: Mapping[str, Any]) -> None:
         for one in chosen["result"]
         if "value" in one  # A relation between two regions has none.
     ]
-    if any(one.get("meta", {}).get("text") for one in chosen["result"]):
+    if any((one.get("meta") or {}).get("text") for one in chosen["result"]):
         entry.remark(SHAPE_DETAILS)
     _add_results(entry, results)
 
