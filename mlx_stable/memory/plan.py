@@ -77,4 +77,5 @@ class Plan:
         extra = self.relative_time - 1
         cost = "at full speed" if extra < 0.01 else f"for an estimated {extra:.0%} more time"
         memory = f"up to {gigabytes(self.planned_bytes)} of {gigabytes(self.budget_bytes)}"
+        memory += " by a rough bound" if self.limit_bytes is None else ""
         return f"Plan: {', '.join(steps)}; {memory}, {cost}."

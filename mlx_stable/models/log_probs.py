@@ -37,7 +37,7 @@ def target_log_probs(model: Model, hidden: mx.array, targets: mx.array) -> mx.ar
 
 
 def chunked_log_probs(project: Block, vocabulary_size: int, hidden: mx.array, targets: mx.array) -> mx.array:
-    """log p(target) for each row of `hidden`.
+    """log p(target) for each row of `hidden`. With no gradient, a row may have several targets.
 
     The head must be frozen. Each chunk's gradient is taken while its logits exist, and only that gradient
     is kept. Leaving it to the backward pass would keep every chunk's logits, or compute them twice.
@@ -101,7 +101,7 @@ def _in_chunks(
         states: Any = hidden[start : start + size]
         if results:  # Otherwise MLX may schedule several chunks at once, and hold all their logits.
             states = mx.depends(states, results[-1])
-        results.append(_score(project, states, targets[start : start + size, None], with_gradients))
+        results.append(_score(project, states, targets[start : start + size], with_gradients))
     return tuple(mx.concatenate(list(column)) for column in zip(*results, strict=True))
 
 
@@ -110,10 +110,11 @@ def _score(project: Block, states: mx.array, targets: mx.array, with_gradients: 
     shifted = logits - logits.max(axis=-1, keepdims=True)
     weights = ops.exp(shifted)
     total = weights.sum(axis=-1, keepdims=True)
-    log_probs = (mx.take_along_axis(shifted, targets, axis=-1) - mx.log(total)).squeeze(-1)
+    columns = targets.reshape(len(targets), -1)
+    log_probs = (mx.take_along_axis(shifted, columns, axis=-1) - mx.log(total)).reshape(targets.shape)
     if not with_gradients:
         return [log_probs]
-    is_target = mx.arange(logits.shape[-1]) == targets
+    is_target = mx.arange(logits.shape[-1]) == columns
     logit_gradients = (is_target - weights / total) * _PROBABILITY_SCALE
     # MLX is lazy, so the forward half of this call is never computed.
     _, (gradients,) = mx.vjp(project, [states], [logit_gradients])

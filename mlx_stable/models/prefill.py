@@ -63,10 +63,15 @@ def log_probs_after(model: Model, pasts: Sequence[Past], continuations: Continua
     answers = [np.array(one) for own in continuations for one in (*own, *[own[0]] * (branches - len(own)))]
     marks = [answer[:-1] + (number // branches << 32) for number, answer in enumerate(answers)]
     sources, cells = _pack(marks, [len(own) for own in marks])
-    steps = [np.stack([line[: len(one) - 1], one[1:]]) for line, one in zip(sources, answers, strict=True)]
-    distinct, places = np.unique(np.concatenate(steps, axis=1), axis=1, return_inverse=True)
+    # Each token that the pass computes gets a row of targets: the tokens that follow it in any answer.
+    positions = np.concatenate([line[: len(own)] for line, own in zip(sources, marks, strict=True)])
+    steps = np.stack([positions, np.concatenate([answer[1:] for answer in answers])])
+    (owners, following), places = np.unique(steps, axis=1, return_inverse=True)
+    columns = np.arange(len(owners)) - np.searchsorted(owners, owners)
+    targets = np.zeros((len(cells), columns.max() + 1), np.int32)
+    targets[owners, columns] = following
     rows = [EncodedSequence(answer[:-1]) for answer in answers]
-    log_probs = np.array(_score(model, rows, pasts, sources, cells, *map(mx.array, distinct)), np.float64)
+    log_probs = np.array(_score(model, rows, pasts, sources, cells, targets), np.float64)[owners, columns]
     starts = np.cumsum([0, *map(len, marks[:-1])])
     sums = np.add.reduceat(log_probs[places.ravel()], starts).reshape(-1, branches)
     return [line[: len(own)].tolist() for line, own in zip(sums, continuations, strict=True)]
@@ -79,11 +84,12 @@ def _score(
     pasts: Sequence[Past],
     sources: np.ndarray,
     cells: np.ndarray,
-    positions: mx.array,
-    targets: mx.array,
+    targets: np.ndarray,
 ) -> mx.array:
-    hidden = model.hidden_states(model.prepare(rows, sources, cells) | as_inputs(pasts))[positions]
-    return model.weights.run(model.output_modules, partial(target_log_probs, model, hidden, targets))
+    hidden = model.hidden_states(model.prepare(rows, sources, cells) | as_inputs(pasts))
+    return model.weights.run(
+        model.output_modules, partial(target_log_probs, model, hidden, mx.array(targets))
+    )
 
 
 def _pack(marks: list[np.ndarray], most_shared: list[int]) -> tuple[np.ndarray, np.ndarray]:

@@ -46,6 +46,5 @@ class AnswerCache:
 
     def _key(self, index: int, row: TokenizedRow, cut_at: int | None) -> str:
         choices = list(self.request.choices), choice_ids(self.split, index, self.request.choices)
-        return self.results.row_key(
-            row, "answer", self.answerer, choices, self.request.scores_expected, cut_at
-        )
+        wanted = self.request.scores_answer, self.request.scores_expected
+        return self.results.row_key(row, "answer", self.answerer, choices, wanted, cut_at)

@@ -23,6 +23,8 @@ class Request:
     """The most tokens in an answer."""
     choices: Sequence[str] = ()
     """Answers whose probabilities are wanted."""
+    scores_answer: bool = True
+    """Whether the answer's log-probability is wanted, which costs a softmax for each token."""
     scores_expected: bool = False
     """Whether each row's loss is wanted, where the row's last answer is all that it learns."""
     sampling: Sampling = GREEDY
@@ -95,7 +97,9 @@ def answer_batches(
 
     slots = min(strategy.answers_at_once, len(rows) * request.copies)
     together = min(strategy.prompts_at_once * request.copies, slots)
-    completions = generate(model, prompts(), tokenizer.stop_ids, slots, request.sampling, watch, together)
+    completions = generate(
+        model, prompts(), tokenizer.stop_ids, slots, request.sampling, watch, together, request.scores_answer
+    )
     for index in rows:
         for number in range(index * request.copies, (index + 1) * request.copies):
             while number not in finished and index not in errors and (done := next(completions, None)):

@@ -1,5 +1,6 @@
 """Generates with training's forward pass, so that scoring sees images exactly as training did."""
 
+import math
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -42,16 +43,20 @@ def generate(
     sampling: Sampling = GREEDY,
     watch: Callable[[Completion], None] = lambda _: None,
     prompts_at_once: int = 1,
+    scores_answer: bool = True,
 ) -> Iterator[Completion]:
     """Yields completions as they finish. A finished row's slot goes to the next prompt.
 
     `watch` sees each row whenever it gains a token. Prompts are read ahead, `prompts_at_once` in a pass.
+    Without `scores_answer`, a log-probability is 0, or NaN if the logits were not finite.
     """
     unread, decoding = iter(prompts), decoding_for(model, rows_at_once)
 
     def choose(logits: mx.array, places: list[tuple[int, int]]) -> tuple[mx.array, mx.array]:
         chosen = sampling.choose(logits, places)
-        return chosen, token_log_probs(logits, chosen)
+        if scores_answer:
+            return chosen, token_log_probs(logits, chosen)
+        return chosen, mx.where(mx.isfinite(logits.sum(axis=-1)), 0, math.nan)
 
     def read_some() -> list[tuple[int, mx.array, mx.array, Completion]]:
         """For each of the next prompts: its place, its first token with that token's score, and its row."""

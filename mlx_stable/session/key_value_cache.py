@@ -9,7 +9,7 @@ from mlx_stable.models.layout import TokenLayout
 from mlx_stable.models.masks import Mask
 from mlx_stable.models.past import Past, is_by_token, widen
 
-_GROWTH = 256
+_GROWTH = 64
 """The cache grows by this many tokens at a time, as most answers end long before their limit."""
 
 

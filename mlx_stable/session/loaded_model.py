@@ -91,7 +91,7 @@ class LoadedModel:
             place = f"Question {problem.row}" if is_many else "The question"
             raise InputError(f"{place} cannot be answered: {problem.message.replace('--prompt', 'prompt')}")
         session.features.keep_nothing()
-        request = Request(limit, sampling=sampling)
+        request = Request(limit, scores_answer=False, sampling=sampling)
         answers = list(session.answer(split, range(len(rows)), request, tolerant=True))
         for answer in (answer for answer in answers if answer.error):
             raise InputError(f"Question {answer.index + 1} cannot be answered: {answer.error}")

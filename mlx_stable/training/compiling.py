@@ -23,7 +23,7 @@ from mlx_stable.training.backward import MAX_COMPILED_SHAPES
 from mlx_stable.training.objectives.base import Objective
 
 _SAMPLED_UPDATES = 500
-_SECONDS_TO_BUILD_A_LAYER = 0.003
+_SECONDS_TO_BUILD_A_LAYER = 0.001
 _SECONDS_A_MULTIPLY_ADD = 1e-12
 """Forward and back, on a laptop's GPU of 4 TFLOP/s."""
 _BUILDS_A_TRACE, _BUILDS_TO_START = 5, 45

@@ -86,6 +86,7 @@ class Grpo(Sft):
         seed = self.options.seed << 32 | position
         request = Request(
             self.options.answer_limit,
+            scores_answer=False,
             sampling=Sampling(1.0, seed=seed, banned=tokenizer.controls.media_ids),
             copies=size,
             shorten=lambda row: tokenizer.max_length - row.answer_starts[-1],
