@@ -25,6 +25,7 @@ from mlx_stable.data.values import composed
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.tasks.box_styles import STYLES
 from mlx_stable.tasks.detection import Detection
+from mlx_stable.tasks.label import Label
 from mlx_stable.tasks.multilabel import Multilabel
 
 Purpose = Literal["train", "check", "score", "export"]
@@ -38,7 +39,10 @@ def open_examples(
     record = record_of(options, folder if purpose == "score" else None)
     box_style = options.box_style or (folder.box_style if folder else "plain")
     row_format = make_row_format(options, record, purpose, supervision)
-    tables = _tables(options, purpose, hints_of(options, row_format))
+    hints = hints_of(options, row_format)
+    if purpose == "score" and options.task == "auto" and record.task and record.task.name == Label.name:
+        hints = replace(hints, task=Label.name)  # Class folders, even where their photos also have boxes.
+    tables = _tables(options, purpose, hints)
     is_known = "prompt" in row_format.saved and isinstance(record.task, Detection)
     found = None if is_known else Examples(tables["train"], row_format).box_classes
     if found is not None:

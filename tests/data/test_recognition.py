@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import mlx_stable
 from mlx_stable import check
 from tests.data.exports import (
     BOX_EXPORTS,
@@ -253,3 +254,9 @@ def test_scoring_and_predicting_read_a_table_as_training_did(train):
     succeed("predict", "set/_annotations.csv", adapter_path="run", output_path="out.jsonl", max_new_tokens=2)
     assert read_jsonl("out.jsonl")[0]["xmin"] == "20"
     assert succeed("eval", adapter_path="run", dataset="set", max_new_tokens=2)["task"] != "detection"
+
+
+def test_a_label_adapter_is_scored_on_class_folders_that_also_have_json_files(train):
+    folder = write(CLASSES | {"cat/1.json": '{"taken": 2020}', "dog/2.json": '{"taken": 2021}'})
+    train(dataset=folder, prompt="What?", task="label", steps=1)
+    assert mlx_stable.evaluate(adapter_path="run", dataset=folder, max_new_tokens=1)["task"] == "label"
