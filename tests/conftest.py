@@ -14,7 +14,7 @@ from tests import helpers, tiny  # noqa: E402
 
 import mlx.core as mx  # noqa: E402  # isort: skip
 from mlx_stable.models import fast_paths, precision  # noqa: E402  # isort: skip
-from mlx_stable.memory import estimate, measure  # noqa: E402  # isort: skip
+from mlx_stable.memory import estimate, measure, planner  # noqa: E402  # isort: skip
 from mlx_stable.memory.footprint import Footprint  # noqa: E402  # isort: skip
 from tests import chips, compiler  # noqa: E402  # isort: skip
 
@@ -73,6 +73,7 @@ def rough_memory_plan(request, monkeypatch):
         monkeypatch.setattr(measure, "_MOST_REPEATS", 1)
     elif not request.node.get_closest_marker("estimated_memory"):
         monkeypatch.setattr(estimate, "is_possible", lambda *_: False)
+        monkeypatch.setattr(planner, "_SPARE_SHARE", 0)
 
 
 @pytest.fixture(autouse=True)

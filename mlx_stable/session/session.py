@@ -272,7 +272,7 @@ class Session:
     def _unplanned(self, loader: Loader, rows: int, request: Request) -> Strategy:
         """Without a plan, a few rows are answered at once, or more where there is plainly room."""
         few = Strategy(1, answers_at_once=_UNPLANNED_ANSWERS)
-        if rows == 1:
+        if rows == 1 or self.model.is_fallback:
             return few
         roomy = Planner(Workload(loader, request.limit), self.options, self.group).by_estimate()
         return roomy if roomy.answers_at_once >= min(rows, few.answers_at_once) else few

@@ -17,12 +17,6 @@ SPARE_SHARE = planner._SPARE_SHARE
 WAYS = {"whole": {}, "checkpointing": {"backward": "checkpointing"}, "from disk": FROM_DISK}
 
 
-@pytest.fixture(autouse=True)
-def no_spare_room(monkeypatch):
-    """As under a tight budget, where the bound is hardest to keep."""
-    monkeypatch.setattr(planner, "_SPARE_SHARE", 0)
-
-
 def long_rows(name, words=500):
     return [
         {"question": f"{n} " + "red " * words, "answer": "blue green"}

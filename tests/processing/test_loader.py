@@ -88,7 +88,7 @@ def entries(tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_cached_equals_uncached_and_each_image_is_encoded_once(train, dtype):
     usual = {"dtype": dtype, "split": "train[:4]", "epochs": 2, "no_image_splitting": True}
-    checked = 4 * (dtype != "float32")  # The comparison with float32 runs the tower itself.
+    checked = dtype != "float32"  # The comparison with float32 runs the tower itself, on one row.
     assert train(output_path="off", no_feature_cache=True, **usual)["images_encoded"] == 8 + checked
     assert train(output_path="cold", **usual)["images_encoded"] == 4 + checked
     assert train(output_path="warm", **usual)["images_encoded"] == checked

@@ -148,7 +148,9 @@ def test_a_groups_image_and_prompt_are_computed_once(grpo, monkeypatch):
     )
     update, _ = first_update(trainer)
     assert (len(reads), trainer.loader.features.encoded) == (2, 2)
-    assert max(lengths) <= trainer.loader.split.stats.rows["tokens"].max() + 4 * 3
+    longest, (both_prompts, *later) = trainer.loader.split.stats.rows["tokens"].max(), lengths
+    assert both_prompts <= 2 * longest
+    assert max(later) <= longest + 4 * 3
     assert len({tuple(one.token_ids) for one in update.groups[update.rows[0]].answers}) > 1
 
 

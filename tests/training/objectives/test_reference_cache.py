@@ -5,8 +5,8 @@ from tests.helpers import QUESTION, losses, picture
 
 
 def test_each_pair_is_scored_once_for_each_reference(train, monkeypatch):
-    calls, score = [], Dpo._alone
-    monkeypatch.setattr(Dpo, "_alone", lambda *given: calls.append(1) or score(*given))
+    calls, score = [], Dpo.as_reference
+    monkeypatch.setattr(Dpo, "as_reference", lambda *given: calls.append(1) or score(*given))
     rows = [{"image": picture(n), "prompt": QUESTION, "chosen": "red", "rejected": "blue"} for n in range(4)]
     usual = {"dataset": rows, "objective": "dpo", "steps": 2}
     train(**usual)
