@@ -26,6 +26,7 @@ from mlx_stable.session.generation import generate
 from mlx_stable.session.session import Session
 
 ANSWERS, TOKENS = 32, 64
+STORIES = [f"{number} birds sit on a wall. Tell a long story about them." for number in range(ANSWERS)]
 
 
 def never_stopping(model: Any, prompts: Any, _: Any, *rest: Any) -> Any:
@@ -44,13 +45,13 @@ class Bench:
 
     @cached_property
     def adapter(self) -> Path:
-        if not (adapter := self.work / "adapter").exists():
+        if not (folder := self.work / "adapter").exists():
             rows = [
                 common.chat(image, TRASH_PROMPT, label) for image, label in trash_photos(self.trashnet, 12)
             ]
             settings = SETTINGS | {"learning_rate": 1e-3, "epochs": 3}
-            mlx_stable.train(model_path=self.model, dataset=rows, output_path=adapter, **settings)
-        return adapter
+            mlx_stable.train(model_path=self.model, dataset=rows, output_path=folder, **settings)
+        return folder
 
     @cached_property
     def cached_photos(self) -> list[dict[str, str]]:
@@ -71,7 +72,7 @@ class Bench:
         with patch.object(answering, "generate", never_stopping):
             own = median_seconds(lambda: ours.generate(questions, images, max_new_tokens=TOKENS))
         theirs, processor = mlx_vlm.load(str(self.model), adapter_path=adapter and str(adapter))
-        processor.tokenizer.stopping_criteria.reset([10**9])
+        processor.tokenizer.stopping_criteria.eos_token_ids.clear()
 
         def peer() -> None:
             done = mlx_vlm.batch_generate(theirs, processor, images, prompts=questions, max_tokens=TOKENS)
@@ -83,9 +84,11 @@ class Bench:
 
 def text(bench: Bench) -> Lines:
     """Questions without images, so that the vision tower does not hide the decoding."""
-    questions = [f"{number} birds sit on a wall. Tell a long story about them." for number in range(ANSWERS)]
-    yield bench.race("", questions, None, None)
-    yield bench.race(", with an adapter", questions, None, bench.adapter)
+    yield bench.race("", STORIES, None, None)
+
+
+def adapter(bench: Bench) -> Lines:
+    yield bench.race(", with an adapter", STORIES, None, bench.adapter)
 
 
 def photos(bench: Bench) -> Lines:
@@ -113,7 +116,7 @@ def scoring(bench: Bench) -> Lines:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (text, photos, scoring)}
+    cases = {case.__name__: case for case in (text, adapter, photos, scoring)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with trashnet/")
     parser.add_argument("work", type=Path, help="a folder for the model, an adapter and the cache")
