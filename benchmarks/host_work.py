@@ -7,10 +7,11 @@ which changes no graph.
 import argparse
 import io
 import json
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stdout
 from itertools import islice, product
 from pathlib import Path
 from statistics import mean, median
@@ -103,11 +104,7 @@ def waits_in_a_scored_row(model: Path, rows: list[dict[str, Any]], work: Path) -
     return (count(rows, 3) - count(rows[::5], 2)) / (len(rows) - len(rows[::5]))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with trashnet/ and vqa-rad/")
-    data = parser.parse_args().data
-    vars(mx).update(chips.patches("Apple M3"))
+def measure(data: Path) -> list[list[object]]:
     asked = json.loads((data / "vqa-rad/train.json").read_text())
     scans = [
         common.chat(data / "vqa-rad/images" / r["image_name"], r["question"], str(r["answer"])) for r in asked
@@ -129,7 +126,16 @@ def main() -> None:
             ["waits in an update", waits_in_an_update(Options(**usual, dataset=trash[:8], dtype="float32"))]
         )
         lines.append(["waits in a scored row", f"{waits_in_a_scored_row(model, trash, Path(folder)):.2f}"])
-        common.show(["case", "result"], lines, "bfloat16")
+    return lines
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with trashnet/ and vqa-rad/")
+    data = parser.parse_args().data
+    with patch.multiple(mx, **chips.patches("Apple M3")), redirect_stdout(sys.stderr):
+        lines = measure(data)
+    common.show(["case, with the device reported as a Mac", "result"], lines, "bfloat16")
 
 
 if __name__ == "__main__":
