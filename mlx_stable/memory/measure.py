@@ -254,10 +254,8 @@ def measure_image(model: Model, trained: Trainable | None, recipe: ImageRecipe, 
         return blank
 
     leaves = model.weights.leaves(model.position_tables)
-    tables, unloaded = (
-        sum(leaf.nbytes for leaf in leaves),
-        sum(leaf.nbytes for leaf in leaves if not leaf.is_loaded),
-    )
+    tables = sum(leaf.nbytes for leaf in leaves)
+    unloaded = sum(leaf.nbytes for leaf in leaves if not leaf.is_loaded)
     # The check before step 1 also runs each block in float32.
     with model.precision.wrapping(around), nullcontext() if trained else model.precision.widened():
         mx.eval(tiles := mx.zeros((plan.tiles, *plan.tile, 3)))
