@@ -36,7 +36,8 @@ def unanswered(split: Split, index: int, row: TokenizedRow | None = None) -> Ans
     if turns[last].calls and row and tokenizer:  # Only the template knows how a call is written.
         expected = tokenizer.decode(row.last_answer[:-1]).strip()
     accepted = example.accepted if last == spoken[-1] else ()
-    return Answer(index, place.file, place.row, turns[last - 1].text, expected, "", accepted, scene=scene)
+    question, names = turns[last - 1].text, [image.name for image in example.images]
+    return Answer(index, place.file, place.row, question, expected, "", accepted, scene=scene, images=names)
 
 
 def sample_answers(split: Split) -> list[Answer]:

@@ -10,6 +10,7 @@ from mlx_stable.core.errors import InputError
 from mlx_stable.core.options import ModelOptions
 from mlx_stable.core.results import EvalResult
 from mlx_stable.evaluation.assessment import Assessment
+from mlx_stable.evaluation.review import Reviewer
 from mlx_stable.processing.validate import ValidatedData
 from mlx_stable.reporting import report
 from mlx_stable.reporting.pictures import Thumbnails
@@ -68,7 +69,10 @@ def _line(task: Task, row: Answer, base: Answer) -> str:
     line |= {"prediction": row.answer, "base_prediction": base.answer}
     line["correct"] = None if row.expected is None else task.is_right(replace(row, probabilities={}))
     line |= {"parsed": task.cells(row)} if task.columns else {}
-    return json.dumps(line | {"review": "cut" if row.is_cut else None}) + "\n"
+    review = Reviewer(task).review(row)
+    line |= {"review": review.words, **review.figures, "images": list(row.images)}
+    line |= {"wrong_fields": task.wrong_fields(row)} if task.fields and row.expected is not None else {}
+    return json.dumps(line) + "\n"
 
 
 def _caveat(seen: int | None, rows: int, is_complete: bool) -> str:

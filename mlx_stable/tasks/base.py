@@ -52,6 +52,8 @@ class Answer:
     expected_log_probability: float | None = None
     """The sum over the `expected_tokens` tokens of the expected answer, if it was asked for."""
     expected_tokens: int = 0
+    images: Sequence[str] = ()
+    """The names of the row's images, as the row wrote them."""
 
     @property
     def right_answers(self) -> list[str]:
@@ -60,6 +62,20 @@ class Answer:
     @property
     def has_boxes(self) -> bool:
         return self.scene is not None and self.scene.boxes is not None
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A reason to look at an answer, or at one of its fields."""
+
+    reason: str
+    field: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.reason} {self.field}".strip()
+
+
+CUT = Doubt("cut")
 
 
 @dataclass(frozen=True)
@@ -136,6 +152,21 @@ class Task(ABC):
     def cells(self, row: Answer) -> dict[str, Any]:
         """The answer, taken apart into `columns`."""
         return {}
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The columns that each have a confidence of their own."""
+        return ()
+
+    def confidences(self, row: Answer) -> dict[str, float]:
+        """The probability of each of the answer's `fields`."""
+        return {}
+
+    def doubts(self, row: Answer) -> list[Doubt]:
+        return [CUT] if row.is_cut else []
+
+    def wrong_fields(self, row: Answer) -> list[str]:
+        return []
 
     def show(self, row: Answer) -> str:
         """The answer as it is scored and shown."""
