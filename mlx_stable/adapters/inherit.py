@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from mlx_stable.core.config import Options
 from mlx_stable.core.errors import InputError
 from mlx_stable.core.options import StrPath
 from mlx_stable.models.folder import ModelFolder
+from mlx_stable.tasks.form import ANY_PROMPT, AnswerForm
+from mlx_stable.tasks.json_fields import JsonFields
 
 _SHAPE = ("target_modules", "lora_layers", "train_experts", "train_vision", "train_projector")
 REPOSITORY_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -30,10 +33,16 @@ def open_saved(name: StrPath) -> SavedWeights:
 
 
 def record_of(options: Options, folder: ModelFolder | None) -> TrainingRecord:
-    """The adapter's record, or else that of a model that we wrote."""
+    """The adapter's record, or else that of a model that we wrote. --schema replaces its task and form."""
     if options.adapter_path:
-        return open_saved(options.adapter_path).record
-    return (folder and TrainingRecord.of_model(folder.path)) or TrainingRecord()
+        record = open_saved(options.adapter_path).record
+    else:
+        record = (folder and TrainingRecord.of_model(folder.path)) or TrainingRecord()
+    if not options.schema:
+        return record
+    task = JsonFields.of_schema_file(options.schema, record.task)
+    reasons = record.form.reasons if record.form else record.usual_prompt.reasons
+    return replace(record, task=task, form=AnswerForm(task, [ANY_PROMPT], reasons))
 
 
 def with_adapter(given: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from mlx_stable.data.columns import PROMPT_FIELD
 from mlx_stable.data.history import DataHistory
 from mlx_stable.data.usual_prompt import UsualPrompt
 from mlx_stable.tasks.base import Task
+from mlx_stable.tasks.form import AnswerForm
 
 FORMAT_VERSION = 2
 """The newest format that can be read. A file is marked with the oldest format that can hold its task."""
@@ -38,6 +39,8 @@ class TrainingRecord:
     task: Task | None = None
     data_history: DataHistory | None = None
     answer_limit: int | None = None
+    form: AnswerForm | None = None
+    """What answers are held to. Without one, they are free."""
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "TrainingRecord":
@@ -50,15 +53,17 @@ class TrainingRecord:
         if "usual_prompt" not in saved and isinstance(prompt, str):  # Release 0.1.0 recorded only --prompt.
             has_fields = any(match[1] for match in PROMPT_FIELD.finditer(prompt))
             usual = UsualPrompt("" if has_fields else PROMPT_FIELD.sub(lambda brace: brace[0][0], prompt))
+        task = tasks.from_record(saved.get("task"))
         return cls(
             part("base_model", str) or part("base_model_name_or_path", str),
             part("base_fingerprint", str),
             part("base_quantization", dict) or {},
             settings,
             usual,
-            tasks.from_record(saved.get("task")),
+            task,
             DataHistory.from_json(saved.get("data_history")),
             part("answer_limit", int),
+            AnswerForm.from_json(saved.get("form"), task),
         )
 
     @classmethod
@@ -71,6 +76,7 @@ class TrainingRecord:
             "format_version": self.task.format_version if self.task else 1,
             "usual_prompt": asdict(self.usual_prompt),
             "task": self.task and self.task.to_record(),
+            "form": self.form and self.form.to_json(),
             "data_history": self.data_history and self.data_history.to_json(),
         }
 

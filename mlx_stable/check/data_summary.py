@@ -48,6 +48,7 @@ def summarise(data: ValidatedData) -> dict[str, Any]:
         "splits": splits,
         "task": data.task.name,
         "classes": list(data.task.classes),
+        "schema": data.form and data.form.schema,
     }
 
 
@@ -82,7 +83,7 @@ def show(data: ValidatedData, summary: dict[str, Any], asked_task: str, has_warn
             events.table(["", *_QUANTILES], lines)
     train = data.splits["train"]
     if len(train.stats.rows):
-        events.say(f"\n{describe_task(data.task, asked_task)}")
+        events.say(f"\n{describe_task(data.task, asked_task, data.form)}")
         events.say("\nSample rows, with what is learned in [[double brackets]]:")
     for index in train.stats.spread(_SHOWN_ROWS):
         events.emit(row_text.marked(train, index, "result"))

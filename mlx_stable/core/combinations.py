@@ -38,6 +38,11 @@ REFUSED: list[tuple[tuple[str, ...], str, str]] = [
     (("--resume",), "--overwrite", "Give one, not both."),
     (("--validation-split", "--validation-dataset"), "--validation-fraction", "Give one, not both."),
     (("--task text", "--task json"), "--classes", "Only labels and boxes have classes. Leave it out."),
+    (
+        ("--task text", "--task label", "--task multilabel", "--task detection", "--classes"),
+        "--schema",
+        "A schema is for JSON answers. Leave one out.",
+    ),
     (("--score-rows 0",), "--best-by score", "It needs rows to score. Raise --score-rows."),
     (_PREFERENCES, "--beta 0", "The loss would teach nothing. It must be above 0."),
     (

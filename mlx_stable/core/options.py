@@ -60,6 +60,7 @@ class DataOptions:
     task: Literal["auto", "text", "label", "multilabel", "json", "detection"] = _option(
         "auto", "how answers are scored; auto looks at them"
     )
+    schema: StrPath | None = _option(None, "a JSON Schema file that answers must follow", free=True)
     classes: Names | None = _option(None, "the labels, or classes of boxes, to keep, with commas")
     box_format: Literal["xywh", "xyxy", "cxcywh"] | None = _option(None, "of an 'objects' column's boxes")
     box_frame: Literal["auto", "upright", "stored"] = _option(
@@ -119,6 +120,9 @@ class ScoringOptions:
         f"the longest answer to generate; {DEFAULT_ANSWER_LIMIT} if unset, or more if training's were long",
         free=True,
         least=1,
+    )
+    unconstrained: bool = _option(
+        False, "let answers leave the adapter's schema or labels, as other tools do"
     )
 
     @property

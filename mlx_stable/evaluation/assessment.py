@@ -43,7 +43,13 @@ class Assessment:
     def ask(self, side: str, session: Session, split: Split, rows: list[int], limit: int) -> None:
         """Answer the rows with the weights that are installed, and record the answers as `side`."""
         request = Request(limit, self.task.choices, scores_expected=True)
-        self.answers[side] = session.answer_all(split, rows, request, f"Answering ({side})")
+        answers = session.answer_all(split, rows, request, f"Answering ({side})")
+        # `exact_match` is of the free answer, which differs only where a token was overruled.
+        forced = [row.index for row in answers if row.is_forced and row.expected is not None]
+        freely = Request(limit, scores_answer=False, unconstrained=True)
+        again = session.answer_all(split, forced, freely, f"Answering freely ({side})") if forced else []
+        free = {row.index: row.answer for row in again}
+        self.answers[side] = [replace(row, free_answer=free.get(row.index)) for row in answers]
         if side == "adapter":
             scored = [row for row in self.answers[side] if row.expected is not None]
             self.swap = swap_images(self.task, session, split, scored, request)
@@ -62,9 +68,7 @@ class Assessment:
         rows = self.answers["base"]
         self.answers["constant"] = list(map(self.task.by_constant, rows))
         if classifier and rows and all(row.index in vectors for row in rows):
-            self.answers["ridge"] = [
-                replace(row, answer=classifier.label(vectors[row.index]), probabilities={}) for row in rows
-            ]
+            self.answers["ridge"] = [row.answered(classifier.label(vectors[row.index])) for row in rows]
 
     def conclude(self, rows: np.ndarray, seen_in_training: int | None, limit: int) -> None:
         """Set the verdict. `rows` are the split's statistics, and `limit` is the answers' token limit."""

@@ -27,7 +27,7 @@ def score_model(session: Session) -> tuple[Assessment, ValidatedData]:
     limit = options.max_new_tokens or record.answer_limit or record.limit_for(split.stats.longest_answer)
     session.attach(replace(options, max_new_tokens=limit))
     found = Assessment(task_to_score(options, record.task, data))
-    events.note(describe_task(found.task, options.task))
+    events.note(describe_task(found.task, options.task, session.form))
     if cut := int((split.stats.rows["answer_tokens"] > limit).sum()):
         events.warn(f"The right answers of {plural(cut, 'row')} are over --max-new-tokens. Raise it.")
     adapter = session.adapter

@@ -20,6 +20,7 @@ from mlx_stable.core import events, ownership, storage
 from mlx_stable.core.config import Options
 from mlx_stable.core.errors import InputError
 from mlx_stable.core.wording import install_hint
+from mlx_stable.export import schema_file
 from mlx_stable.export.card import code, model_card
 from mlx_stable.export.read_back import ROUNDING_ALLOWED, ReadBack, announce
 from mlx_stable.export.snippet import Snippet
@@ -101,6 +102,7 @@ def _write_safetensors(session: Session, saved: SavedWeights, destination: Path)
             place, prompt = options.push_to_hub or ".", saved.record.usual_prompt
             snippet = Snippet(options.format, place, folder, tokenizer, prompt, images, session.answer_limit)
             usage = snippet.card_paragraphs()
+        usage += schema_file.write(staged, saved.record)
         card = model_card(options, folder.name, saved, comparison, [*usage, *caveats, *_settings(saved)])
         (staged / CARD_FILE).write_text(card, encoding="utf-8")
     for caveat in caveats:

@@ -14,7 +14,14 @@ EXAMPLE = "mlx-stable predict --adapter-path adapters new-photos/ --output-path 
 NAMES = [
     *config.names_in(ModelOptions),
     *("split", "prompt", "image_column", "ignore_columns", "encoding", "image_root", "fetch_image_urls"),
-    *("max_image_size", "max_image_tokens", "no_image_splitting", "max_new_tokens"),
+    *(
+        "max_image_size",
+        "max_image_tokens",
+        "no_image_splitting",
+        "max_new_tokens",
+        "schema",
+        "unconstrained",
+    ),
     *("workers", "max_memory_gb", "cache_dir", "no_feature_cache"),
 ]
 

@@ -161,5 +161,6 @@ class Predictor:
         digest = storage.digest_values(
             (as_version_1, session.folder.settings_digest, session.saved and session.saved.fixed_options),
             (resolve_dtype(options.dtype), record.usual_prompt, self._task.name, self._task.classes),
+            *([session.form.grammar()] if session.form else []),
         )
         return Settings(digest, as_version_1, session.answer_limit)

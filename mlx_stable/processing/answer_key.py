@@ -40,9 +40,12 @@ def unanswered(split: Split, index: int, row: TokenizedRow | None = None) -> Ans
     return Answer(index, place.file, place.row, question, expected, "", accepted, scene=scene, images=names)
 
 
+def sampled_rows(split: Split) -> list[Answer]:
+    return [row for index in split.stats.spread(_SAMPLED_ROWS) if (row := unanswered(split, index))]
+
+
 def sample_answers(split: Split) -> list[Answer]:
-    sample = (unanswered(split, index) for index in split.stats.spread(_SAMPLED_ROWS))
-    return [replace(row, expected=final_answer(row.expected)) for row in sample if row and row.expected]
+    return [replace(row, expected=final_answer(row.expected)) for row in sampled_rows(split) if row.expected]
 
 
 def _answer_counts(split: Split, most: float) -> Counter[str]:
@@ -67,7 +70,12 @@ def fit_task(split: Split, name: str, is_training: bool) -> Task:
     declared = split.examples.table.categories, kept
     counts = _answer_counts(split, np.inf if are_sets or name in ("label", "multilabel") else _MOST_LABELS)
     sample = sample_answers(split)
-    answers = TrainingAnswers(sample, counts, split.box_style, kept or found or (), declared, are_sets)
+
+    def everything() -> list[str]:
+        return [text.strip() for text in counts or _answer_counts(split, np.inf)]
+
+    classes = kept or found or ()
+    answers = TrainingAnswers(sample, counts, split.box_style, classes, declared, are_sets, everything)
     task = tasks.choose(name, answers)
     if is_training and answers.sample:
         folded = {answer.strip().casefold() for answer in (task.classes if are_sets else counts)}

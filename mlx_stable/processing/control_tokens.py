@@ -57,6 +57,9 @@ class ControlTokens:
         of_turns |= {tokenizer.bos_token, tokenizer.pad_token} - {None}
         of_turns -= {token for token in special if any(token in "".join(pair) for pair in MARKUP)}
         self.media_ids = tuple(sorted(map(tokenizer.backend_tokenizer.token_to_id, of_media)))
+        self.reserved_ids = self.stop_ids | set(
+            map(tokenizer.backend_tokenizer.token_to_id, of_media | of_turns)
+        )
         self._of_media, self._reserved = _any_of(of_media), _any_of(of_media | of_turns)
 
     def is_closed(self, text: str, position: int) -> bool:

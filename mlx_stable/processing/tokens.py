@@ -7,6 +7,7 @@ from itertools import chain, islice, pairwise
 from typing import Any
 
 import numpy as np
+from tokenizers.decoders import DecodeStream
 
 from mlx_stable.core.errors import BadRow, InputError
 from mlx_stable.core.options import ProcessingOptions
@@ -208,6 +209,19 @@ class RowTokenizer:
 
     def decode(self, token_ids: np.ndarray) -> str:
         return self._backend.decode(token_ids.tolist(), skip_special_tokens=False)
+
+    def token_texts(self, token_ids: list[int]) -> list[str]:
+        """The text that each token adds. A character that spans tokens belongs to the last of them."""
+        stream = DecodeStream(skip_special_tokens=False)
+        return [stream.step(self._backend, token) or "" for token in token_ids]
+
+    @property
+    def opens_thought(self) -> bool:
+        return bool(self._writer.forced_closing)
+
+    def to_json(self) -> str:
+        """The tokenizer alone, as the `tokenizers` library saves it."""
+        return self._backend.to_str()
 
     def answer_text(self, token_ids: list[int]) -> str:
         """A generated answer as text, without the tag that closes a thought opened by the prompt."""

@@ -15,6 +15,7 @@ from mlx_stable.data.history import DataHistory
 from mlx_stable.data.image_index import ImageIndex
 from mlx_stable.data.supervision import Supervision
 from mlx_stable.models.folder import ModelFolder
+from mlx_stable.processing.answer_form import fit_form, held_to_schema
 from mlx_stable.processing.answer_key import fit_task, sample_answers
 from mlx_stable.processing.earlier_run import adapter_history, model_history
 from mlx_stable.processing.holdout import choose_held_out, cover_classes
@@ -25,6 +26,8 @@ from mlx_stable.processing.stats import DatasetStats
 from mlx_stable.processing.stats_cache import cached_stats
 from mlx_stable.processing.tokens import RowTokenizer
 from mlx_stable.tasks.base import Task
+from mlx_stable.tasks.form import AnswerForm
+from mlx_stable.tasks.json_fields import JsonFields
 from mlx_stable.tasks.label import Label
 from mlx_stable.tasks.text import Text
 
@@ -43,6 +46,8 @@ class ValidatedData:
     """The task fitted to the training rows. Data that is only scored has no task of its own."""
     left_unscored: Split | None = None
     """When scoring, the rows left out because the adapter was trained on them."""
+    form: AnswerForm | None = None
+    """What the answers of an adapter that is trained on these rows are held to."""
 
     def seen_in_training(self, role: str) -> int | None:
         """How many of a split's rows the adapter is trained on. None if unknown."""
@@ -139,12 +144,25 @@ def validate(
         _warn_of_overlap(examples[role], stats[role], history)
     splits = {role: Split(examples[role], stats[role], images, tokenizer) for role in stats}
     if purpose != "score":
-        task = fit_task(splits["train"], options.task, is_training=True)
-        return ValidatedData(splits, history, _with_earlier_labels(task, splits["train"], options, folder))
+        return _with_task(splits, history, options, folder)
     if stats["train"] is everything:
         return ValidatedData(splits, history)
     trained = replace(splits["train"], stats=everything.part(history.was_seen(everything.keys)))
     return ValidatedData(splits, history, left_unscored=trained)
+
+
+def _with_task(
+    splits: dict[str, Split], history: DataHistory, options: Options, folder: ModelFolder | None
+) -> ValidatedData:
+    if options.schema:
+        declared = JsonFields.of_schema_file(options.schema, None)
+        splits = {role: held_to_schema(split, declared) for role, split in splits.items()}
+        task = fit_task(splits["train"], declared.name, is_training=False)
+        task = JsonFields.of_schema_file(options.schema, task)
+    else:
+        task = fit_task(splits["train"], options.task, is_training=True)
+        task = _with_earlier_labels(task, splits["train"], options, folder)
+    return ValidatedData(splits, history, task, form=fit_form(task, splits["train"], bool(options.schema)))
 
 
 def _with_earlier_labels(task: Task, split: Split, options: Options, folder: ModelFolder | None) -> Task:

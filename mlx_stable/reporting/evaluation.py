@@ -71,6 +71,7 @@ def _line(task: Task, row: Answer, base: Answer) -> str:
     line |= {"parsed": task.cells(row)} if task.columns else {}
     review = Reviewer(task).review(row)
     line |= {"review": review.words, **review.figures, "images": list(row.images)}
+    line["unconstrained_prediction"] = row.unconstrained
     line |= {"wrong_fields": task.wrong_fields(row)} if task.fields and row.expected is not None else {}
     return json.dumps(line) + "\n"
 

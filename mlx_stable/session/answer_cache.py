@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import starmap
 
 from mlx_stable.core.errors import BadRow
 from mlx_stable.processing.answer_key import unanswered
@@ -10,11 +11,11 @@ from mlx_stable.processing.result_cache import ResultCache
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.tokens import TokenizedRow
 from mlx_stable.session.answering import Request, choice_ids
-from mlx_stable.tasks.base import Answer
+from mlx_stable.tasks.base import Answer, Piece
 
 _KEPT = (
     *("answer", "token_ids", "probabilities", "log_probability", "is_cut"),
-    *("expected_log_probability", "expected_tokens"),
+    *("expected_log_probability", "expected_tokens", "pieces"),
 )
 
 
@@ -24,7 +25,7 @@ class AnswerCache:
     split: Split
     request: Request
     answerer: tuple[str, ...]
-    """Digests of the trained weights and of the tokenizer."""
+    """The digests of the trained weights and of the tokenizer, and any form that answers are held to."""
 
     def get(self, index: int) -> Answer | None:
         """A finished answer serves any limit that it fits in, and a cut answer only its own limit."""
@@ -33,7 +34,7 @@ class AnswerCache:
             for cut_at in (None, limit):
                 kept = self.results.get(self._key(index, row, cut_at))
                 if kept and len(kept["token_ids"]) <= limit and (blank := unanswered(self.split, index, row)):
-                    return replace(blank, **kept)
+                    return replace(blank, **kept | {"pieces": list(starmap(Piece, kept["pieces"]))})
         return None
 
     def put(self, answer: Answer) -> None:
@@ -47,4 +48,4 @@ class AnswerCache:
     def _key(self, index: int, row: TokenizedRow, cut_at: int | None) -> str:
         choices = list(self.request.choices), choice_ids(self.split, index, self.request.choices)
         wanted = self.request.scores_answer, self.request.scores_expected
-        return self.results.row_key(row, "answer", self.answerer, choices, wanted, cut_at)
+        return self.results.row_key(row, "answer in pieces", self.answerer, choices, wanted, cut_at)

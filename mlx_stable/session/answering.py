@@ -11,10 +11,11 @@ from mlx_stable.processing.batch import Batch
 from mlx_stable.processing.loader import FetchedBatch, Loader
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.tokens import TokenizedRow
+from mlx_stable.session.constraint import Constraint
 from mlx_stable.session.decoding import Prompt, Tokens
 from mlx_stable.session.generation import GREEDY, Completion, generate
 from mlx_stable.session.sampling import Sampling
-from mlx_stable.tasks.base import Answer
+from mlx_stable.tasks.base import Answer, Piece
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Request:
     """Returns a lower token limit for one row."""
     on_text: Callable[[str], None] | None = None
     """Receives an answer's text each time that the text grows."""
+    unconstrained: bool = False
+    """Whether answers may leave the session's form."""
 
     def limit_for(self, row: TokenizedRow) -> int:
         return min(self.limit, self.shorten(row)) if self.shorten else self.limit
@@ -67,6 +70,7 @@ def answer_batches(
     request: Request,
     strategy: Strategy,
     on_token: Callable[[], None],
+    constraint: Constraint | None = None,
 ) -> Iterator[Answer]:
     """Answer `rows`, which `batches` hold, in their order. `on_token` may raise to stop the loop."""
     model, split = loader.features.model, loader.split
@@ -87,13 +91,17 @@ def answer_batches(
             expected = _only_answer(row) if request.scores_expected and blank.expected is not None else ()
             blanks[index] = replace(blank, expected_tokens=len(expected))
             prompt = Prompt.of(model, batch, index, request.limit_for(row))
-            prompt = replace(prompt, choices=weighed, expected=expected)
+            guide = constraint.guide_for(blank.question) if constraint else None
+            prompt = replace(prompt, choices=weighed, expected=expected, guide=guide)
             yield from (replace(prompt, number=index * request.copies + n) for n in range(request.copies))
 
     def watch(row: Completion) -> None:
         on_token()
         if request.on_text:
             request.on_text(tokenizer.answer_text(row.token_ids))
+
+    def pieces_of(row: Completion) -> list[Piece]:
+        return list(map(Piece, [*tokenizer.token_texts(row.token_ids), ""], row.log_probs, row.overruled))
 
     slots = min(strategy.answers_at_once, len(rows) * request.copies)
     together = min(strategy.prompts_at_once * request.copies, slots)
@@ -115,6 +123,7 @@ def answer_batches(
                 log_probability=done.log_probability,
                 expected_log_probability=done.expected_log_probability,
                 is_cut=done.stop_token is None,
+                pieces=pieces_of(done) if request.scores_answer else (),
             )
         blanks.pop(index, None)
 

@@ -1,6 +1,6 @@
 """The logits of each row's next token: from a key-value cache, or by running the row again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
@@ -14,9 +14,12 @@ from mlx_stable.models.past import Past
 from mlx_stable.models.prefill import Continuations, log_probs_after, most_branches, prefill
 from mlx_stable.processing.batch import Batch, common_length, identities
 from mlx_stable.processing.tokens import resized_extras
+from mlx_stable.session.constraint import Guide
 from mlx_stable.session.key_value_cache import KeyValueCache
 
 Tokens = tuple[int, ...]
+LogitsAfter = Callable[[np.ndarray | None], mx.array]
+"""Gives the logits that follow the step's tokens with these indices, or all of its tokens."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Prompt:
     """Answers whose probabilities are wanted."""
     expected: Tokens = ()
     """An answer whose log-probability is wanted."""
+    guide: Guide | None = None
+    """The start of the grammar that the answer must follow."""
 
     @classmethod
     def of(cls, model: Model, batch: Batch, number: int, max_new_tokens: int) -> "Prompt":
@@ -58,8 +63,8 @@ class Decoding(Protocol):
     def start(self, slot: int, place: int) -> None:
         """Put a prompt in a slot."""
 
-    def step(self, tokens: mx.array) -> mx.array:
-        """Add a token to every slot. Returns the (slots, vocabulary) logits of the next."""
+    def step(self, tokens: mx.array, counts: np.ndarray) -> LogitsAfter:
+        """Add `counts` tokens to each slot. `tokens` has them end to end."""
 
     def keep(self, slots: list[int]) -> None:
         """Drop every slot that is not in `slots`."""
@@ -130,10 +135,11 @@ class _Cached:
         mx.async_eval(self._cache.arrays)  # A lazy copy would keep the prompt's past alive.
 
     @autograd.no_grad()
-    def step(self, tokens: mx.array) -> mx.array:
-        model, layout = self._model, self._cache.advance()
-        inputs = model.weights.run(model.input_modules, partial(model.embed_tokens, tokens[:, None]))
-        return model.project(model.hidden_states(inputs, layout=layout))
+    def step(self, tokens: mx.array, counts: np.ndarray) -> LogitsAfter:
+        model, layout = self._model, self._cache.advance(counts)
+        inputs = model.weights.run(model.input_modules, partial(model.embed_tokens, tokens[layout.sources]))
+        hidden = model.hidden_states(inputs, layout=layout)
+        return autograd.no_grad()(lambda places: model.project(_taken(hidden, places)))
 
     def keep(self, slots: list[int]) -> None:
         self._cache.keep(slots)
@@ -163,10 +169,11 @@ class _Uncached:
     def start(self, slot: int, place: int) -> None:
         self._rows[slot] = self._read[place]
 
-    def step(self, tokens: mx.array) -> mx.array:
-        rows = zip(self._rows.items(), np.array(tokens)[:, None], strict=True)
-        self._rows = {slot: _extended(row, token) for (slot, row), token in rows}
-        return mx.concatenate([self._logits(row) for row in self._rows.values()])
+    def step(self, tokens: mx.array, counts: np.ndarray) -> LogitsAfter:
+        rows = zip(self._rows.items(), np.split(np.array(tokens), counts.cumsum()[:-1]), strict=True)
+        self._rows = {slot: _extended(row, own) for (slot, row), own in rows}
+        logits = map(self._logits, self._rows.values(), counts.tolist())
+        return partial(_taken, mx.concatenate(list(logits)))
 
     def keep(self, slots: list[int]) -> None:
         self._rows = dict(enumerate(self._rows[slot] for slot in slots))
@@ -179,6 +186,10 @@ class _Uncached:
 def token_log_probs(logits: mx.array, tokens: mx.array) -> mx.array:
     """The log-probability of one token for each row of `logits`."""
     return mx.take_along_axis(logits, tokens[:, None], -1)[:, 0] - mx.logsumexp(logits, -1)
+
+
+def _taken(rows: mx.array, places: np.ndarray | None) -> mx.array:
+    return rows if places is None else rows[mx.array(places)]
 
 
 def _extended(row: EncodedSequence, tokens: np.ndarray) -> EncodedSequence:

@@ -1,6 +1,7 @@
 """The key-value cache of generation, in arrays that are allocated ahead and written in place."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import mlx.core as mx
 import numpy as np
@@ -38,23 +39,28 @@ class KeyValueCache:
         self._positions = self._positions[slots]
         self._limits = self._limits[slots]
 
-    def advance(self) -> TokenLayout:
-        """The layout of one more token in every slot. A forward pass with this layout fills the cache."""
-        width = int(self._lengths.max()) + 1
+    def advance(self, counts: np.ndarray) -> TokenLayout:
+        """The layout of this many more tokens in each slot. A forward pass with it fills the cache."""
+        length = int(counts.max())
+        width, is_ragged = int(self._lengths.max()) + length, counts.min() < length
         for name in filter(is_by_token, self.arrays):
             self._reserve(name, width)
-        layout = _NextTokenLayout(
-            mx.arange(len(self._lengths))[:, None],
-            None,
+        # Padding repeats the row's last token. No real token sees it, and the next step writes over it.
+        columns = np.arange(length)
+        sources = (counts.cumsum() - counts)[:, None] + np.minimum(columns, counts[:, None] - 1)
+        layout = _NextTokensLayout(
+            mx.array(sources, mx.int32),
+            mx.array(np.flatnonzero(columns < counts[:, None])) if is_ragged else None,
+            row_lengths=mx.array(counts, mx.int32) if is_ragged else None,
             offset=mx.array(self._positions),
             past=self.arrays,
             present=self.arrays,
             lengths=mx.array(self._lengths),
             width=width,
-            is_even=self._lengths.min() == width - 1,
+            is_even=self._lengths.min() == width - length,
         )
-        self._lengths += 1
-        self._positions += 1
+        self._lengths += counts
+        self._positions += counts
         return layout
 
     def _reserve(self, name: str, size: int) -> None:
@@ -64,32 +70,38 @@ class KeyValueCache:
 
 
 @dataclass(kw_only=True)
-class _NextTokenLayout(TokenLayout):
+class _NextTokensLayout(TokenLayout):
     lengths: mx.array
     width: int
-    """The length of the longest row, with its new token."""
+    """The length of the longest row, with its new tokens."""
     is_even: bool
     _written: set[str] = field(default_factory=set)
     _masks: dict[int | None, mx.array] = field(default_factory=dict)
 
     def indices(self) -> mx.array:
-        return self.lengths[:, None]
+        return self.lengths[:, None] + super().indices()
 
     def causal(
         self, window: int | None = None, two_way: mx.array | None = None, past_window: bool = False
     ) -> Mask:
         if self.is_even and (window is None or window >= self.width):
-            return None
+            return None if self.sources.shape[1] == 1 else "causal"
         if window not in self._masks:
-            distance = self.lengths[:, None, None, None] - mx.arange(self.width)
+            distance = self.indices()[:, None, :, None] - mx.arange(self.width)
             self._masks[window] = distance >= 0 if window is None else (distance >= 0) & (distance < window)
         return self._masks[window]
+
+    @cached_property
+    def _places(self) -> tuple[mx.array, mx.array]:
+        """The slot and the column of each new token."""
+        return mx.arange(len(self.lengths))[:, None], self.indices()
 
     def extend(self, name: str, new: mx.array) -> mx.array:
         if name not in self._written:  # Layers may share their keys and values.
             self._written.add(name)
             if self.is_even:
-                self.past[name][:, :, self.width - 1 : self.width] = new
+                self.past[name][:, :, self.width - new.shape[2] : self.width] = new
             else:
-                self.past[name][self.sources[:, 0], :, self.lengths] = new[:, :, 0]
+                rows, columns = self._places
+                self.past[name][rows, :, columns] = new.swapaxes(1, 2)
         return self.past[name][:, :, : self.width].astype(new.dtype)

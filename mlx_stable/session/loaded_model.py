@@ -72,14 +72,17 @@ class LoadedModel:
         top_k: int = 0,
         min_p: float = 0.0,
         seed: int | None = None,
+        unconstrained: bool = False,
     ) -> str | list[str]:
         """The answer to a question or a chat, or a list of answers to a list of them.
 
         Without a `prompt`, it asks what training asked. An image is a path, a Pillow image or an array. For
         several questions, give one image for all, or an image or a list for each. Lists of images inside
-        `images` also ask one question several times.
+        `images` also ask one question several times. An answer to training's own prompt follows the adapter's
+        schema or labels, unless it is `unconstrained`.
         """
-        given = gather({"max_new_tokens": max_new_tokens}, ["max_new_tokens"])
+        given = {"max_new_tokens": max_new_tokens, "unconstrained": unconstrained}
+        given = gather(given, list(given))
         session = self._session
         rows, is_many = _rows(prompt, images)
         limit = given.get("max_new_tokens") or session.answer_limit
@@ -91,7 +94,7 @@ class LoadedModel:
             place = f"Question {problem.row}" if is_many else "The question"
             raise InputError(f"{place} cannot be answered: {problem.message.replace('--prompt', 'prompt')}")
         session.features.keep_nothing()
-        request = Request(limit, scores_answer=False, sampling=sampling)
+        request = Request(limit, scores_answer=False, sampling=sampling, unconstrained=unconstrained)
         answers = list(session.answer(split, range(len(rows)), request, tolerant=True))
         for answer in (answer for answer in answers if answer.error):
             raise InputError(f"Question {answer.index + 1} cannot be answered: {answer.error}")

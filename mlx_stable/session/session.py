@@ -14,7 +14,7 @@ import numpy as np
 
 from mlx_stable.adapters.base import SavedWeights, Trainable
 from mlx_stable.adapters.inherit import open_saved, record_of, trainable_class, with_adapter
-from mlx_stable.core import config, device_errors, events, host
+from mlx_stable.core import config, device_errors, events, host, storage
 from mlx_stable.core.config import Options
 from mlx_stable.core.errors import Cancelled, InputError
 from mlx_stable.core.ranks import ProcessGroup
@@ -46,8 +46,10 @@ from mlx_stable.processing.tokens import RowTokenizer
 from mlx_stable.processing.validate import make_tokenizer
 from mlx_stable.session.answer_cache import AnswerCache
 from mlx_stable.session.answering import Request, TolerantLoader, answer_batches
+from mlx_stable.session.constraint import Constraint
 from mlx_stable.session.precision_check import promote_inexact_blocks
 from mlx_stable.tasks.base import Answer
+from mlx_stable.tasks.form import AnswerForm
 
 _UNPLANNED_ANSWERS = 8
 
@@ -104,6 +106,16 @@ class Session:
         self.today = today or date.today()
         self.record = record_of(options, self.folder)
         self._quantization = quantization
+        self.hold_to(self.record.form)
+
+    def hold_to(self, form: AnswerForm | None) -> None:
+        """Set the form that answers to its prompts follow, unless the options say --unconstrained."""
+        self.form = None if self.options.unconstrained else form
+        vars(self).pop("_constraint", None)
+
+    @cached_property
+    def _constraint(self) -> Constraint | None:
+        return Constraint(self.form, self.tokenizer) if self.form else None
 
     def detach(self) -> None:
         """Return to the base model: drop the adapter, the float32 promotions and the memory plan."""
@@ -114,6 +126,7 @@ class Session:
         if self.saved:
             self.options = replace(self.options, adapter_path=None)
             self.record = record_of(self.options, self.folder)
+            self.hold_to(self.record.form)
         self._adapter = self.saved = None
         self._is_precision_checked = False
         self._memory: MemoryManager | None = None
@@ -249,7 +262,9 @@ class Session:
         """Answers for scoring, which are remembered if they are greedy. Skips rows of plain text."""
         cache = None
         if request.sampling.temperature == 0:
-            answerer = self._weights_digest(), self.folder.settings_digest
+            form = None if request.unconstrained else self.form
+            grammar = storage.digest_values(form and (form.grammar(), form.prompts))
+            answerer = self._weights_digest(), self.folder.settings_digest, grammar
             cache = AnswerCache(self.results, split, request, answerer)
         answers = {index: known for index in rows if cache and (known := cache.get(index))}
         left = [index for index in rows if index not in answers]
@@ -267,7 +282,8 @@ class Session:
     ) -> Iterator[Answer]:
         """Answer batches that the caller has loaded. The caller does any retrying."""
         strategy = self.memory.plan.strategy if self._memory else self._unplanned(loader, len(rows), request)
-        return answer_batches(loader, rows, batches, request, strategy, self._stop_if_cancelled)
+        constraint = None if request.unconstrained else self._constraint
+        return answer_batches(loader, rows, batches, request, strategy, self._stop_if_cancelled, constraint)
 
     def _unplanned(self, loader: Loader, rows: int, request: Request) -> Strategy:
         """Without a plan, a few rows are answered at once, or more where there is plainly room."""

@@ -5,6 +5,7 @@ from typing import Any
 from mlx_stable.core.errors import InputError
 from mlx_stable.tasks.base import Task, TrainingAnswers
 from mlx_stable.tasks.detection import Detection
+from mlx_stable.tasks.form import AnswerForm
 from mlx_stable.tasks.json_fields import JsonFields
 from mlx_stable.tasks.label import Label
 from mlx_stable.tasks.multilabel import Multilabel
@@ -20,9 +21,10 @@ def choose(name: str, answers: TrainingAnswers) -> Task:
     return next(kind for kind in TASKS.values() if kind.recognises(answers)).fit(answers)
 
 
-def describe_task(task: Task, asked: str) -> str:
+def describe_task(task: Task, asked: str, form: AnswerForm | None) -> str:
     hint = " --task chooses another." if asked == "auto" else ""
-    return f"The task is {task.name}: each answer is {task.describe()}.{hint}"
+    held = f" {form.task.describe_grammar()}" if form else ""
+    return f"The task is {task.name}: each answer is {task.describe()}.{hint}{held}"
 
 
 def from_record(record: Any) -> Task | None:

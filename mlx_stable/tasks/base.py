@@ -1,16 +1,16 @@
 """What every task provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from mlx_stable.data.boxes import Box, Size
 from mlx_stable.data.example import Example
 from mlx_stable.data.label_case import variants
 from mlx_stable.data.reasoning import final_answer
-from mlx_stable.tasks import text_scores
+from mlx_stable.tasks import grammars, text_scores
 
 Scores = dict[str, Any]
 Tally = tuple[float, float]
@@ -25,6 +25,16 @@ class Scene:
     resized: Size
     boxes: Sequence[Box] | None = None
     """Corners are fractions of the upright photo."""
+
+
+class Piece(NamedTuple):
+    """One token of a model's answer."""
+
+    text: str
+    log_probability: float
+    """The model's own, before any constraint."""
+    is_overruled: bool
+    """Whether the constraint forbade the model's likeliest token here."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,22 @@ class Answer:
     expected_tokens: int = 0
     images: Sequence[str] = ()
     """The names of the row's images, as the row wrote them."""
+    pieces: Sequence[Piece] = ()
+    """The answer token by token, if its log-probability was wanted. The stop token has no text."""
+    free_answer: str | None = None
+    """The answer without the constraint, where a token was overruled and the row is scored."""
+
+    def answered(self, text: str) -> "Answer":
+        """The same row with a baseline's answer in place of the model's."""
+        return replace(self, answer=text, probabilities={}, is_cut=False, pieces=(), free_answer=None)
+
+    @property
+    def is_forced(self) -> bool:
+        return any(piece.is_overruled for piece in self.pieces)
+
+    @property
+    def unconstrained(self) -> str:
+        return self.answer if self.free_answer is None else self.free_answer
 
     @property
     def right_answers(self) -> list[str]:
@@ -90,6 +116,8 @@ class TrainingAnswers:
     """The user's lists of classes: the data's categories, and --classes."""
     are_label_sets: bool = False
     """Whether the rows' answers were read as sets of labels."""
+    everything: Callable[[], Iterable[str]] = tuple
+    """Reads every distinct answer, which takes a pass over the data."""
 
 
 @dataclass(frozen=True)
@@ -158,12 +186,29 @@ class Task(ABC):
         """The columns that each have a confidence of their own."""
         return ()
 
+    @property
+    def item_fields(self) -> Mapping[str, tuple[str, ...]]:
+        """The `fields` that are lists of objects, each with the fields of its items."""
+        return {}
+
+    @property
+    def pattern(self) -> str | None:
+        """A regular expression of the well-formed answers."""
+        return None
+
+    def grammar(self, before: str = "", after: str = "") -> str | None:
+        """The grammar of the well-formed answers, between two patterns. None if any text will do."""
+        return self.pattern and grammars.of_pattern(f"{before}(?:{self.pattern}){after}")
+
+    def describe_grammar(self) -> str:
+        return "Decoding allows no other answer."
+
     def confidences(self, row: Answer) -> dict[str, float]:
         """The probability of each of the answer's `fields`."""
         return {}
 
     def doubts(self, row: Answer) -> list[Doubt]:
-        return [CUT] if row.is_cut else []
+        return [CUT] * row.is_cut + [Doubt("forced")] * row.is_forced
 
     def wrong_fields(self, row: Answer) -> list[str]:
         return []
@@ -218,13 +263,14 @@ class Task(ABC):
         return earned / possible if possible else float(self.is_well_formed(row))
 
     def by_constant(self, row: Answer) -> Answer:
-        return replace(row, answer=self.constant, probabilities={}, is_cut=False)
+        return row.answered(self.constant)
 
     def scores(self, rows: Sequence[Answer]) -> Scores:
-        """The task's own scores, then the text scores. All are None if no row has an expected answer."""
+        """The task's own scores, then the free answers' text scores. All None without right answers."""
         rows = [row for row in rows if row.expected is not None]
         own = self.own_scores(rows)
-        of_text = text_scores.score([(row.answer, self._closest(row.answer, row)) for row in rows], self.key)
+        pairs = [(row.unconstrained, self._closest(row.unconstrained, row)) for row in rows]
+        of_text = text_scores.score(pairs, self.key)
         scores = own | {name: value for name, value in of_text.items() if name not in own}
         return scores if rows else dict.fromkeys(scores)
 

@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 from mlx_stable.data.boxes import Box, Size
 from mlx_stable.data.reasoning import final_answer
+from mlx_stable.tasks.grammars import any_of
 
 _NAMED_CLASSES = 20
+_MOST_PIXELS = 99_999
 _NUMBER = r"-?\d{1,6}(?:\.\d{1,9})?"
 
 
@@ -54,6 +56,21 @@ class BoxStyle:
             boxes.append(box.moved_to([min(max(value, 0.0), 1.0) for value in corners]))
         return boxes
 
+    def answer_pattern(self, classes: Sequence[str]) -> str:
+        """A regular expression of all that `write` can give for these classes."""
+        most = len(str(self.largest or self.steps or _MOST_PIXELS))
+        number = f"[0-9]{{{most}}}" if self.digits == most else f"(?:0|[1-9][0-9]{{0,{most - 1}}})"
+        box = self._with_patterns(lambda _: number, any_of(map(self._spell, classes)))
+        opening, closing = map(re.escape, self.around)
+        return f"{opening}{box}(?:{re.escape(self.separator)}{box})*{closing}|{re.escape(self.nothing)}"
+
+    def _with_patterns(self, number: Callable[[int], str], label: str) -> str:
+        """The template as a regular expression, given the patterns of each number and of the label."""
+        pattern = re.escape(self.template.format(*"\0\1\2\3", label="\4"))
+        for place in range(4):
+            pattern = pattern.replace(chr(place), number(place))
+        return pattern.replace("\4", label)
+
     def _scale(self, resized: Size) -> Size:
         return (self.steps, self.steps) if self.steps else resized
 
@@ -76,12 +93,10 @@ class BoxStyle:
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
-        pattern = re.escape(self.template.format(*"\0\1\2\3", label="\4"))
-        for place in range(4):
-            pattern = pattern.replace(chr(place), f"(?P<n{place}>{_NUMBER})")
+        pattern = self._with_patterns(lambda place: f"(?P<n{place}>{_NUMBER})", r"(?P<label>[^\n]{1,200}?)")
         is_open_ended = self.template.endswith(("{label}", "{3}"))
         ending = rf"(?={re.escape(self.separator)}|\s*\Z)" if is_open_ended else ""
-        return re.compile(pattern.replace("\4", r"(?P<label>[^\n]{1,200}?)") + ending)
+        return re.compile(pattern + ending)
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,10 @@ class Detection(Task):
         return ("boxes",)
 
     @property
+    def pattern(self) -> str | None:
+        return STYLES[self.box_style].answer_pattern(self.classes) if self.classes else None
+
+    @property
     def _constant_boxes(self) -> list[Box]:
         return [Box.from_numbers(one["label"], one["box"], "xyxy") for one in json.loads(self.constant)]
 
@@ -114,7 +118,7 @@ class Detection(Task):
 
     def by_constant(self, row: Answer) -> Answer:
         resized = row.scene.resized if row.scene else (1, 1)
-        return replace(row, answer=STYLES[self.box_style].write(self._constant_boxes, resized))
+        return row.answered(STYLES[self.box_style].write(self._constant_boxes, resized))
 
     def can_score(self, row: Answer) -> bool:
         return row.has_boxes

@@ -1,24 +1,40 @@
 """Fields to extract, as a JSON object."""
 
 import json
+import re
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 from mlx_stable.core.errors import InputError
-from mlx_stable.core.wording import plural
-from mlx_stable.tasks import json_scores
-from mlx_stable.tasks.base import Answer, Scores, Tally, Task, TrainingAnswers
-from mlx_stable.tasks.json_values import canonical, flatten, is_number, parse
+from mlx_stable.core.options import StrPath
+from mlx_stable.core.wording import excerpt, plural
+from mlx_stable.tasks import field_doubts, grammars, json_scores, schemas
+from mlx_stable.tasks.base import CUT, Answer, Doubt, Scores, Tally, Task, TrainingAnswers
+from mlx_stable.tasks.json_values import FENCE, canonical, flatten, is_number, parse
 
 _LEAST_PARSED = 0.9
 _MOST_FIELDS = 200
+_LEAST_SURE = 0.8
+"""A field with a lower confidence is marked as unsure."""
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+_ANY_FENCE = r"(?:```(?:json)?\n)?", r"(?:\n```)?"
 
 
+@dataclass(frozen=True)
 class JsonFields(Task):
     name, headline = "json", "field_accuracy"
     advice = "See in the report which fields fail. Small print needs larger images."
+
+    schema: schemas.Schema | None = None
+    spacing: str = "spaced"
+    """How training's answers were spaced, as a key of `grammars.SPACINGS`."""
+    is_fenced: bool = False
+    """Whether any of training's answers stood in a Markdown code fence."""
+    ranges: field_doubts.Ranges = field(default_factory=dict)
 
     @classmethod
     def recognises(cls, answers: TrainingAnswers) -> bool:
@@ -32,15 +48,67 @@ class JsonFields(Task):
             raise InputError("--task json needs answers that are JSON, and none is. Leave out --task.")
         counts = Counter(path for value in parsed for path in flatten(value))
         fields = tuple(filter(dict(counts.most_common(_MOST_FIELDS)).get, counts))
-        return cls(fields, json.dumps(_typical(parsed) if parsed else {}, ensure_ascii=False))
+        task = cls(fields, json.dumps(_typical(parsed) if parsed else {}, ensure_ascii=False))
+        return task._with_form_of(list(answers.everything()))
+
+    def _with_form_of(self, texts: list[str]) -> Self:
+        """The schema comes from every answer, so that no answer is learned that it would forbid."""
+        values = list(map(parse, texts))
+        skeletons = {_STRING.sub('""', FENCE.sub("", text)) for text in texts}
+        task = replace(
+            self,
+            spacing=_spacing(skeletons),
+            is_fenced=any(text.startswith("```") for text in texts),
+            ranges=field_doubts.ranges_of(values),
+        )
+        return replace(task, schema=schemas.infer(values)) if values and None not in values else task
+
+    @classmethod
+    def of_schema_file(cls, path: StrPath, fitted: Task | None) -> "JsonFields":
+        """The task of --schema. It keeps what the `fitted` task knows of training's answers."""
+        schema = schemas.read(path)
+        task = fitted if isinstance(fitted, cls) else cls((), "", spacing="free")
+        task = replace(task, classes=tuple(schemas.fields_of(schema)) or task.classes, schema=schema)
+        if fault := grammars.Recogniser(task.grammar() or "").fault:
+            raise InputError(f"--schema {path} cannot be followed: {fault}. Change that part.")
+        return task
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        known = {
+            name: record[name] for name in ("schema", "spacing", "is_fenced", "ranges") if name in record
+        }
+        task = replace(super().from_record(record), **known)
+        task.grammar()  # Raises if the record is damaged.
+        return replace(
+            task, ranges={name: [float(a), float(b)] for name, (a, b) in dict(task.ranges).items()}
+        )
 
     def describe(self) -> str:
         return f"JSON with {plural(len(self.classes), 'field')}"
 
+    def describe_grammar(self) -> str:
+        schema = json.dumps(self.schema, ensure_ascii=False)
+        return f"Answers are held to this schema, which --schema FILE replaces:\n{schema}"
+
     def warnings(self, answers: TrainingAnswers) -> list[str]:
-        if not (broken := [row for row in answers.sample if not self.can_score(row)]):
+        if self.schema is not None:
             return []
-        return [f"some answers are not valid JSON, as in row {broken[0].row}. They would be learned so."]
+        row = next((row for row in answers.sample if not self.can_score(row)), None)
+        text = next((text for text in answers.everything() if parse(text) is None), None)
+        if row is None and text is None:
+            return []
+        example = f"row {row.row}" if row else excerpt(text)
+        return [
+            f"some answers are not valid JSON, as in {example}. They would "
+            "be learned so, and answers will follow no schema. Mend them, or give --schema to find them all."
+        ]
+
+    def grammar(self, before: str = "", after: str = "") -> str | None:
+        if self.schema is None:
+            return None
+        opening, closing = _ANY_FENCE if self.is_fenced else ("", "")
+        return grammars.of_schema(self.schema, self.spacing, before + opening, closing + after)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -49,6 +117,25 @@ class JsonFields(Task):
     @property
     def fields(self) -> tuple[str, ...]:
         return self.classes
+
+    @cached_property
+    def item_fields(self) -> Mapping[str, tuple[str, ...]]:
+        named = schemas.fields_of(self.schema or {})
+        return {path: own for path, own in named.items() if own and path in self.classes}
+
+    def confidences(self, row: Answer) -> dict[str, float]:
+        return {path: reading.confidence for path, reading in field_doubts.readings(row.pieces).items()}
+
+    def doubts(self, row: Answer) -> list[Doubt]:
+        """At most one doubt for each field, the gravest."""
+        readings = field_doubts.readings(row.pieces)
+        reasons = {path: "unsure" for path, one in readings.items() if one.confidence < _LEAST_SURE}
+        reasons |= dict.fromkeys(field_doubts.unusual(parse(row.answer), self.ranges), "unusual")
+        reasons |= {path: "forced" for path, one in readings.items() if one.is_forced}
+        own = [Doubt(reasons[path], path) for path in self.classes if path in reasons]
+        if row.is_cut or self.is_well_formed(row):
+            return [CUT] * row.is_cut + own
+        return [Doubt("not JSON"), *own]
 
     def cells(self, row: Answer) -> dict[str, Any]:
         fields = flatten(parse(row.answer))
@@ -72,6 +159,13 @@ class JsonFields(Task):
 
     def own_scores(self, rows: Sequence[Answer]) -> Scores:
         return {"field_accuracy": self.overall(rows)} | json_scores.scores(rows, self.classes)
+
+
+def _spacing(skeletons: set[str]) -> str:
+    """`skeletons` are answers whose strings have been emptied."""
+    if all("".join(one.split()).replace(",", ", ").replace(":", ": ") == one for one in skeletons):
+        return "spaced"
+    return "free" if any(len(one.split()) > 1 for one in skeletons) else "compact"
 
 
 def _typical(values: list[Any]) -> Any:

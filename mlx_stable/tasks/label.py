@@ -7,7 +7,7 @@ from typing import Any, Self
 from mlx_stable.core.wording import excerpt, plural
 from mlx_stable.data.example import Example
 from mlx_stable.data.label_case import kept_apart, merge_warnings
-from mlx_stable.tasks import text_scores
+from mlx_stable.tasks import grammars, text_scores
 from mlx_stable.tasks.base import Answer, Scores, Tally, Task, TrainingAnswers, retrieval_scores, share
 from mlx_stable.tasks.text_scores import normalise, trimmed
 
@@ -58,6 +58,10 @@ class Label(Task):
     @property
     def columns(self) -> tuple[str, ...]:
         return "likeliest", "probabilities"
+
+    @property
+    def pattern(self) -> str | None:
+        return grammars.any_of(self.classes) if len(self.classes) > 1 else None
 
     def class_of(self, text: str) -> str:
         return self._spellings.get(self.key(text), self.key(text))

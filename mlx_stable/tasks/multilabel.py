@@ -12,6 +12,7 @@ from mlx_stable.data import label_sets
 from mlx_stable.data.example import Example
 from mlx_stable.data.label_case import merge_warnings
 from mlx_stable.tasks.base import Answer, Scores, Tally, Task, TrainingAnswers, retrieval_scores, share
+from mlx_stable.tasks.grammars import any_of
 from mlx_stable.tasks.label import class_counts
 from mlx_stable.tasks.text_scores import trimmed
 
@@ -50,6 +51,11 @@ class Multilabel(Task):
     @property
     def columns(self) -> tuple[str, ...]:
         return ("predicted_labels",)
+
+    @property
+    def pattern(self) -> str | None:
+        label = any_of(label_sets.write([label]) for label in self.classes)
+        return f"{label}(?:, {label})*|{label_sets.NO_LABEL}" if self.classes else None
 
     def _label_key(self, label: str) -> str:
         return super().key(label)

@@ -63,6 +63,7 @@ class Trainer:
         self.data.require_usable(run.options.skip_bad_rows)
         require_rows_to_validate(run.options, self.data)
         session.attach(with_defaults(session, self.data, run.settled), run.today)
+        session.hold_to(self.data.form)
         if advice := blas.advice():
             events.warn(advice)
 
@@ -189,7 +190,7 @@ class Trainer:
         devices = f"{self.group.size} x " * (self.group.size > 1) + device_name()
         dtype = self.model.precision.dtype_name
         events.note(f"Training {size}: {plural(self.total_steps, 'update')}, {dtype} on {devices}.")
-        events.note(describe_task(self.data.task, self.options.task))
+        events.note(describe_task(self.data.task, self.options.task, self.data.form))
         events.note(self.describe_plan())
         if self.validator:
             self.validator.announce()

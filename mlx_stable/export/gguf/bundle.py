@@ -11,6 +11,7 @@ from mlx_stable.adapters.base import SavedWeights
 from mlx_stable.core import events
 from mlx_stable.core.errors import InputError
 from mlx_stable.core.wording import printable
+from mlx_stable.export import schema_file
 from mlx_stable.export.card import model_card, public_name
 from mlx_stable.export.gguf import families, files, vocabulary
 from mlx_stable.export.gguf.chat import Chat
@@ -77,7 +78,7 @@ def write_gguf(session: Session, saved: SavedWeights, destination: Path) -> dict
 
     read_back = ReadBack(session)
     usage = Usage(options.lora_only, question, chat, images, read_back.rows, decoder.context_length)
-    command = usage.command(session.answer_limit)
+    command = usage.command(session.answer_limit, schema_file.applies(saved.record))
     with staging(destination) as staged:
         staged.mkdir()
         stored: dict[str, files.StoredTensor] = {}
@@ -90,7 +91,8 @@ def write_gguf(session: Session, saved: SavedWeights, destination: Path) -> dict
         comparison = read_back.compare(model, kind, None, has_rounded_tower=not lora)
         if not math.isfinite(comparison.max_difference):
             raise InputError("As GGUF the model gives non-finite logits. Use --format merged.")
-        card = model_card(options, folder.name, saved, comparison, usage.paragraphs(command, differences))
+        body = [*usage.paragraphs(command, differences), *schema_file.write(staged, saved.record)]
+        card = model_card(options, folder.name, saved, comparison, body)
         texts = {"Modelfile": modelfile(usage, chat, folder.tokenizer), CARD_FILE: card}
         for file_name, text in (texts | ({TEMPLATE_FILE: template} if lora and template else {})).items():
             (staged / file_name).write_text(text, encoding="utf-8")

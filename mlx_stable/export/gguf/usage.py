@@ -7,6 +7,7 @@ from mlx_stable.core.wording import printable
 from mlx_stable.export.card import code_block
 from mlx_stable.export.gguf.chat import Chat
 from mlx_stable.export.gguf.images import MARKER, ImageHandling
+from mlx_stable.export.schema_file import LLAMA_CPP_FLAGS
 from mlx_stable.models.images import PHONE_PHOTO
 from mlx_stable.processing.tokens import TokenizedRow
 
@@ -42,7 +43,7 @@ class Usage:
             longest = max(longest, recipe.tokens(recipe.plan(PHONE_PHOTO)))
         self.context_length = min(_SPARE_CONTEXT + longest // 1024 * 1024, max_context)
 
-    def command(self, answer_limit: int) -> str:
+    def command(self, answer_limit: int, has_schema: bool) -> str:
         if self._takes_images:
             words = ["llama-mtmd-cli", "-m", self.model_files[0], "--mmproj", MMPROJ_FILE]
             words += ["--image", ",".join([_PHOTO_FILE] * max(self.prompt.count(MARKER), 1))]
@@ -54,6 +55,8 @@ class Usage:
             words += ["--lora", LORA_FILE]
         if self._has_template:
             words += ["--jinja", *(["--chat-template-file", TEMPLATE_FILE] if self.lora_only else [])]
+        if has_schema:
+            words += LLAMA_CPP_FLAGS
         prompt = self.prompt or ("Describe this image." if self._takes_images else "Hello.")
         # Without --no-escape, llama.cpp would read a backslash in the prompt as an escape.
         words += [*self._flags, "-c", str(self.context_length), "--temp", "0", "--no-escape"]

@@ -25,7 +25,7 @@ from mlx_stable.training.checkpointing.run_folder import RUN_FILE, RunFolder
 FORMAT_VERSION = 2
 READING_VERSION = 3
 """Raise this version when a change makes some rows give different tokens."""
-_PATHS = ("model_path", "adapter_path", "dataset", "validation_dataset", "image_root", "cache_dir")
+_PATHS = ("model_path", "adapter_path", "dataset", "validation_dataset", "image_root", "cache_dir", "schema")
 _SAMPLE_ROWS = 4
 _COMPARED_PROMPTS = 200
 _LENGTH = ("steps", "epochs")
@@ -102,6 +102,7 @@ def training_record(session: Session, data: ValidatedData, samples_answers: bool
         data.task,
         data.history,
         max(limit, session.answer_limit) if samples_answers else limit,
+        data.form,
     )
 
 

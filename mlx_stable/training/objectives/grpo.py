@@ -89,6 +89,7 @@ class Grpo(Sft):
             scores_answer=False,
             sampling=Sampling(1.0, seed=seed, banned=tokenizer.controls.media_ids),
             copies=size,
+            unconstrained=True,
             shorten=lambda row: tokenizer.max_length - row.answer_starts[-1],
         )
         answers = list(self.session.answer_loaded(loader, batch.indices, [batch], request))
