@@ -67,7 +67,7 @@ class JsonFields(Task):
     def of_schema_file(cls, path: StrPath, fitted: Task | None) -> "JsonFields":
         """The task of --schema. It keeps what the `fitted` task knows of training's answers."""
         schema = schemas.read(path)
-        task = fitted if isinstance(fitted, cls) else cls((), "", spacing="free")
+        task = fitted if isinstance(fitted, cls) else cls((), "")
         task = replace(task, classes=tuple(schemas.fields_of(schema)) or task.classes, schema=schema)
         if fault := grammars.Recogniser(task.grammar() or "").fault:
             raise InputError(f"--schema {path} cannot be followed: {fault}. Change that part.")
