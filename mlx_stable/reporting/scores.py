@@ -31,6 +31,7 @@ def tables(scores: Mapping[str, Mapping[str, Any]], subject: str) -> list[Table]
         _sides(scores),
         _details(f"Each class, for the {_TITLES[subject]}", "class", own.get("per_class")),
         _details(f"Each field, for the {_TITLES[subject]}", "field", own.get("fields")),
+        _line_items(f"Line items in any order, for the {_TITLES[subject]}", own.get("line_items") or {}),
         _confusion(f"What the {_TITLES[subject]} answered", own["confusion"]),
     ]
     return [table for table in found if table and table.rows]
@@ -60,6 +61,13 @@ def _details(title: str, noun: str, parts: Mapping[str, Mapping[str, Any]] | Non
     names = list(next(iter(parts.values())))
     rows = [[part, *(_cell(scores, name) for name in names)] for part, scores in parts.items()]
     return Table(title, [noun, *map(score_name, names)], rows)
+
+
+def _line_items(title: str, parts: Mapping[str, Mapping[str, Any]]) -> Table | None:
+    def name(path: str) -> str:
+        return f"{path} (whole)" if any(other.startswith(f"{path}.") for other in parts) else path
+
+    return _details(title, "field", {name(path): scores for path, scores in parts.items()})
 
 
 def _confusion(title: str, counts: Mapping[str, Mapping[str, int]] | None) -> Table | None:
