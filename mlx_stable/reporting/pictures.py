@@ -14,7 +14,9 @@ from mlx_stable.data.boxes import Box
 from mlx_stable.processing.split import Split
 
 EXPECTED_COLOUR, FOUND_COLOUR = "#0a7a3a", "#c2500a"
-_SIZE = 320, 320
+_SIZE = 320
+_READABLE_SIZE = 720
+"""The longer side of a document, whose print must be legible to check an answer against it."""
 
 
 def draw_boxes(picture: Image.Image, boxes: Sequence[Box], colour: str, label_on_top: bool = True) -> None:
@@ -33,27 +35,34 @@ class Thumbnails:
     """Makes base64 JPEGs of a row's images. A row with an unreadable image gets none."""
 
     def __init__(self, splits: Mapping[str, Split]) -> None:
-        self._splits, self._made = splits, dict[tuple[str, int], list[Image.Image]]()
+        self._splits = splits
+        self._made: dict[tuple[str, int, int], list[Image.Image]] = {}
 
     def of_row(
-        self, split: str, index: int, expected: Sequence[Box] = (), found: Sequence[Box] = ()
+        self,
+        split: str,
+        index: int,
+        expected: Sequence[Box] = (),
+        found: Sequence[Box] = (),
+        is_document: bool = False,
     ) -> list[Markup]:
-        if (split, index) not in self._made:
-            self._made[split, index] = self._decode(split, index)
+        key = split, index, _READABLE_SIZE if is_document else _SIZE
+        if key not in self._made:
+            self._made[key] = self._decode(*key)
         encoded = []
-        for picture in (one.copy() for one in self._made[split, index]):
+        for picture in (one.copy() for one in self._made[key]):
             draw_boxes(picture, expected, EXPECTED_COLOUR)
             draw_boxes(picture, found, FOUND_COLOUR, label_on_top=False)
             picture.save(buffer := io.BytesIO(), "JPEG", quality=80)
             encoded.append(Markup(base64.b64encode(buffer.getvalue()).decode()))
         return encoded
 
-    def _decode(self, split: str, index: int) -> list[Image.Image]:
+    def _decode(self, split: str, index: int, size: int) -> list[Image.Image]:
         pictures = []
         try:
             for source in self._splits[split].examples[index].images[:4] if split in self._splits else ():
                 pictures.append(Image.fromarray(images.decode(images.read_bytes(source), source.label)))
-                pictures[-1].thumbnail(_SIZE)
+                pictures[-1].thumbnail((size, size))
         except BadRow:
             return []
         return pictures

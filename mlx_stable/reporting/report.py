@@ -14,8 +14,10 @@ from mlx_stable.evaluation.assessment import Assessment
 from mlx_stable.evaluation.audit import MOST_LISTED, Audit
 from mlx_stable.reporting import cards
 from mlx_stable.reporting.charts import Series, chart
+from mlx_stable.reporting.gallery import Gallery
 from mlx_stable.reporting.pictures import Thumbnails
 from mlx_stable.reporting.scores import Table, tables
+from mlx_stable.tasks.base import Task
 
 Records = list[dict[str, Any]]
 
@@ -40,9 +42,15 @@ _TEMPLATES = jinja2.Environment(
 
 
 def page(
-    title: str, lead: str, summary: str, found: Assessment | None, thumbnails: Thumbnails, records: Records
+    title: str,
+    lead: str,
+    summary: str,
+    found: Assessment | None,
+    thumbnails: Thumbnails,
+    records: Records,
+    task: Task | None = None,
 ) -> str:
-    """The report's HTML. Until there is an assessment, it shows the samples from the log."""
+    """The report's HTML. Until there is an assessment, it shows the log's samples, read as `task`."""
 
     def both(name: str) -> dict[str, Series]:
         return {"training": _series(records, name), "validation": _series(records, f"validation_{name}")}
@@ -59,13 +67,15 @@ def page(
         chart("Loss scale", {"": _series(records, "loss_scale")}, logarithmic=True),
     ]
     rows = found.answers.get(found.subject, []) if found else []
+    gallery = Gallery(cards.of_assessment(found) if found and rows else cards.of_samples(records, task))
     return _TEMPLATES.get_template("report.html.jinja").render(
         title=title,
         lead=Markup.escape(printable(lead)),
         learned=found and found.verdict and found.verdict["learned"],
         summary=summary,
         tables=tables(found.scores, found.subject) if found and rows else [],
-        cards=cards.of_assessment(found) if found and rows else cards.of_samples(records),
+        gallery=gallery,
+        whole_prompt=Markup.escape(printable(gallery.prompt or "")),
         row_count=len(rows),
         audit=found and found.audit,
         most_listed=MOST_LISTED,
