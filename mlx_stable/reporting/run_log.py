@@ -20,6 +20,7 @@ from mlx_stable.evaluation.verdict import NO_ANSWERS, NO_VALIDATION
 from mlx_stable.reporting import report, suspects
 from mlx_stable.reporting.pictures import Thumbnails
 from mlx_stable.session.session import Session
+from mlx_stable.tasks.base import Task
 from mlx_stable.training.checkpointing.run import open_run
 from mlx_stable.training.checkpointing.run_folder import REPORT_FILE, RunFolder
 from mlx_stable.training.trainer import Trainer
@@ -81,7 +82,7 @@ def logging_run(trainer: Trainer, own_callbacks: Sequence[Callback] = ()) -> Ite
         return
     options, step = trainer.options, trainer.state.progress.step
     thumbnails = Thumbnails(trainer.data.splits)
-    writer = ReportWriter(folder, str(options.model_path), trainer.total_steps, thumbnails)
+    writer = ReportWriter(folder, str(options.model_path), trainer.total_steps, thumbnails, trainer.data.task)
     callbacks: list[Callback] = [folder.log, writer]
 
     def listen(event: Event) -> None:
@@ -128,6 +129,7 @@ class ReportWriter:
     title: str
     total_steps: int
     thumbnails: Thumbnails
+    task: Task
     assessment: Assessment | None = None
     _due: float = 0.0
 
@@ -139,7 +141,7 @@ class ReportWriter:
         summary = report.run_summary(records, self.total_steps)
         lead = record["message"] if record.get("event") == "verdict" else summary
         rest = "" if lead is summary else summary
-        page = report.page(self.title, lead, rest, self.assessment, self.thumbnails, records)
+        page = report.page(self.title, lead, rest, self.assessment, self.thumbnails, records, self.task)
         try:
             report.write(self.folder.path / REPORT_FILE, page)
         except InputError as error:  # A failed report must not end the run.

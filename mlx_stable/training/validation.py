@@ -20,7 +20,7 @@ from mlx_stable.training.checkpointing.state import Progress, State
 from mlx_stable.training.objectives.base import Objective
 from mlx_stable.training.scorer import mean_metrics
 
-_SAMPLE_FIELDS = ("index", "file", "row", "question", "expected", "answer")
+_SAMPLE_FIELDS = ("index", "file", "row", "question", "expected", "answer", "images")
 _VALIDATION_SHARE, _SAMPLES_SHARE = 0.5, 0.05
 """About the most work that each may add to the training between two of them, unless the user asks."""
 
