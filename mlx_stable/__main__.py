@@ -7,13 +7,13 @@ from mlx_stable import __version__, lora
 from mlx_stable.core.wording import did_you_mean
 from mlx_stable.terminal import command
 
-COMMANDS = ("lora", "sweep", "check", "probe", "eval", "predict", "export", "doctor")
+COMMANDS = ("lora", "sweep", "check", "probe", "eval", "compare", "predict", "export", "doctor")
 
 
 def main() -> int:
     modules = {name: importlib.import_module(f"mlx_stable.{name}") for name in COMMANDS}
     listing = "".join(
-        f"\n  {name:8}{(module.__doc__ or '').splitlines()[0]}" for name, module in modules.items()
+        f"\n  {name:9}{(module.__doc__ or '').splitlines()[0]}" for name, module in modules.items()
     )
     description = f"A LoRA trainer for vision-language models.\n\ncommands:{listing}"
     parser = command.Parser("mlx-stable", description, lora.EXAMPLE, "COMMAND [options]")

@@ -1,8 +1,10 @@
 """Whether an adapter learned, in a few sentences: against the base model, and against one constant answer."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import NormalDist
 
 import numpy as np
 
@@ -19,6 +21,9 @@ NO_ANSWERS = "These rows have no answers to compare, so go by the validation los
 _TOO_FEW_ROWS = "These are too few rows to tell. Validate on more photos."
 _RAISE_LIMIT = "Raise --max-new-tokens, and score it again with mlx-stable eval."
 _RESAMPLES = 2000
+_MOST_RESAMPLES = 10_000
+_RISK = 0.05
+_POWER = 0.8
 _NAMES = {"base": "the base model", "constant": "the best constant answer"}
 _SCORE_NAMES = {"f1": "F1", "anls": "ANLS"}
 _LEAST_ROWS = 5
@@ -31,11 +36,20 @@ def score_name(key: str) -> str:
     return " ".join(_SCORE_NAMES.get(word, word) for word in key.split("_")).replace("iou", "IoU")
 
 
-def paired_gain(first: np.ndarray, second: np.ndarray, groups: Sequence[int]) -> Gain:
+def tallies(task: Task, rows: Sequence[Answer]) -> np.ndarray:
+    return np.array(list(map(task.tally, rows)), float)
+
+
+def interval_level(comparisons: int = 1) -> float:
+    """The level of each interval at which all of them hold together 95% of the time (Bonferroni)."""
+    return 1 - _RISK / comparisons
+
+
+def paired_gain(first: np.ndarray, second: np.ndarray, groups: Sequence[int], comparisons: int = 1) -> Gain:
     """The gain of the `first` tallies over the `second`, with a 95% bootstrap interval.
 
     Rows that share images are drawn together. One made-up win and one loss are added, so that a few
-    straight wins do not seem certain.
+    straight wins do not seem certain. The interval is wider if it is one of several `comparisons`.
     """
     _, owners = np.unique(groups, return_inverse=True)
     totals = np.zeros((owners.max() + 1, 4))
@@ -46,15 +60,36 @@ def paired_gain(first: np.ndarray, second: np.ndarray, groups: Sequence[int]) ->
 
     size, random = first[:, 1].mean() or 1, np.random.default_rng(0)
     padded = np.vstack([totals, [size, size, 0, size], [0, size, size, size]])
-    draws = [padded[random.integers(len(padded), size=len(padded))].sum(0) for _ in range(_RESAMPLES)]
+    resamples = min(_RESAMPLES * comparisons, _MOST_RESAMPLES)  # Thinner tails need more draws.
+    draws = [padded[random.integers(len(padded), size=len(padded))].sum(0) for _ in range(resamples)]
     gain = float(difference(totals.sum(0)))
-    low, high = np.percentile(difference(np.array(draws)), [2.5, 97.5]).tolist()
+    tail = 100 * _RISK / comparisons / 2
+    low, high = np.percentile(difference(np.array(draws)), [tail, 100 - tail]).tolist()
     return Gain(gain=gain, interval=[min(low, gain), max(high, gain)])
 
 
-def _margin(gain: Gain) -> str:
+def rows_to_tell(gain: Gain, rows: int, comparisons: int = 1) -> int | None:
+    """About how many rows would show a gain of this size four times in five. None if there is no gain.
+
+    An interval narrows with the square root of the rows.
+    """
+    if gain["gain"] <= 0:
+        return None
+    needed = NormalDist().inv_cdf((1 + interval_level(comparisons)) / 2)
+    error = (gain["interval"][1] - gain["interval"][0]) / (2 * needed)
+    count = max(rows * ((needed + NormalDist().inv_cdf(_POWER)) * error / gain["gain"]) ** 2, 2 * rows)
+    unit = 10 ** max(int(math.log10(count)) - 1, 0)  # Two digits are all that the estimate is worth.
+    return math.ceil(count / unit) * unit
+
+
+def interval_name(comparisons: int = 1) -> str:
+    return f"{100 * interval_level(comparisons):.4g}% interval"
+
+
+def margin(gain: Gain, comparisons: int = 1) -> str:
     low, high = gain["interval"]
-    return f"{100 * gain['gain']:+.1f} points, 95% interval {100 * low:+.0f} to {100 * high:+.0f}"
+    interval = f"{interval_name(comparisons)} {100 * low:+.0f} to {100 * high:+.0f}"
+    return f"{100 * gain['gain']:+.1f} points, {interval}"
 
 
 @dataclass(frozen=True)
@@ -90,7 +125,7 @@ class Comparison:
         )
 
     def _tallies(self, side: str) -> np.ndarray:
-        return np.array(list(map(self.task.tally, self.answers[side])), float)
+        return tallies(self.task, self.answers[side])
 
     def _gain(self, side: str, other: str) -> Gain:
         return paired_gain(self._tallies(side), self._tallies(other), self.groups)
@@ -116,7 +151,7 @@ class Comparison:
 
     def _lead(self, gains: Mapping[str, Gain], unbeaten: list[str], is_worse: bool) -> str:
         def against(side: str) -> str:
-            return f"{self._score(side):.1%} for {_NAMES[side]} ({_margin(gains[side])})"
+            return f"{self._score(side):.1%} for {_NAMES[side]} ({margin(gains[side])})"
 
         def short_of(words: str, is_ahead: bool) -> str:
             names = [_NAMES[side] for side in unbeaten if (gains[side]["gain"] > 0) == is_ahead]
@@ -154,7 +189,7 @@ class Comparison:
         how = "not clearly better" if gain["gain"] > 0 else "worse" if gain["gain"] else "no better"
         how = "better" if gain["interval"][0] > 0 else how
         score = self._score("start")
-        return f"It is {how} than the starting adapter, which gets {score:.1%} ({_margin(gain)})."
+        return f"It is {how} than the starting adapter, which gets {score:.1%} ({margin(gain)})."
 
     def _cut(self) -> str:
         if not (count := sum(row.is_cut for row in self.answers["adapter"])):

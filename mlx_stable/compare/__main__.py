@@ -1,0 +1,3 @@
+from mlx_stable.compare import main
+
+raise SystemExit(main())
