@@ -11,12 +11,13 @@ from mlx_stable.adapters.base import SavedWeights
 from mlx_stable.adapters.files import CONFIG_FILE
 from mlx_stable.adapters.full_weights import SavedModel
 from mlx_stable.adapters.inherit import open_saved, with_adapter
-from mlx_stable.core import events, storage
+from mlx_stable.core import events, ownership, storage
 from mlx_stable.core.errors import InputError
 from mlx_stable.processing.earlier_run import read_run
 from mlx_stable.training.checkpointing import checkpoints, manifest
 from mlx_stable.training.checkpointing.run_folder import RUN_FILE
 
+_SWEEP_FILE = "sweep.json"
 _TRIALS = "sweep"
 
 
@@ -47,6 +48,13 @@ class Candidate:
         return storage.read_json_object(state).get("progress", {}).get("step")
 
     @property
+    def trial(self) -> dict[str, Any]:
+        """The adapter's entry in its sweep's record. Empty if it is no trial."""
+        path = self._folder.parent.with_name(_SWEEP_FILE) if self._folder.parent.name == _TRIALS else None
+        trials = storage.read_json_object(path)["trials"] if path and ownership.is_ours(path) else []
+        return next((one for one in trials if f"trial-{one['number']:02d}" == self._folder.name), {})
+
+    @property
     def _folder(self) -> Path:
         return self.saved.path.parent.resolve()
 
@@ -75,7 +83,7 @@ def _adapters_in(name: str, is_alone: bool) -> list[str]:
         if path.is_file() and path.suffix != ".safetensors":
             raise InputError(f"{name} is no adapter. If it is the data, put --dataset before it.")
         return [name]
-    is_sweep = (path / "sweep.json").is_file() and (path / _TRIALS).is_dir()
+    is_sweep = (path / _SWEEP_FILE).is_file() and (path / _TRIALS).is_dir()
     if _is_adapter(path) and not (is_sweep and is_alone):
         if is_sweep:
             events.note(f"{path} stands for its sweep's winner. {path / _TRIALS} would name all the trials.")
@@ -90,7 +98,7 @@ def _adapters_in(name: str, is_alone: bool) -> list[str]:
     for inner in _folders_in(path / _TRIALS if is_sweep else path):
         if _is_adapter(inner):
             found.append(str(inner))
-        elif any((inner / file).exists() for file in (RUN_FILE, "sweep.json", "config.json")):
+        elif any((inner / file).exists() for file in (RUN_FILE, _SWEEP_FILE, "config.json")):
             events.warn(f"{inner} has no adapter of its own, so it is left out.")
     if not found:
         raise InputError(

@@ -99,7 +99,7 @@ class Decision:
     def _changes(self) -> str:
         before, after = self.pair
         fixed, broken = len(self.changes["fixed"]), len(self.changes["broken"])
-        return f"Beside {before.name}, {after.name} fixes {plural(fixed, 'row')} and breaks {broken:,}."
+        return f"Going from {before.name} to {after.name} fixes {plural(fixed, 'row')} and breaks {broken:,}."
 
     def _new_classes(self) -> list[str]:
         """A gain on a new class can hide a loss on the others, so the other rows get a figure too."""
@@ -126,9 +126,9 @@ class Decision:
             caveats.append(
                 f"It is unknown which rows {listed(unknown)} saw in training, and such rows flatter a score."
             )
-        for side in self.sides:
-            if cut := sum(row.is_cut for row in side.answers):
-                caveats.append(f"{plural(cut, 'answer')} of {side.name} got cut at --max-new-tokens.")
+        cut = {side.name: sum(row.is_cut for row in side.answers) for side in self.sides}
+        if counts := [f"{count:,} of {name}" for name, count in cut.items() if count]:
+            caveats.append(f"Some answers got cut at --max-new-tokens: {listed(counts)}.")
         return caveats
 
     def _advice(self) -> str:

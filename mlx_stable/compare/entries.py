@@ -53,6 +53,8 @@ def prepare(candidates: Sequence[Candidate], given: dict[str, Any]) -> list[Base
         data = validate(options, session.folder, session.today, "score", supervision_of(options))
         entries.append(Entry(candidate, options, data.splits["train"], data.history))
     splits = {entry.name: entry.split for _, entries in bases.values() for entry in entries}
+    if 0 < len(troubled := [name for name, split in splits.items() if split.stats.problems]) < len(splits):
+        events.note(f"Some rows have problems only under the settings of {listed(troubled)}.")
     ValidatedData(splits, DataHistory()).require_usable(given.get("skip_bad_rows", False))
     if len(bases) > 1:
         events.note(

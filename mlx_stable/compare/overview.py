@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from mlx_stable.compare import settings
 from mlx_stable.compare.candidates import Candidate, listed
@@ -38,12 +39,15 @@ def recorded(candidate: Candidate) -> Recorded:
     log, step = RunFolder(candidate.run_path).read_log(), candidate.checkpoint_step
     validations = [line for line in log if line.get("event") == "validation"]
     own = [line for line in validations if (line["after_step"] == step if step else line.get("is_best"))]
-    last = own[-1] if own else {}
+    # A trial that a sweep paused before its first validation was measured only by the sweep.
+    last = own[-1] if own else candidate.trial
     scores = {name: v for name, v in last.items() if name.startswith("validation_") and v is not None}
-    ending = next((line for line in reversed(log) if line.get("event") in (None, "finished")), {})
+    ending: Mapping[str, Any] = next(
+        (line for line in reversed(log) if line.get("event") in (None, "finished")), {}
+    )
     final = final_scores.from_log(log) if step in (None, ending.get("adapter_step")) else None
     fingerprints, history = run.get("fingerprints", {}), candidate.saved.record.data_history
-    traces = [fingerprints.get("validation"), history and history.to_json()["held_out"]]
+    traces = [fingerprints.get("validation"), history.to_json()["held_out"] if history else None]
     objective = [run.get("options", {}).get(name) for name in ("objective", "beta")]
     return Recorded(
         {**(final.scores if final else {}), **scores},
@@ -51,7 +55,7 @@ def recorded(candidate: Candidate) -> Recorded:
         final.rows_digest if final else None,
         frozenset(filter(None, traces)),
         storage.digest_values(fingerprints.get("validation"), objective),
-        step or ending.get("adapter_step") or last.get("after_step"),
+        step or ending.get("adapter_step") or last.get("after_step", last.get("steps")),
         bool(step or ending.get("event") or not log),
     )
 

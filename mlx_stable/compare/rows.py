@@ -27,7 +27,7 @@ class SharedRows:
 
     def describe(self) -> str:
         if len(self.indices) == self.total:
-            return f"No row of the {self.total:,} was left out."
+            return "No row was left out."
         each = ", ".join(f"{name}: {count:,}" for name, count in self.seen_by.items() if count)
         reasons = {
             f"seen in training ({each})": self.trained_on,

@@ -21,6 +21,7 @@ from mlx_stable.evaluation.verdict import tallies
 from mlx_stable.processing.answer_key import fit_task, sample_answers
 from mlx_stable.processing.split import Split
 from mlx_stable.session.session import Session
+from mlx_stable.tasks import TASKS
 from mlx_stable.tasks.base import Answer, Scores, Task
 
 
@@ -69,8 +70,9 @@ def score(candidates: Sequence[Candidate], given: dict[str, Any]) -> Contest:
     by_name = {entry.name: entry for _, own in bases for entry in own}
     entries = [by_name[one.name] for one in candidates]
     rows, task = shared_rows.choose(entries), _task_of_the_data(entries)
-    events.note(f"Scoring {len(entries)} adapters on {plural(len(rows.indices), 'row')}, as {task.name}.")
-    sides = {}
+    count = plural(len(rows.indices), "row")
+    events.note(f"Scoring {len(entries)} adapters on {count}. The task is {task.name}.")
+    sides = dict[str, Side]()
     while bases:
         session, own = bases.pop(0)
         sides |= {entry.name: _answer(session, entry, task, rows.indices) for entry in own}
@@ -81,11 +83,16 @@ def score(candidates: Sequence[Candidate], given: dict[str, Any]) -> Contest:
 
 
 def _task_of_the_data(entries: Sequence[Entry]) -> Task:
-    """The data's own classes, under the adapters' kind of task if they agree on one that suits the data."""
+    """The data's own classes, under the adapters' kind of task if that suits the data.
+
+    Most rows may be of a new class, so a kind that all the adapters share needs to suit only one row.
+    """
     split, asked = entries[0].split, entries[0].options.task
     recorded, sample = [entry.record.task for entry in entries if entry.record.task], sample_answers(split)
-    kinds = {task.name for task in recorded if any(map(task.can_score, sample))}
-    return fit_task(split, kinds.pop() if asked == "auto" and len(kinds) == 1 else asked, is_training=False)
+    least = 1 if len({task.name for task in recorded}) == 1 else len(sample) / 2
+    suited = {task.name for task in recorded if sum(map(task.can_score, sample)) >= least}
+    kind = next((name for name in TASKS if name in suited), asked) if asked == "auto" else asked
+    return fit_task(split, kind, is_training=False)
 
 
 def _answer(session: Session, entry: Entry, of_data: Task, indices: list[int]) -> Side:

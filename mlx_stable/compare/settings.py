@@ -77,6 +77,8 @@ def _of_run(recorded: Mapping[str, object]) -> Settings:
         for name, default in defaults.items()
         if name in _INPUTS or not config.FIELDS[name].metadata["free_on_resume"]
     }
+    if found["full_fine_tuning"]:
+        found |= dict.fromkeys(("lora_rank", "lora_alpha"))
     if not found["steps"]:
         found["epochs"] = float(str(found["epochs"] or DEFAULT_EPOCHS))
     return found

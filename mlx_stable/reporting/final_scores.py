@@ -40,7 +40,9 @@ def for_log(found: Assessment, data: ValidatedData) -> dict[str, object]:
 
 def from_log(records: Sequence[Mapping[str, Any]]) -> FinalScores | None:
     """None if the run was never scored, or has been trained further since."""
-    last = next((one for one in reversed(records) if one.get("event") in (None, "verdict")), {})
+    last: Mapping[str, Any] = next(
+        (one for one in reversed(records) if one.get("event") in (None, "verdict")), {}
+    )
     if "rows_digest" in last:
         return FinalScores(last["scores"], last["scored_rows"], last["rows_digest"])
     # Earlier releases kept the main score only in the verdict's words.

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -41,9 +42,16 @@ def weeks(smol, tmp_path_factory):
 
 @pytest.fixture
 def loads(monkeypatch):
-    """The quantization of each model that gets loaded."""
-    seen, load = [], session.load_weights
-    monkeypatch.setattr(session, "load_weights", lambda *given: seen.append(given[2]) or load(*given))
+    """For each model that gets loaded: whether it is quantized, and whether the one before is in memory."""
+    seen, loaded, load = [], [lambda: None], session.load_weights
+
+    def watched(*given):
+        seen.append((bool(given[2]), loaded[-1]() is not None))
+        model = load(*given)
+        loaded.append(weakref.ref(model.module))
+        return model
+
+    monkeypatch.setattr(session, "load_weights", watched)
     return seen
 
 
@@ -94,6 +102,7 @@ def test_the_second_week(weeks, loads):
     assert html.count("data:image/jpeg") == len(result["fixed"]) + len(result["broken"])
     assert "0.0% (not taught)" in html
     assert "<b>one</b>" not in html
+    assert f"What new broke (0), then what it fixed ({len(result['fixed'])})" in html
 
 
 def test_each_adapter_scores_as_it_does_in_eval(weeks):
@@ -121,7 +130,8 @@ def test_another_quantization_is_loaded_in_its_turn(weeks, train, loads):
     train(steps=1, quantize=8, task="label")
     loads.clear()
     result = succeed("compare", both(weeks)[0], "run", both(weeks)[1], dataset=weeks / "photos", **SHORT)
-    assert list(map(bool, loads)) == [False, True]
+    assert [is_quantized for is_quantized, _ in loads] == [False, True]
+    assert loads[1] == (True, False)
     assert ([run["name"] for run in result["runs"]], result["interval_level"]) == (
         ["old", "run", "new"],
         0.975,
@@ -132,6 +142,8 @@ def test_a_sweep_stands_for_its_trials_and_a_run_for_its_checkpoints(released):
     result = succeed("compare", "stopped-sweep")
     assert [run["settings"] for run in result["runs"]] == [{"learning_rate": x} for x in (1e-5, 1e-3, 1e-2)]
     assert "Training has not finished" in result["message"]
+    trials = json.loads(Path("stopped-sweep/sweep.json").read_text())["trials"]
+    assert result["runs"][0]["scores"] == {"validation_loss": trials[0]["validation_loss"]}
     result = succeed("compare", "first/finished/checkpoints", "first/stopped/checkpoints")
     assert [run["settings"]["checkpoint"] for run in result["runs"]] == [6, 3]
     assert result["runs"][0]["scores"] == {"validation_loss": pytest.approx(3.57007, abs=1e-4)}

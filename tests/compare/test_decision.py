@@ -67,7 +67,7 @@ def test_a_gain_that_is_clear_between_two_is_not_among_many():
 
 def test_the_estimated_rows_usually_do_tell():
     def gain(wins, losses, rows):
-        first, second = np.zeros((2, rows, 2)) + [0, 1]
+        first, second = np.tile([0.0, 1], (2, rows, 1))
         first[:wins, 0], second[wins : wins + losses, 0] = 1, 1
         return paired_gain(first, second, range(rows))
 
