@@ -88,6 +88,28 @@ def audit_page(found: Audit, thumbnails: Thumbnails) -> str:
     )
 
 
+def comparison_page(
+    lead: str,
+    is_decided: bool,
+    summary: str,
+    shown: list[Table],
+    gallery: Gallery,
+    gallery_title: str,
+    thumbnails: Thumbnails,
+) -> str:
+    return _TEMPLATES.get_template("report.html.jinja").render(
+        title="Which adapter to ship",
+        lead=Markup.escape(printable(lead)),
+        learned=is_decided,
+        summary=summary,
+        tables=shown,
+        gallery=gallery,
+        gallery_title=gallery_title,
+        whole_prompt=Markup.escape(printable(gallery.prompt or "")),
+        thumbnails=thumbnails,
+    )
+
+
 def write(path: Path, html: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

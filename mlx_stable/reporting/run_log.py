@@ -17,7 +17,7 @@ from mlx_stable.evaluation import classifier_file
 from mlx_stable.evaluation.assessment import Assessment
 from mlx_stable.evaluation.evaluate import assess_run
 from mlx_stable.evaluation.verdict import NO_ANSWERS, NO_VALIDATION
-from mlx_stable.reporting import report, suspects
+from mlx_stable.reporting import final_scores, report, suspects
 from mlx_stable.reporting.pictures import Thumbnails
 from mlx_stable.session.session import Session
 from mlx_stable.training.checkpointing.run import open_run
@@ -67,7 +67,8 @@ def train_and_assess(
                     classifier_file.save(run.path, found.audit.classifier, features)
             unjudged = NO_ANSWERS if found.answers else NO_VALIDATION
             message = found.verdict["message"] if found.verdict else unjudged
-            events.log("verdict", **{**(found.verdict or {}), "message": message})
+            scored = final_scores.for_log(found, trainer.data)
+            events.log("verdict", **{**(found.verdict or {}), "message": message}, **scored)
     events.note(f"Report: {run.path / REPORT_FILE}. {suspects.mention(found.audit)}".strip())
     events.note(message)
     return result | {"verdict": found.verdict, "scores": found.scores}
