@@ -9,6 +9,8 @@ from openpyxl.styles.numbers import BUILTIN_FORMATS
 from openpyxl.utils.datetime import from_excel, to_excel
 from xlfmt import format_value
 
+from mlx_stable.data.values import JSON_NUMBER, Number, Shown
+
 ERROR = "\0"
 """The prefix for a cell that shows an error. No real cell can hold this character."""
 
@@ -26,6 +28,27 @@ _SYSTEM_TIME = re.compile(r"\[\$-(f400|x-systime)\]", re.I)
 _NOT_ENGLISH = re.compile(r"\[\$-(?!en\b|[0-9a-f]*09\])", re.I)
 _LITERAL = r'"[^"]*"|\\.|\[(?![hms]+\])[^\]]*\]'
 _DOT = re.compile(rf"({_LITERAL})|\.(?!0)", re.I)
+_QUANTITY = re.compile(r"\W*(0|[1-9][\d,]*)?(\.\d*)?\W*")
+"""A number with at most a sign, a currency symbol and separators. `007` and `555-1234` are codes."""
+
+
+def read(cell: Any) -> str:
+    """The text that the cell shows. That of a number, a date or a truth value also knows its value."""
+    text, value = shown(cell), cell.value
+    if not text or text.startswith(ERROR) or isinstance(value, str | time | timedelta):
+        return text
+    typed = Shown(text)
+    if isinstance(value, bool):
+        typed.meaning = value
+    elif isinstance(value, date):
+        shows_time = ":" in text and isinstance(value, datetime)
+        moment = value.isoformat(" ", "seconds" if text.count(":") > 1 else "minutes") if shows_time else ""  # type: ignore[call-arg]
+        typed.meaning = moment or value.isoformat()[:10]
+    elif JSON_NUMBER.fullmatch(text):
+        typed.meaning = Number(text)
+    else:
+        typed.meaning = Number(f"{value:.15g}") if _QUANTITY.fullmatch(text) else text
+    return typed
 
 
 def shown(cell: Any) -> str:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from mlx_stable.core.errors import BadRow, InputError, Problem
 from mlx_stable.data import label_sets
+from mlx_stable.data.answer_columns import NoAnswer
 from mlx_stable.data.columns import canonical
 from mlx_stable.data.example import Example
 from mlx_stable.data.fields import Ledger
@@ -66,6 +67,18 @@ class Examples:
             with suppress(BadRow):
                 rows.append(self.row_format.written(self.table[index], self._holds_lists))
         return [row for row in rows if row and row.answer]
+
+    def suggested_answer_columns(self) -> list[str]:
+        """The columns to learn as one JSON answer, if the first readable row has an image and no answer."""
+        for index in range(min(len(self), _SAMPLED_ROWS)):
+            try:
+                self[index]
+            except NoAnswer as error:
+                return error.suggested
+            except BadRow:
+                continue
+            break
+        return []
 
     def distinct_labels(self) -> set[str]:
         labels = set[str]()

@@ -76,8 +76,13 @@ class Ledger:
         self._opened.append(Fields(original, place, hidden))
         return self._opened[-1]
 
-    def settle(self, pictures: list[Any], has_own_input: bool, columns_are_used: bool = False) -> None:
-        """Refuse or report unused fields. A `source` is reported if it may be the row's only input."""
+    def settle(
+        self, pictures: list[Any], has_own_input: bool, columns_are_used: bool = False, flag: str = ""
+    ) -> None:
+        """Refuse or report unused fields. A `source` is reported if it may be the row's only input.
+
+        `flag` is the --answer-column that would learn the row's unused columns, if there are several.
+        """
         for fields in self._opened:
             for key in fields.left():
                 if key in self._ignored:
@@ -90,16 +95,16 @@ class Ledger:
                     continue
                 is_prose = isinstance(value, str) and len(value) > _LONGEST_SOURCE and " " in value
                 if not is_id or is_prose or (key in ("source", "src") and not has_own_input):
-                    self.remarks.append(_unused(fields, key))
+                    self.remarks.append(_unused(fields, key, flag))
 
 
-def _unused(fields: Fields, key: str) -> str:
+def _unused(fields: Fields, key: str, flag: str) -> str:
     if key in marks.WEIGHTS and fields.place:
         advice = "Only answers are learned, and only the weights 0 and 1 are applied."
     elif fields.place:
         advice = "Move it into the text if the model should see it."
     else:
-        advice = "--prompt can insert it, and --answer-column can learn it."
+        advice = f"--prompt can insert it, and {flag or '--answer-column'} can learn it."
     return f"{fields.describe(key)} is not used. {advice} {fields.how_to_ignore(key)} silences this."
 
 

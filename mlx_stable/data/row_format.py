@@ -7,12 +7,14 @@ from typing import Any
 
 from mlx_stable.core.errors import BadRow, UnwantedRow
 from mlx_stable.core.wording import excerpt, plural
-from mlx_stable.data import chats, columns, label_sets, limits, objects, pictures, tools
+from mlx_stable.data import answer_columns, chats, columns, label_sets, limits, objects, pictures, tools
+from mlx_stable.data.answer_columns import ColumnKinds
 from mlx_stable.data.boxes import Annotation
 from mlx_stable.data.content import read_content
 from mlx_stable.data.drafts import Draft, fill_slots, require_answers, require_few_images, slots_in
 from mlx_stable.data.example import Example, ImageSource, Turn
 from mlx_stable.data.fields import Ledger
+from mlx_stable.data.item_sheets import ItemRows
 from mlx_stable.data.label_sets import LabelSets, Written
 from mlx_stable.data.locator import ImageLocator
 from mlx_stable.data.reasoning import final_answer
@@ -55,6 +57,7 @@ class RowFormat:
     """Labels that must match `classes` in case too."""
     label_sets: LabelSets | None = None
     """Given when each answer is a set of labels."""
+    kinds: ColumnKinds = field(default_factory=ColumnKinds)
 
     def keeps(self, label: str) -> bool:
         if label in self.cased_labels:
@@ -144,11 +147,13 @@ class _RowReader:
         self.table = TableRow(self.row, self.ledger, row_format.prompt, saved_prompt, holds_lists)
         self.answer_column = row_format.answer_column or self._saved_column("answer_column")
         self.image_column = row_format.image_column or self._saved_column("image_column")
+        self.joined = answer_columns.names_in(self.answer_column or "", self.row.values)
         self.annotation: Annotation | None = None
 
     def _saved_column(self, setting: str) -> str | None:
         names = self.format.saved.get(setting)
-        is_there = names and all(columns.canonical(name) in self.row.values for name in names.split(","))
+        each = answer_columns.names_in(names or "", self.row.values) or [names]
+        is_there = names and all(columns.canonical(name) in self.row.values for name in each)
         return names if is_there else None
 
     def drafts(self, has_images: bool) -> list[Draft]:
@@ -187,7 +192,7 @@ class _RowReader:
         found = [slot.value for slot in slots_in(drafts)]
         self._require_nothing_missing(drafts, bool(found))
         has_own_input = bool(found) or self.table.has_own_text
-        self.ledger.settle(found, has_own_input, self.format.supervision.other_columns)
+        self.ledger.settle(found, has_own_input, self.format.supervision.other_columns, self._advice(found))
         unused = {n: v for n, v in self.record.values.items() if columns.canonical(n) not in self.row.used}
         example = Example(
             tuple(map(self._turn, drafts)),
@@ -198,12 +203,22 @@ class _RowReader:
             columns=unused,
             annotation=self.annotation,
             is_desirable=is_desirable,
-            answer_column=self.row.names.get(self.table.answered_from or ""),
+            answer_column=",".join(self.joined) or self.row.names.get(self.table.answered_from or ""),
         )
         require_few_images(count := len(example.images))
         if self.annotation and count != 1:
             raise BadRow(f"the row has boxes and {plural(count, 'image')}. Give it exactly one.")
         return example
+
+    def _advice(self, found: list[Any]) -> str:
+        """The flag that would learn unused columns too, where a label or a caption may be one field of many."""
+        key, others = self.table.answered_from, answer_columns.unexplained(self.row)
+        if self.answer_column or not found or len(others) < 2 or key not in columns.LABEL + columns.CAPTION:
+            return ""
+        names = (name.strip() for name in self.row.names.values())
+        return answer_columns.as_flag(
+            name for name in names if name in others or columns.canonical(name) == key
+        )
 
     def _turn(self, draft: Draft) -> Turn:
         parts: list[str | ImageSource] = []
@@ -264,18 +279,19 @@ class _RowReader:
         return drafts
 
     def _from_columns(self, has_images: bool) -> list[Draft]:
-        named = self.answer_column and named_column(self.row, self.answer_column, "--answer-column")
-        self.row.used |= {named} if named else set()
+        names = self.joined or filter(None, [self.answer_column])
+        named = [named_column(self.row, name, "--answer-column") for name in names]
+        self.row.used.update(named)
         question = self.table.question()
-        answer = named or self.table.answer_column(question is not None or has_images)
+        answer = named[0] if named else self.table.answer_column(question is not None or has_images)
         if answer is None and question is None and not has_images and self.row.filled(["text"]):
             self.table.has_own_text = True
             self.table.answered_from = "text"
             return [Draft("text", [as_text(self.row.take("text"), "the text")])]
         if answer is None and not self.format.answers_are_optional:
-            raise BadRow(f"no column holds an answer. {column_list(self.row)} Name one with --answer-column.")
+            raise answer_columns.NoAnswer(self.row, has_images)
         if question is None:
-            is_caption = has_images and answer in columns.CAPTION
+            is_caption = has_images and answer in columns.CAPTION and not self.joined
             if self.format.usual and not is_caption:
                 raise BadRow(
                     "there is no question, and no one prompt is known from training. Give one with --prompt."
@@ -285,6 +301,14 @@ class _RowReader:
             default = f"captions get the prompt {CAPTION_PROMPT!r}. --prompt sets another."
             self.ledger.remarks.append(default if is_caption else _NEEDS_PROMPT)
             question = [Draft("user", [CAPTION_PROMPT])]
+        kinds, ignored = self.format.kinds, self.format.ignored
+        if self.joined:
+            return [
+                *self.table.exchange(question, None),
+                self.table.joined_answer(self.joined, kinds, ignored),
+            ]
+        if answer and isinstance(items := self.row.values[answer], ItemRows):
+            self.row.values[answer] = as_json(kinds.value(answer, items, ignored), "the answer")
         return self.table.exchange(question, answer)
 
     def _with_system(self, drafts: list[Draft]) -> list[Draft]:

@@ -1,13 +1,14 @@
 """The question, context, choices and answer columns of a row -> turns."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from mlx_stable.core.errors import BadRow
 from mlx_stable.core.wording import excerpt
 from mlx_stable.data import chats, columns, media
+from mlx_stable.data.answer_columns import ColumnKinds, nested
 from mlx_stable.data.choices import Choices, read_choices, take_choices
 from mlx_stable.data.content import read_content, split_text
 from mlx_stable.data.drafts import Draft
@@ -104,6 +105,19 @@ class TableRow:
             # A list of one item stays a list only if other rows have lists of other lengths.
             value = as_json(value, "the answer") if self.holds_lists(column) else value[0]
         return read_content("assistant", value, self.ledger, in_chat=False)
+
+    def joined_answer(self, names: list[str], kinds: ColumnKinds, ignored: Collection[str]) -> Draft:
+        """The named columns as one JSON object."""
+        keys = [named_column(self.row, name, "--answer-column") for name in names]
+        values = [
+            kinds.value(name, self.row.take(key), ignored) for name, key in zip(names, keys, strict=True)
+        ]
+        if all(map(is_empty, values)):
+            self.ledger.remarks.append(
+                "every column of the answer is empty, so the answer is all null. Remove the row if it is "
+                "only not filled in yet."
+            )
+        return Draft("assistant", [as_json(nested(zip(names, values, strict=True)), "the answer")])
 
     def _alternatives(self, value: Any, column: str) -> list[str]:
         value = unpacked(value) if column != "caption" else value

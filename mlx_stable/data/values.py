@@ -18,6 +18,7 @@ from mlx_stable.core.wording import excerpt
 from mlx_stable.data import limits
 
 LISTS = (list, tuple, np.ndarray)
+JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _TOO_DEEP = f"the row nests more than {limits.NESTING} levels deep. Flatten it."
 _OPENS_JSON = re.compile(r"\s*(```\w*\s*)?[\[{]")
 _ALL_BUT_BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*+"?|[^"\[\]{}]+')
@@ -27,6 +28,13 @@ class Number(str):
     """A number in a JSON file, kept as it was written, so that an answer of 1.50 keeps its zero."""
 
     __slots__ = ()
+
+
+class Shown(str):
+    """A workbook's number, date or truth value, as the text that Excel shows."""
+
+    meaning: Number | str | bool
+    """The cell as a field of a JSON answer. A date is ISO text."""
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

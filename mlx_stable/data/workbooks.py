@@ -4,14 +4,15 @@ import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlx_stable.core.errors import BadRow, InputError
 from mlx_stable.data import columns, grids, limits
+from mlx_stable.data.item_sheets import FILE_COLUMNS, ItemSheet, Rows, UnreadSheet
 
 Extent = tuple[int, int] | tuple[None, None]
 """A number of rows and of columns."""
@@ -21,7 +22,19 @@ _PLACE = re.compile(rb"""\sr=["']([A-Za-z]{1,3})(\d+)["']""")
 _LONGEST_TAG = 1000
 
 
-def read_records(path: Path, remarks: list[str]) -> grids.Records:
+class Joining(NamedTuple):
+    """Which other sheets become columns of the main one. Names are canonical."""
+
+    sheets: Collection[str] = ()
+    image_column: str | None = None
+    offers_sheets: bool = False
+    """Whether rows with no answer name the sheets that could be joined."""
+
+
+_NO_JOINING = Joining()
+
+
+def read_records(path: Path, remarks: list[str], joining: Joining = _NO_JOINING) -> grids.Records:
     import openpyxl
 
     warnings.filterwarnings("ignore", module="openpyxl")  # Its warnings concern styles and extensions.
@@ -31,16 +44,39 @@ def read_records(path: Path, remarks: list[str]) -> grids.Records:
             visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             extents = {sheet: _extent(sheet) for sheet in visible}
             sheets = [sheet for sheet in visible if any(map(any, _lines(sheet, extents[sheet])))]
-            # The first sheet may be a cover.
-            sheets.sort(key=lambda sheet: not _has_known_column(_lines(sheet, extents[sheet])))
-            if len(sheets) > 1:
-                remarks.append(
-                    f"only the sheet {sheets[0].title!r} is read, and not {sheets[1].title!r}. "
-                    "Save any other as a file of its own."
-                )
-            for sheet in sheets[:1]:
+            heads = {sheet: _head(_lines(sheet, extents[sheet])) for sheet in sheets}
+
+            def rank(sheet: Any) -> tuple[bool, bool]:
+                """The first sheet may be a cover, or hold the items."""
+                is_items = columns.canonical(sheet.title) in set(joining.sheets) - heads[sheet]
+                return columns.KNOWN.isdisjoint(heads[sheet]), is_items
+
+            def records(sheet: Any) -> grids.Records:
                 _require_few_cells(path, sheet.title, *extents[sheet])
-                yield from _records(path, _lines(sheet, extents[sheet]))
+                return _records(path, _lines(sheet, extents[sheet]))
+
+            if not sheets:
+                return
+            main, *others = sorted(sheets, key=rank)
+            if not others:
+                yield from records(main)
+                return
+            rows, unread = list(records(main)), []
+            for sheet in others:
+                name = columns.canonical(sheet.title)
+                is_free = name not in _headings(rows)
+                if name in joining.sheets and is_free:
+                    _join(path, ItemSheet(sheet.title, list(records(sheet))), rows, joining, remarks)
+                else:
+                    unread.append(sheet.title)
+                    if joining.offers_sheets and is_free and not heads[sheet].isdisjoint(FILE_COLUMNS):
+                        _offer(sheet.title, rows)
+            if unread:
+                remarks.append(
+                    f"only the sheet {main.title!r} is read, and not {', '.join(map(repr, unread))}. Add a sheet "
+                    "of line items to --answer-column by its name, and save any other as a file of its own."
+                )
+            yield from rows
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, SyntaxError) as error:
@@ -49,9 +85,33 @@ def read_records(path: Path, remarks: list[str]) -> grids.Records:
         ) from error
 
 
-def _has_known_column(lines: Iterator[list[str]]) -> bool:
-    cells = chain.from_iterable(islice(lines, grids.HEADER_WITHIN))
-    return not columns.KNOWN.isdisjoint(map(columns.canonical, cells))
+def _head(lines: Iterator[list[str]]) -> set[str]:
+    """The cells among which the column names are, in canonical form."""
+    return set(map(columns.canonical, chain.from_iterable(islice(lines, grids.HEADER_WITHIN))))
+
+
+def _headings(rows: Rows) -> set[str]:
+    return set(map(columns.canonical, next((row for _, row in rows if isinstance(row, dict)), ())))
+
+
+def _join(path: Path, sheet: ItemSheet, rows: Rows, joining: Joining, remarks: list[str]) -> None:
+    for number, item in sheet.rows:
+        if isinstance(item, BadRow):
+            raise InputError(f"{path}, sheet {sheet.title!r}, row {number}: {item}")
+    link = sheet.link(rows, joining.image_column) if sheet.rows else ("", "")
+    if link is None:
+        raise InputError(
+            f"{path}: the sheet {sheet.title!r} cannot be joined to the main sheet. Give both a column 'file' "
+            "that names each row's image."
+        )
+    sheet.join(rows, link, remarks)
+
+
+def _offer(title: str, rows: Rows) -> None:
+    if _headings(rows).isdisjoint(columns.ANY_ANSWER) and columns.canonical(title) not in columns.KNOWN:
+        for _, row in rows:
+            if isinstance(row, dict):
+                row[title] = UnreadSheet()
 
 
 def _records(path: Path, lines: Iterator[list[str]]) -> grids.Records:
@@ -109,9 +169,9 @@ def _require_few_cells(path: Path, title: str, rows: int | None, width: int | No
 
 
 def _lines(sheet: Any, extent: Extent) -> Iterator[list[str]]:
-    from mlx_stable.data.cell_text import shown  # Importing openpyxl at the top would slow every command.
+    from mlx_stable.data.cell_text import read  # Importing openpyxl at the top would slow every command.
 
     rows, width = extent
     sheet.reset_dimensions()  # Some programs state a size that leaves rows out.
     for cells in sheet.iter_rows(max_row=rows, max_col=width) if rows != 0 else ():
-        yield list(map(shown, cells))
+        yield list(map(read, cells))

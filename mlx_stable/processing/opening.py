@@ -1,19 +1,23 @@
 """Opens the data that the options name, with the right way to read its rows."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from mlx_stable.adapters.inherit import record_of
 from mlx_stable.adapters.record import TrainingRecord
+from mlx_stable.core import events
 from mlx_stable.core.config import Options
 from mlx_stable.core.errors import InputError
 from mlx_stable.core.options import split_columns
 from mlx_stable.data import label_case
+from mlx_stable.data.answer_columns import ColumnKinds, names_in
 from mlx_stable.data.columns import PROMPT_FIELD, canonical
 from mlx_stable.data.containers import Container
 from mlx_stable.data.dataset import Examples
 from mlx_stable.data.formats.source import Hints
+from mlx_stable.data.item_sheets import ItemRows
 from mlx_stable.data.label_sets import LabelSets
 from mlx_stable.data.locator import ImageLocator
 from mlx_stable.data.objects import BoxReading
@@ -25,6 +29,8 @@ from mlx_stable.data.values import composed
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.tasks.box_styles import STYLES
 from mlx_stable.tasks.detection import Detection
+from mlx_stable.tasks.json_fields import JsonFields
+from mlx_stable.tasks.json_values import parse
 from mlx_stable.tasks.label import Label
 from mlx_stable.tasks.multilabel import Multilabel
 
@@ -43,6 +49,8 @@ def open_examples(
     if purpose == "score" and options.task == "auto" and record.task and record.task.name == Label.name:
         hints = replace(hints, task=Label.name)  # Class folders, even where their photos also have boxes.
     tables = _tables(options, purpose, hints)
+    if _builds_json(row_format, tables["train"]):
+        row_format = replace(row_format, kinds=_column_kinds(tables, hints, record))
     is_known = "prompt" in row_format.saved and isinstance(record.task, Detection)
     found = None if is_known else Examples(tables["train"], row_format).box_classes
     if found is not None:
@@ -57,6 +65,30 @@ def open_examples(
         cased = label_case.kept_apart(labels, tables["train"].categories, row_format.classes)
         row_format = replace(row_format, cased_labels=tuple(sorted(cased)))
     return {role: Examples(table, row_format) for role, table in tables.items()}
+
+
+def suggested_answer_columns(options: Options) -> list[str]:
+    """What to give --answer-column for a table with an image and several unexplained columns, or else []."""
+    with events.listening(alone=True):  # Opening the data for the run gives the same notes.
+        return open_examples(options, None, "check", Supervision())["train"].suggested_answer_columns()
+
+
+def _builds_json(row_format: RowFormat, table: Table) -> bool:
+    """Whether --answer-column names several columns, or a sheet of items."""
+    if not (flag := row_format.answer_column or row_format.saved.get("answer_column")):
+        return False
+    first = table[0].values
+    cells = {canonical(name): cell for name, cell in first.items()} if isinstance(first, Mapping) else {}
+    return bool(names_in(flag, cells)) or isinstance(cells.get(canonical(flag)), ItemRows)
+
+
+def _column_kinds(tables: dict[str, Table], hints: Hints, record: TrainingRecord) -> ColumnKinds:
+    """One type for each field in all the splits, which is the adapter's where it has learned the field."""
+    whole = JoinedTable.of(tables.values())
+    trained = parse(record.task.constant) if isinstance(record.task, JsonFields) else None
+    kinds, warnings = ColumnKinds.of(map(whole.__getitem__, range(len(whole))), hints.answer_columns, trained)
+    tables["train"].warnings += tuple(warnings)
+    return kinds
 
 
 def _label_sets(examples: Examples, may_decline: bool, record: TrainingRecord) -> LabelSets | None:
@@ -86,7 +118,7 @@ def hints_of(options: Options, row_format: RowFormat) -> Hints:
         options.task,
         row_format.locator.settings[0],
         canonical(image) or None,
-        frozenset(map(canonical, split_columns(answer))),
+        frozenset(map(canonical, filter(None, [answer, *split_columns(answer)]))),
         frozenset(canonical(name) for name in PROMPT_FIELD.findall(prompt) if name),
         frozenset(row_format.ignored),
     )

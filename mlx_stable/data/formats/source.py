@@ -130,7 +130,10 @@ class Source:
 
     def records(self, file: Path) -> Records:
         if file.suffix.lower() == ".xlsx":
-            return workbooks.read_records(file, self.remarks)
+            hints = self.hints
+            offers_sheets = hints.needs_answers and not hints.answer_columns
+            joining = workbooks.Joining(hints.answer_columns, hints.image_column, offers_sheets)
+            return workbooks.read_records(file, self.remarks, joining)
         return text_files.read_records(file, self.hints.encoding)
 
     def tables(self, files: Iterable[Path]) -> Iterator[tuple[Path, dict[str, Any]]]:
