@@ -9,13 +9,14 @@ from mlx_stable.core import config
 from mlx_stable.core.options import TrainOptions
 from mlx_stable.terminal import command, peer_flags
 
-EXAMPLE = """mlx-stable lora --model-path HuggingFaceTB/SmolVLM-256M-Instruct --dataset photos/ \\
+EXAMPLE = """mlx-stable lora photos/ --auto
+  mlx-stable lora photos/ --model-path HuggingFaceTB/SmolVLM-256M-Instruct \\
     --prompt 'What is this?' --validation-fraction 0.1"""
 NAMES = config.names_in(TrainOptions)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    peer_flags.add_to(parser := command.make_parser("lora", __doc__, EXAMPLE, NAMES))
+    peer_flags.add_to(parser := command.make_data_parser("lora", __doc__, EXAMPLE, NAMES))
     return command.run(parser, argv, _run)
 
 

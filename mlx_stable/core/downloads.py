@@ -2,10 +2,12 @@
 
 import errno
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
+from mlx_stable.core import events
 from mlx_stable.core.errors import InputError
+from mlx_stable.core.wording import gigabytes
 
 
 def download(
@@ -15,6 +17,8 @@ def download(
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
+    if not quiet:
+        _announce_size(repository, patterns, revision)
     try:
         with explaining_failures(repository), disable_progress_bars() if quiet else nullcontext():
             return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
@@ -22,6 +26,18 @@ def download(
         raise
     except (OSError, ValueError) as error:
         raise InputError(if_absent.replace("{cause}", _first_line(error))) from error
+
+
+def _announce_size(repository: str, patterns: Sequence[str], revision: str | None) -> None:
+    import httpx2
+    from huggingface_hub import constants, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    # If the Hub does not answer, the download itself fails next, and explains why.
+    with suppress(OSError, ValueError, httpx2.HTTPError), disable_progress_bars():
+        files = snapshot_download(repository, revision=revision, allow_patterns=list(patterns), dry_run=True)
+        if size := sum(file.file_size or 0 for file in files if file.will_download):
+            events.note(f"Downloading {gigabytes(size)} of {repository} to {constants.HF_HUB_CACHE}, once.")
 
 
 @contextmanager

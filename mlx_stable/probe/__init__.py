@@ -8,16 +8,14 @@ from mlx_stable.core import config, events
 from mlx_stable.core.options import ProbeOptions, RunOptions, TrainOptions
 from mlx_stable.terminal import command, peer_flags
 
-EXAMPLE = (
-    "mlx-stable probe --model-path HuggingFaceTB/SmolVLM-256M-Instruct --dataset photos/ --prompt 'What?'"
-)
+EXAMPLE = "mlx-stable probe photos/ --auto"
 NAMES = config.names_in(TrainOptions, ProbeOptions)
 _VALIDATION = ["validate_every", "early_stopping", "samples", "score_rows", "best_by", "max_new_tokens"]
 _WITHOUT_EFFECT = [*config.names_in(RunOptions), *_VALIDATION]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = command.make_parser("probe", __doc__, EXAMPLE, NAMES)
+    parser = command.make_data_parser("probe", __doc__, EXAMPLE, NAMES)
     text = "also replay one resident batch, which leaves only compute (default: yes)"
     parser.add_argument("--same-batch", action=argparse.BooleanOptionalAction, default=True, help=text)
     peer_flags.add_to(parser)
@@ -29,6 +27,7 @@ def _run(given: dict[str, Any]) -> command.Result:
     from mlx_stable.core import host
     from mlx_stable.core.ranks import ProcessGroup
     from mlx_stable.probe import timing, verdict
+    from mlx_stable.training import auto
     from mlx_stable.training.checkpointing.run import Run
     from mlx_stable.training.trainer import Trainer
 
@@ -40,7 +39,10 @@ def _run(given: dict[str, Any]) -> command.Result:
         events.note(
             f"The probe only times updates and writes nothing, so these do not apply: {', '.join(idle)}."
         )
-    trainer = Trainer(Run(options, given, ProcessGroup(options.peer_timeout)))
+    auto.require_inputs(options, "probe")
+    group = ProcessGroup(options.peer_timeout)
+    chosen = auto.choose(given, group, leaving=_WITHOUT_EFFECT)
+    trainer = Trainer(Run(config.Options(**given | chosen), given, group))
     with host.staying_awake(), trainer.memory.in_force():
         events.note(trainer.describe_plan())
         trainer.check_first_batch()

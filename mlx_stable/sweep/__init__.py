@@ -8,12 +8,11 @@ from mlx_stable.lora import NAMES
 from mlx_stable.sweep import grid
 from mlx_stable.terminal import command, peer_flags
 
-EXAMPLE = """mlx-stable sweep --model-path HuggingFaceTB/SmolVLM-256M-Instruct --dataset photos/ \\
-    --prompt 'What is this?' --try learning-rate=2e-4,1e-3 --try lora-rank=8,32"""
+EXAMPLE = "mlx-stable sweep photos/ --auto --try learning-rate=2e-4,1e-3 --try lora-rank=8,32"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = command.make_parser("sweep", __doc__, EXAMPLE, NAMES)
+    parser = command.make_data_parser("sweep", __doc__, EXAMPLE, NAMES)
     parser.add_argument(
         "--try",
         action="append",

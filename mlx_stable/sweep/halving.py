@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mlx_stable.core import config, events, host, ownership, storage
+from mlx_stable.core import command_line, config, events, host, ownership, storage
 from mlx_stable.core.errors import InputError, Interrupted, UnstableTrainingError
 from mlx_stable.reporting.run_log import import_trackers, logging_run, train_and_assess
 from mlx_stable.session.session import Session
@@ -117,6 +117,9 @@ def _copy_winner(record: Record, root: RunFolder, winner: Trial) -> None:
         root.clear()
         manifest = storage.read_json_object(source / run_folder.RUN_FILE)
         manifest["options"]["output_path"] = str(root.path)
+        if command := manifest.get("command"):
+            old, new = (command_line.spell({"output_path": path}) for path in (source, root.path))
+            manifest["command"] = command.replace(old, new)
         ownership.write(root.path / run_folder.RUN_FILE, storage.json_bytes(manifest))
         (root.path / last.relative_to(source)).mkdir(parents=True, exist_ok=True)
         for file in files:

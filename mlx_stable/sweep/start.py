@@ -12,6 +12,7 @@ from mlx_stable.processing.validate import validate
 from mlx_stable.session.session import Session
 from mlx_stable.sweep import grid
 from mlx_stable.sweep.record import FILE, TRIALS, Record, Trial
+from mlx_stable.training import auto
 from mlx_stable.training.checkpointing import manifest, run_folder
 from mlx_stable.training.checkpointing.run import Run
 from mlx_stable.training.checkpointing.run_folder import RunFolder
@@ -20,7 +21,7 @@ from mlx_stable.training.trainer import Trainer
 from mlx_stable.training.validation import require_rows_to_validate
 
 _HELD_OUT = 0.1
-_OF_THIS_CALL = ("resume", "overwrite", "output_path")
+_OF_THIS_CALL = ("resume", "overwrite", "output_path", "auto")
 
 
 def open_record(root: RunFolder, given: dict[str, Any], tried: list[grid.Settings]) -> tuple[Record, Session]:
@@ -38,6 +39,9 @@ def open_record(root: RunFolder, given: dict[str, Any], tried: list[grid.Setting
     if is_resumed:
         record = _resumed(Record.load(root.path), shared, tried)
     else:
+        auto.require_inputs(config.Options(**(started := with_adapter(given))), "sweep")
+        # A sweep stops its weaker trials itself, and compares the others at equal lengths.
+        shared |= auto.choose(started, leaving=["early_stopping", *(tried[0] if tried else ())])
         record = _new(shared | {"holdout_rule": config.HOLDOUT_RULE, "finds_label_sets": True}, tried)
     options = config.Options(**with_adapter(record.options_of(record.trials[0])))
     session = Session(options)
@@ -91,7 +95,6 @@ def _new(shared: dict[str, Any], tried: list[grid.Settings]) -> Record:
         config.Options(**with_adapter(config.merge(shared, settings, config.FIELDS)))
         for settings in tried or [{}]
     ]
-    options.require("model_path", "dataset")
     folder, supervision = ModelFolder.from_options(options), supervision_of(options)
     data = validate(options, folder, date.today(), "train", supervision)
     if data.problems:

@@ -26,6 +26,8 @@ _ARITY: dict[str, dict[str, Any]] = {
     "dataset": {"action": "append"},
 }
 """Flags that do not take exactly one value. The first two follow mlx-vlm."""
+_TEXT_FLAGS = ("--prompt", "--classes", "--answer-column", "--image-column", "--ignore-columns")
+"""Flags whose values often have spaces."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,26 @@ class Parser(argparse.ArgumentParser):
             shown = (name for name, action in actions.items() if action.help != argparse.SUPPRESS)
             self.error(f"There is no option {flags[0]}.{did_you_mean(flags[0], shown)}")
         if unknown:
-            self.error(f"{unknown[0]!r} follows no option. Put quotes around a value that has spaces.")
+            self._refuse_stray(unknown[0])
+        if bare := vars(given).pop("bare_data", None):
+            given.dataset = [self._only_data(bare, given.dataset, sys.argv[1:] if argv is None else argv)]
         return given
+
+    def _only_data(self, bare: list[str], flagged: list[str] | None, argv: Sequence[str]) -> str:
+        """The one bare argument. Any other is more likely the rest of a value that lacks its quotes."""
+        absent = [word for word in bare if not os.path.exists(os.path.expanduser(word))]  # noqa: PTH110, PTH111
+        for flag, value, word in zip(argv, argv[1:], argv[2:], strict=False):
+            if flag in _TEXT_FLAGS and " " not in value and word in absent and "/" not in word:
+                self._refuse_stray(word)
+        if len(bare) > 1 or flagged:
+            if absent:
+                self._refuse_stray(absent[-1])
+            first, second = [*(flagged or ())[:1], *bare][:2]
+            self.error(f"{first!r} and {second!r} are both data. To use several, put --dataset before each.")
+        return bare[0]
+
+    def _refuse_stray(self, word: str) -> NoReturn:
+        self.error(f"{word!r} follows no option. Put quotes around a value that has spaces.")
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"Error: {printable(message)}\nSee {self.prog} --help.\n")
@@ -93,6 +113,14 @@ def make_parser(
             metavar = "|".join(str(words.get(kind, kind)) for kind in kinds)
             default = "" if option.default is None else f" (default: {option.default})"
             section.add_argument(flag, metavar=metavar, help=text + default, **_ARITY.get(option.name, {}))
+    return parser
+
+
+def make_data_parser(name: str, description: str | None, example: str, names: Collection[str]) -> Parser:
+    """A parser that also takes the data as a bare argument."""
+    parser = make_parser(name, description, example, names, "DATA [options]")
+    text = "a file, a folder or a Hugging Face id, in place of --dataset"
+    parser.add_argument("bare_data", nargs="*", metavar="DATA", help=text)
     return parser
 
 

@@ -2,14 +2,12 @@
 
 import argparse
 import math
-import shlex
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from mlx_stable.core import config, events
+from mlx_stable.core import command_line, config, events
 from mlx_stable.core.errors import InputError
-from mlx_stable.core.options import is_path_list
 from mlx_stable.core.wording import excerpt
 
 _RENAMED = {
@@ -111,15 +109,9 @@ def translate(given: Mapping[str, Any], command: str, allowed: Collection[str]) 
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     options = config.merge(saved, config.gather(_Translation(flags, both).ours, allowed), allowed)
-    words = (
-        [config.flag(name)] if value is True else [config.flag(name), str(value)]
-        for name, values in options.items()
-        for value in (values if is_path_list(values) else [values])
-        if value is not False
-    )
     events.note(
         "In our own flags, with our defaults for the rest, this is:\n"
-        f"  mlx-stable {command} {' '.join(map(shlex.join, words))}"
+        f"  mlx-stable {command} {command_line.spell(options)}"
     )
     return options
 

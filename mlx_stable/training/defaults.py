@@ -6,10 +6,17 @@ from dataclasses import replace
 from mlx_stable.adapters.inherit import trainable_class
 from mlx_stable.core import events
 from mlx_stable.core.config import Options, flag
+from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.validate import ValidatedData
 from mlx_stable.session.session import Session
 from mlx_stable.training import freezing
 from mlx_stable.training.objectives import supervision_of
+
+
+def may_freeze(options: Options, folder: ModelFolder) -> bool:
+    """Whether image tokens may be frozen without the user asking."""
+    may_reach_images = options.train_vision or options.train_projector or options.adapter_path
+    return not may_reach_images and freezing.can_freeze(folder.family)
 
 
 def with_defaults(session: Session, data: ValidatedData, settled: Collection[str] | None) -> Options:
@@ -21,10 +28,11 @@ def with_defaults(session: Session, data: ValidatedData, settled: Collection[str
     options = replace(options, max_new_tokens=options.max_new_tokens or usual_limit)
     if settled is None:
         return options
-    defaults = trainable_class(options).defaults(data.task.defaults if options.objective == "sft" else {})
+    # --auto has already weighed the task's defaults.
+    of_task = data.task.defaults if options.objective == "sft" and not options.auto else {}
+    defaults = trainable_class(options).defaults(of_task)
     taken = {*settled, *(["epochs"] if "steps" in settled else [])}
-    may_reach_images = options.train_vision or options.train_projector or options.adapter_path
-    if may_reach_images or not freezing.can_freeze(session.folder.family):
+    if not may_freeze(options, session.folder):
         taken.add("freeze_image_tokens")
     if chosen := {name: value for name, value in defaults.items() if name not in taken}:
         listed = (flag(name) if v is True else f"{flag(name)} {v:g}" for name, v in chosen.items())

@@ -12,13 +12,14 @@ from typing import Any
 from mlx_stable.adapters.files import CONFIG_FILE
 from mlx_stable.adapters.full_weights import SavedModel
 from mlx_stable.adapters.inherit import trainable_class, with_adapter
-from mlx_stable.core import events, host, ownership, storage
+from mlx_stable.core import command_line, events, host, ownership, storage
 from mlx_stable.core.config import Options
 from mlx_stable.core.errors import InputError, UnusableData
 from mlx_stable.core.options import StrPath
 from mlx_stable.core.ranks import ProcessGroup
 from mlx_stable.memory.plan import Plan
 from mlx_stable.models import fast_paths
+from mlx_stable.training import auto
 from mlx_stable.training.checkpointing import manifest, run_folder
 from mlx_stable.training.checkpointing.checkpoints import Checkpoints
 from mlx_stable.training.checkpointing.run_folder import RunFolder
@@ -64,12 +65,17 @@ def open_run(given: dict[str, Any]) -> Iterator["Run"]:
         folder = stack.enter_context(run_folder.claim(path)) if group.is_leader else None
         own = [folder and _saved_manifest(folder, options), date.today().isoformat()]
         saved, today = group.gather(own)[0]
-        if saved is not None:
+        chosen = {}
+        if saved is None:
+            auto.require_inputs(options, "lora")
+            chosen = auto.choose(given, group)
+            options = replace(options, **chosen)
+        else:
             options, today = manifest.options_for_resume(saved, given), saved["date"]
             fast_paths.turn_off(saved.get("fast_paths_off", {}))
         settled = frozenset(given) if saved is None else None
         try:
-            yield Run(options, settled, group, date.fromisoformat(today), folder, saved)
+            yield Run(options, settled, group, date.fromisoformat(today), folder, saved, frozenset(chosen))
         except UnusableData as error:
             if saved is None or saved.get("reading_version") == manifest.READING_VERSION:
                 raise
@@ -104,12 +110,21 @@ class Run:
     folder: RunFolder | None = None
     saved: dict[str, Any] | None = None
     """The run.json of a run that is resumed."""
+    chosen: Collection[str] = ()
+    """The options that --auto chose, none of which the user set. A resume chooses nothing."""
     extended_from: int | None = None
     """The run's earlier total of updates, if it was extended at the point where it resumes."""
 
     @property
     def path(self) -> Path:
         return Path(self.options.output_path).expanduser()
+
+    @property
+    def command(self) -> str | None:
+        """The command that makes this run without --auto. A resumed run keeps the one that it recorded."""
+        if self.saved is not None:
+            return self.saved.get("command")
+        return command_line.of_run(self.options, {*(self.settled or ()), *self.chosen})
 
     @property
     def recorded_plan(self) -> dict[str, Any] | None:
@@ -125,7 +140,10 @@ class Run:
         """Returns the latest checkpoint's state, or else `state`. `current` is this call's run.json."""
         manifest.require_same_on_all_ranks(current, self.group)
         earlier_total = self.saved and manifest.require_resumable(self.saved, current, updates_per_epoch)
-        self._checkpoints, self._manifest = checkpoints, self.saved or current
+        self._checkpoints = checkpoints
+        self._manifest = self.saved or current | {"command": self.command, "chosen": sorted(self.chosen)}
+        if self.saved is None and self.options.auto and self.command:
+            events.note(f"Without --auto, the same run is:\n  {self.command}")
         latest, progress = None, state.progress
         if self.folder:
             with self.folder.writing():
