@@ -25,6 +25,7 @@ from mlx_stable.training.auto.prompts import write_prompt
 from mlx_stable.training.auto.survey import Survey
 from mlx_stable.training.optimizer import Optimizer
 from tests.helpers import COLOURS, ROOT, adapter_vector, command, picture, succeed, write_jsonl
+from tests.training.test_distributed import statuses, two_ranks
 
 CPU, SMALL_MAC, LARGE_MAC = Machine(False, 64), Machine(True, 5.7), Machine(True, 11.4)
 LABELS, FIELDS = Label(("cat", "dog"), "cat"), JsonFields(("shop.name", "shop.town", "total"), "{}")
@@ -82,6 +83,7 @@ def test_training_on_from_an_adapter_keeps_its_model_prompt_and_images(smol, pho
     mlx_stable.train(**quick, auto=True, adapter_path="adapters", output_path="next")
     chosen = json.loads(Path("next/run.json").read_text())["chosen"]
     assert chosen == ["best_by", "learning_rate", "validation_fraction"]
+    assert succeed("eval", photos, adapter_path="next", max_new_tokens=2)["seen_in_training"] == 0
 
 
 def test_check_probe_and_sweep_take_the_same_choices(smol, photos, capsys):
@@ -179,6 +181,12 @@ def test_the_model_suits_the_data_and_the_machine(survey, machine, given, name):
 def test_ranks_choose_for_the_weakest_machine():
     group = SimpleNamespace(gather=lambda _: [[True, 11.4], [True, 5.7]])
     assert Machine.weakest(config.Options(), group) == SMALL_MAC
+
+
+def test_two_ranks_make_one_run(smol, photos):
+    options = {"model_path": smol.path, "dataset": photos, "auto": True, "steps": 1, "score_rows": 0}
+    assert statuses(two_ranks(options)) == [0, 0]
+    assert "--validation-fraction 0.25" in json.loads(Path("rank0.json").read_text())["command"]
 
 
 def test_the_guide_lists_every_model():
