@@ -9,16 +9,16 @@ from mlx_stable.core import config, events
 from mlx_stable.core.options import CheckOptions, DataOptions, ProcessingOptions
 from mlx_stable.terminal import command
 
-EXAMPLE = "mlx-stable check --dataset photos/ --model-path HuggingFaceTB/SmolVLM-256M-Instruct"
+EXAMPLE = "mlx-stable check photos/ --auto"
 NAMES = [
     *config.names_in(DataOptions, ProcessingOptions, CheckOptions),
-    *("model_path", "trust_remote_code", "cache_dir", "objective", "reward", "seed"),
+    *("model_path", "trust_remote_code", "cache_dir", "objective", "reward", "seed", "auto"),
     *("validation_dataset", "validation_split", "validation_fraction"),
 ]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return command.run(command.make_parser("check", __doc__, EXAMPLE, NAMES), argv, _run)
+    return command.run(command.make_data_parser("check", __doc__, EXAMPLE, NAMES), argv, _run)
 
 
 def _run(given: dict[str, Any]) -> command.Result:
@@ -26,9 +26,11 @@ def _run(given: dict[str, Any]) -> command.Result:
     from mlx_stable.models.folder import ModelFolder
     from mlx_stable.processing.validate import validate
     from mlx_stable.reporting import suspects as listing
+    from mlx_stable.training import auto
     from mlx_stable.training.objectives import supervision_of
 
-    options = config.Options(**config.gather(given, NAMES))
+    given = config.gather(given, NAMES)
+    options = config.Options(**given | auto.choose(given, leaving=config.FIELDS.keys() - set(NAMES)))
     options.require("dataset", *(["model_path"] if options.suspects else []))
     page = suspects.page_path(options) if options.suspects else None
     folder = ModelFolder.from_options(options) if options.model_path else None

@@ -176,6 +176,7 @@ class MemoryOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions:
+    auto: bool = _option(False, "choose the model, the prompt and the settings that are not given", free=True)
     steps: int | None = _option(None, "optimizer updates to make", least=1)
     epochs: float | None = _option(None, f"passes over the data ({DEFAULT_EPOCHS} without --steps)", above=0)
     gradient_accumulation_steps: int = _option(1, "batches in each update", least=1)

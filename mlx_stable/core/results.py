@@ -45,6 +45,8 @@ class TrainResult(TypedDict):
     peak_memory_bytes: int
     """The peak size of MLX's arrays since the plan was made."""
     output_path: str
+    command: NotRequired[str | None]
+    """The command that makes this run, with every choice spelled out. None for data held in memory."""
     task: str
     verdict: Verdict | None
     """None without validation rows that have answers."""

@@ -26,7 +26,8 @@ from mlx_stable.data.values import as_json, as_text, composed, is_blank, is_empt
 
 CAPTION_PROMPT = "Describe this image."
 _NEEDS_PROMPT = (
-    "the row has an answer but no question. Give one with --prompt, such as --prompt 'What is this?'."
+    "the row has an answer but no question. Give one with --prompt, such as --prompt 'What is this?', "
+    "or let `lora --auto` write one."
 )
 _ASKS_OF_AN_IMAGE = re.compile(r"\b(this|these|the) (image|picture|photo|photograph|screenshot)s?\b", re.I)
 _NOT_TEXT = re.compile("[\x00\ud800-\udfff]")

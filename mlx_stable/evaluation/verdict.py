@@ -13,7 +13,7 @@ from mlx_stable.tasks.base import Answer, Task
 
 NO_VALIDATION = (
     "It is unknown whether the adapter learned, as no rows were held out to test it. "
-    "Train with --validation-fraction 0.1, or score it on new rows with mlx-stable eval."
+    "Train with --auto or --validation-fraction 0.1, or score it on new rows with mlx-stable eval."
 )
 NO_ANSWERS = "These rows have no answers to compare, so go by the validation loss or reward."
 _TOO_FEW_ROWS = "These are too few rows to tell. Validate on more photos."

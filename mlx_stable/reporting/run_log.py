@@ -55,6 +55,7 @@ def train_and_assess(
         trainer.load()
         with logging_run(trainer, callbacks) as writer:
             result, session = trainer.train(), trainer.session
+            result["command"] = run.command
             if not (writer and session.options.score_rows):
                 return result
             trainer.step.release()
