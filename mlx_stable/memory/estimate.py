@@ -35,7 +35,7 @@ def of_rows(
     tokens: int,
     prefix: int,
 ) -> RowFootprint:
-    features = {placed.image.digest: measure.blank_features(model, placed.plan) for placed in row.images}
+    features = {placed.image.identity: measure.blank_features(model, placed.plan) for placed in row.images}
     past = measure.blank_past(model, row, features).nbytes * tokens / (len(row.token_ids) - 1)
     towers = [model.tower_work(placed.plan) for placed in row.images]
     run, kept, layer_peak = (tokens - prefix) * len(row.sequences), 0.0, 0.0

@@ -112,6 +112,8 @@ class Footprint:
             self._patches = measure.patches(self.model, recipe.plan(largest))
             self._of_image = partial(self.gauge.image, recipe, largest)
             self._resizing = max(pixels.working_bytes(size, recipe.plan(size)) for size in found)
+            if splits[0].augmentation:
+                self._resizing += max(pixels.view_bytes(recipe.plan(size)) for size in found)
             split, at = found[largest]
             self.largest_image = split.examples.problem(split.stats.images["index"][at], "")
 
@@ -126,8 +128,8 @@ class Footprint:
 
     @property
     def feature_bytes(self) -> float:
-        """An upper bound on the size of all images' features."""
-        return self._distinct_images * self._image.features
+        """An upper bound on the size of all images' features, with their views'."""
+        return (self._distinct_images + self.work.loader.split.view_count) * self._image.features
 
     def most_images_at_once(self, rows: int) -> int:
         """One image keeps a CPU busy, and a few thousand patches a GPU. More would only take memory."""

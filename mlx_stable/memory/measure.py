@@ -150,7 +150,7 @@ def _measure_rows(
 ) -> RowFootprint:
     length = len(stand_in.token_ids) - 1
     start = in_use()
-    features = {placed.image.digest: blank_features(model, placed.plan) for placed in stand_in.images}
+    features = {placed.image.identity: blank_features(model, placed.plan) for placed in stand_in.images}
     batch, past = Batch(range(count), [stand_in] * count, features), blank_past(model, stand_in, features)
     cache, shared = past.nbytes * tokens / length, list(features.values())
     if prefix:

@@ -25,7 +25,7 @@ class Batch:
     indices: Sequence[int]
     rows: list[TokenizedRow]
     images: dict[str, mx.array]
-    """Features by content hash, or tiles if the tower or projector is being trained."""
+    """Features by each image's identity, or tiles if the tower or projector is being trained."""
     is_encoded: bool = True
     prefixes: list[Past] | None = None
     """Each row's frozen prefix, in place of `images`. Only the text after a prefix is run."""
@@ -51,16 +51,20 @@ class Batch:
     ) -> list[EncodedSequence]:
         features = self.images
         if not self.is_encoded:
-            plans = {placed.image.digest: placed.plan for row in self.rows for placed in row.images}
+            plans = {placed.image.identity: placed.plan for row in self.rows for placed in row.images}
             features = {}
-            for digest, plan in plans.items():
+            for identity, plan in plans.items():
                 run: Any = partial(model.image_features, plan=plan)
                 run = checkpoint(model.module, run) if gradient_checkpointing else run
-                features[digest] = run(self.images[digest])
+                features[identity] = run(self.images[identity])
         return [
             EncodedSequence(
                 row.token_ids[: length if not row.extras else None],
-                [features[placed.image.digest] for placed in row.images if placed.image.digest in features],
+                [
+                    features[placed.image.identity]
+                    for placed in row.images
+                    if placed.image.identity in features
+                ],
                 [placed.plan for placed in row.images],
                 row.answer_starts[0],
                 row.extras,
@@ -154,7 +158,7 @@ def identities(model: Model, row: TokenizedRow) -> np.ndarray:
     marks = row.token_ids.astype(np.int64)
     for number, placed in enumerate(row.images):
         start = 0 if model.images_reach_earlier_tokens else placed.start
-        marks[start : start + 1] ^= hash((number, placed.start, placed.image.digest))
+        marks[start : start + 1] ^= hash((number, placed.start, placed.image.identity))
     if model.two_way_prompt:
         marks[0] ^= hash(marks[: row.answer_starts[0]].tobytes())
     return marks

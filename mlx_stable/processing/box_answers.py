@@ -15,6 +15,11 @@ _QWEN_BOX = re.compile(r"<\|(?:box|quad)_start\|>([^<]*)<\|(?:box|quad)_end\|>")
 _TAGGED_BOX = re.compile(r"<\|?(?:b?box|det|point|(?:box|quad)_start)\|?>([\d\s.,()\[\]]*)<")
 _PIXEL_BOX = re.compile(rf"[\[(]\s*{_NUMBER},\s*{_NUMBER}[\])]?,\s*[\[(]?{_NUMBER},\s*{_NUMBER}\s*[\])]")
 _PIXEL_KEY = re.compile(rf"\b[xy](?:_?min|_?max|[012])?[\"']?\s*[:=]\s*\"?{_NUMBER}")
+_POINT = re.compile(rf"[\[(]\s*{_NUMBER},\s*{_NUMBER}\s*[\])]")
+_LOCATION = re.compile(
+    r"<loc_?\d+>|<\|?(?:b?box|det|point|(?:box|quad)_start)\|?>|^(?:\d\d ){4}[^\d\s]", re.M
+)
+_CORNERS = re.compile(rf"\[\s*{_NUMBER}(?:[,\s]+{_NUMBER}){{3,}}\s*\]")
 
 
 def scene_of(example: Example, images: list[CheckedImage], recipe: ImageRecipe | None) -> Scene | None:
@@ -22,6 +27,8 @@ def scene_of(example: Example, images: list[CheckedImage], recipe: ImageRecipe |
         return None
     (image,) = images
     boxes = example.annotation.upright(image.size, image.orientation)[0] if example.annotation else None
+    if boxes and image.view:
+        boxes = [image.view.moved(box, image.size) for box in boxes]
     return Scene(image.size, recipe.plan(image.size).resizes[-1] if recipe else image.size, boxes)
 
 
@@ -29,6 +36,17 @@ def with_boxes_written(example: Example, scene: Scene | None, style: BoxStyle) -
     if scene is None or scene.boxes is None:
         return example.turns
     return *example.turns[:-1], replace(example.turns[-1], parts=(style.write(scene.boxes, scene.resized),))
+
+
+def has_positions_in_text(example: Example) -> bool:
+    """Whether a question, an answer or a call seems to name a box or a point, in any units."""
+    turns = example.turns[:-1] if example.annotation else example.turns
+    for turn in (*turns, *(example.rejected or ())):
+        text = "\n".join([turn.text, turn.reasoning, *(str(call.arguments) for call in turn.calls)])
+        is_keyed = len(_PIXEL_KEY.findall(text)) > 1
+        if is_keyed or any(form.search(text) for form in (_PIXEL_BOX, _POINT, _LOCATION, _CORNERS)):
+            return True
+    return False
 
 
 def remarks(
@@ -41,7 +59,7 @@ def remarks(
     if recipe is None:
         return found
     scene = scene_of(example, images, recipe) if example.annotation else None
-    if scene and _is_cropped_away(scene, recipe.plan(scene.size)):
+    if scene and is_cropped_away(scene, recipe.plan(scene.size)):
         found.append("a box lies mostly outside the square that this model sees. Pad the photos to squares.")
     answers = (turn.text for turn in example.turns if turn.is_learned)
     has_pixels = not scene and any(_has_pixels(text, image.size, style) for text in answers)
@@ -53,7 +71,7 @@ def remarks(
     return found
 
 
-def _is_cropped_away(scene: Scene, plan: ImagePlan) -> bool:
+def is_cropped_away(scene: Scene, plan: ImagePlan) -> bool:
     boxes = (box.scaled(*scene.resized) for box in scene.boxes or ())
     centres = (((box.top + box.bottom) / 2, (box.left + box.right) / 2) for box in boxes)
     return any(

@@ -90,7 +90,7 @@ class FeatureSource:
                 return content.to_device()
         assert self.recipe is not None
         with self.stopwatch("preprocess"):
-            tiles = pixels.preprocess(content, placed.plan, self.recipe)
+            tiles = pixels.preprocess(content, placed.plan, self.recipe, placed.image.view)
             mx.eval(tiles)
         return Tiles(fetched.key, placed.plan, tiles) if self.encodes else tiles
 
@@ -136,4 +136,4 @@ class FeatureSource:
 
     def key(self, placed: PlacedImage) -> str:
         altered = sorted(filter(self.model.is_visual, self.model.precision.promoted)) + self._quantized
-        return storage.digest_values(self._settings, altered, placed.image.digest, placed.plan)
+        return storage.digest_values(self._settings, altered, placed.image.identity, placed.plan)

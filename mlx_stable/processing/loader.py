@@ -1,11 +1,12 @@
 """The prefetching loader. Workers read, decode and tokenize; the calling thread does all MLX work."""
 
 from collections import deque
-from collections.abc import Callable, Container, Generator, Iterable, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import islice, tee
+from functools import partial
+from itertools import islice, repeat, tee
 
 import mlx.core as mx
 
@@ -24,7 +25,7 @@ class FetchedBatch:
     indices: Sequence[int]
     rows: list[TokenizedRow]
     images: dict[str, FetchedImage]
-    """Images by content hash. Each is dropped once used, and fetched again if needed."""
+    """Images by identity. Each is dropped once used, and fetched again if needed."""
     prefixes: dict[str, StoredPrefix | bool] = field(default_factory=dict)
     """Frozen prefixes by cache key, likewise dropped once used."""
 
@@ -40,6 +41,10 @@ class Loader:
     workers: int
     prefixes: PrefixSource | None = None
     """Set when image tokens are frozen."""
+
+    def in_epoch(self, epoch: int) -> "Loader":
+        """The loader whose rows have this epoch's views of their photos."""
+        return replace(self, split=replace(self.split, epoch=epoch)) if self.split.augmentation else self
 
     def freezes(self, row: TokenizedRow) -> bool:
         return self.prefixes is not None and row.prefix_length > 0
@@ -57,8 +62,8 @@ class Loader:
                     if batch.prefixes[key]:
                         continue
                 for placed in row.images:
-                    if self.features.recipe and placed.image.digest not in batch.images:
-                        batch.images[placed.image.digest] = self.features.fetch(placed)
+                    if self.features.recipe and placed.image.identity not in batch.images:
+                        batch.images[placed.image.identity] = self.features.fetch(placed)
         return batch
 
     def assemble(self, fetched: FetchedBatch) -> Batch:
@@ -73,19 +78,19 @@ class Loader:
 
         def encode_like_the_oldest() -> None:
             shape = next(iter(waiting.values())).pixels.shape
-            digests = [digest for digest, tiles in waiting.items() if tiles.pixels.shape == shape]
-            found.update(zip(digests, self.features.encode([*map(waiting.pop, digests)]), strict=True))
+            identities = [identity for identity, tiles in waiting.items() if tiles.pixels.shape == shape]
+            found.update(zip(identities, self.features.encode([*map(waiting.pop, identities)]), strict=True))
 
         for index, row in zip(fetched.indices, fetched.rows, strict=True):
             for placed in row.images if self.features.recipe else ():
-                if (digest := placed.image.digest) in found or digest in waiting:
+                if (identity := placed.image.identity) in found or identity in waiting:
                     continue
                 with self.split.examples.blaming(index):
-                    loaded = self.features.load(placed, fetched.images.pop(digest, None))
+                    loaded = self.features.load(placed, fetched.images.pop(identity, None))
                 if isinstance(loaded, Tiles):
-                    waiting[digest] = loaded
+                    waiting[identity] = loaded
                 else:
-                    found[digest] = loaded
+                    found[identity] = loaded
                 del loaded
                 if len(waiting) == self.features.images_at_once:
                     encode_like_the_oldest()
@@ -115,31 +120,43 @@ class Loader:
         return self.assemble(self.fetch(indices))
 
     def prefetch_updates(
-        self, schedule: Iterable[list[int]], own_batches: Callable[[list[int]], list[list[int]]]
+        self,
+        schedule: Iterable[list[int]],
+        own_batches: Callable[[list[int]], list[list[int]]],
+        epochs: Iterable[int] | None = None,
     ) -> Generator[tuple[list[int], Iterable[FetchedBatch]], None, None]:
-        """Yields each update's rows, with this rank's batches of them as chosen by `own_batches`."""
+        """Yields each update's rows, with this rank's batches of them as chosen by `own_batches`.
+
+        `epochs` has each update's epoch, which chooses its views.
+        """
         current, ahead = tee(schedule)
-        with closing(self.prefetch(batch for rows in ahead for batch in own_batches(rows))) as fetched:
+        loaders = repeat(self) if epochs is None else map(self.in_epoch, epochs)
+        updates = zip(ahead, loaders, strict=False)
+        jobs = (partial(loader.fetch, batch) for rows, loader in updates for batch in own_batches(rows))
+        with closing(self._run_ahead(jobs)) as fetched:
             for rows in current:
                 yield rows, islice(fetched, len(own_batches(rows)))
 
     def prefetch(self, batches: Iterable[Sequence[int]]) -> Generator[FetchedBatch, None, None]:
         """Yields batches in order, with at most `workers + 1` waiting. Closing stops the workers."""
-        upcoming, stopwatch = iter(batches), self.features.stopwatch
+        return self._run_ahead(partial(self.fetch, indices) for indices in batches)
+
+    def _run_ahead(self, jobs: Iterator[Callable[[], FetchedBatch]]) -> Generator[FetchedBatch, None, None]:
+        stopwatch = self.features.stopwatch
         if self.workers == 0:
-            for indices in upcoming:
+            for job in jobs:
                 with stopwatch("wait"):
-                    fetched = self.fetch(indices)
+                    fetched = job()
                 yield fetched
             return
         pool = ThreadPoolExecutor(self.workers, thread_name_prefix="loader")
         queue: deque[Future[FetchedBatch]] = deque()
         try:
-            queue.extend(pool.submit(self.fetch, indices) for indices in islice(upcoming, self.workers + 1))
+            queue.extend(pool.submit(job) for job in islice(jobs, self.workers + 1))
             while queue:
                 with stopwatch("wait"):
                     fetched = queue.popleft().result()
-                queue.extend(pool.submit(self.fetch, indices) for indices in islice(upcoming, 1))
+                queue.extend(pool.submit(job) for job in islice(jobs, 1))
                 yield fetched
         finally:
             pool.shutdown(cancel_futures=True)

@@ -1,4 +1,4 @@
-"""Resize, pad, tile and normalise in MLX, on the default device, from uint8."""
+"""Resize, alter, pad, tile and normalise in MLX, on the default device, from uint8."""
 
 import math
 from collections.abc import Callable
@@ -9,12 +9,16 @@ import mlx.core as mx
 import numpy as np
 from PIL.Image import Resampling
 
+from mlx_stable.data.views import View
 from mlx_stable.models.images import ImagePlan, ImageRecipe, Size
 
 _BAND = 32
 """Output lines that share one small weight matrix. A single dense matrix would be almost all zeros."""
 STRIP_BYTES = 2**23
 """A large photo is widened to float32 only this much at a time."""
+_BYTES_TO_ALTER_A_PIXEL = 192
+"""What turning holds for each pixel of a strip: its place, four neighbours, and their blends."""
+_LUMA = (0.299, 0.587, 0.114)
 
 
 def _bicubic(x: np.ndarray) -> np.ndarray:
@@ -28,10 +32,16 @@ _FILTERS: dict[Resampling, tuple[int, Callable[[np.ndarray], np.ndarray]]] = {
 }
 
 
-def preprocess(pixels: np.ndarray, plan: ImagePlan, recipe: ImageRecipe) -> mx.array:
+def preprocess(
+    pixels: np.ndarray, plan: ImagePlan, recipe: ImageRecipe, view: View | None = None
+) -> mx.array:
     """(height, width, 3) uint8 -> (tiles, tile height, tile width, 3) float32."""
-    image = mx.array(pixels)
-    for size in plan.resizes:
+    image, sizes = mx.array(pixels), plan.resizes
+    if view:
+        # A view is made at the plan's smallest size, which costs least and keeps all that the plan keeps.
+        sizes = sizes[sizes.index(min(sizes, key=math.prod)) :]
+        image = render(image, view, sizes[0], recipe.resample)
+    for size in sizes:
         image = resize(image, size, recipe.resample)
     (rows, columns), (height, width) = plan.grid, plan.tile
     canvas = image[plan.crop[0] :, plan.crop[1] :][: rows * height, : columns * width]
@@ -50,6 +60,86 @@ def working_bytes(size: Size, plan: ImagePlan) -> int:
     result = 3 * max(areas, default=0)
     photo, tiles = 3 * math.prod(size), 3 * plan.tiles * math.prod(plan.tile)
     return photo + max(3 * result + 3 * min(STRIP_BYTES, 8 * max(photo, result)), result + 10 * tiles)
+
+
+def view_bytes(plan: ImagePlan) -> int:
+    """The most that a view adds to `working_bytes`: its enlarged region, its 8-bit stages, and a strip."""
+    area = min(map(math.prod, plan.resizes))
+    return 5 * 3 * area + min(STRIP_BYTES, _BYTES_TO_ALTER_A_PIXEL * area)
+
+
+def render(photo: mx.array, view: View, size: Size, resample: Resampling) -> mx.array:
+    """A view of a uint8 photo, at `size`. It is cut from the full photo, so a crop gains detail."""
+    window, region = view.window, view.region((photo.shape[0], photo.shape[1]))
+    image = photo[region.top : region.bottom, region.left : region.right]
+    # The region is resized first, so that turning samples about one pixel for each and does not alias.
+    height = max(round(size[0] * region.height / window.height), 1)
+    width = max(round(size[1] * region.width / window.width), 1)
+    image = resize(image, (height, width), resample)
+    if view.degrees or region != window:
+        origin, across, down = (np.array(view.to_photo(corner)) for corner in ((0, 0), (1, 0), (0, 1)))
+        steps = np.stack([(across - origin) / size[1], (down - origin) / size[0], origin - region[:2]])
+        image = _sample(image, steps * (width / region.width, height / region.height), size)
+    if view.is_mirrored:
+        image = image[:, ::-1]
+    return image if view.saturation == view.contrast == view.brightness == 1 else _recolour(image, view)
+
+
+def _sample(image: mx.array, steps: np.ndarray, size: Size) -> mx.array:
+    """Pillow's bilinear affine transform.
+
+    `steps` has the (x, y) in `image` of a step across, of a step down, and of the origin.
+    What lies outside the image gets the mean colour of its border, such as a page's white.
+    """
+    height, width, _ = image.shape
+    fill = mx.concatenate([image[0], image[-1], image[:, 0], image[:, -1]]).astype(mx.float32).mean(axis=0)
+    flat, columns = mx.contiguous(image).reshape(-1, 3), mx.arange(size[1]) + 0.5
+
+    def strip(start: int, stop: int) -> mx.array:
+        lines = mx.arange(start, stop)[:, None] + 0.5
+        x, y = (across * columns + down * lines + origin for across, down, origin in steps.T.tolist())
+        left, right, rightward = _neighbours(x, width)
+        top, bottom, downward = _neighbours(y, height)
+        upper, lower = (
+            flat[line * width + left] * (1 - rightward) + flat[line * width + right] * rightward
+            for line in (top, bottom)
+        )
+        is_inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
+        return mx.where(is_inside[..., None], upper + (lower - upper) * downward, fill)
+
+    return _in_strips(strip, size)
+
+
+def _neighbours(places: mx.array, length: int) -> tuple[mx.array, mx.array, mx.array]:
+    """The pixels on either side of each place, and the second one's weight."""
+    centres = mx.clip(places - 0.5, 0, length - 1)
+    first = centres.astype(mx.int32)
+    return first, mx.minimum(first + 1, length - 1), (centres - first)[..., None]
+
+
+def _recolour(image: mx.array, view: View) -> mx.array:
+    """Pillow's Color, Contrast and Brightness in turn, rounded and clipped once. Hues do not change."""
+    height, width, _ = image.shape
+    luma = mx.array(_LUMA)
+    # Lines are summed as integers, so that the whole image is never widened.
+    mean = (image.sum(axis=1).astype(mx.float32) * luma).sum() / (height * width)
+
+    def strip(start: int, stop: int) -> mx.array:
+        colours = image[start:stop].astype(mx.float32)
+        grey = (colours * luma).sum(axis=-1, keepdims=True)
+        colours = grey + (colours - grey) * view.saturation
+        return (mean + (colours - mean) * view.contrast) * view.brightness
+
+    return _in_strips(strip, (height, width))
+
+
+def _in_strips(strip: Callable[[int, int], mx.array], size: Size) -> mx.array:
+    """A uint8 image, from a function that gives a range of its lines in float32."""
+    step, strips = max(STRIP_BYTES // (_BYTES_TO_ALTER_A_PIXEL * size[1]), 1), []
+    for start in range(0, size[0], step):
+        strips.append(mx.clip(strip(start, min(start + step, size[0])) + 0.5, 0, 255).astype(mx.uint8))
+        mx.eval(strips[-1])
+    return mx.concatenate(strips)
 
 
 def resize(image: mx.array, size: Size, resample: Resampling) -> mx.array:

@@ -29,7 +29,7 @@ def pooled_features(loader: Loader, rows: list[int], only_cached: bool = False) 
     with closing(batches), events.phase("Reading image features", len(wanted)) as bar:
         for batch in map(loader.assemble, batches):
             for index, row in zip(batch.indices, batch.rows, strict=True):
-                means = [_mean(batch.images[placed.image.digest]) for placed in row.images]
+                means = [_mean(batch.images[placed.image.identity]) for placed in row.images]
                 by_group[group_of[index]] = np.mean(means, axis=0)
             bar.advance(len(batch.rows))
     loader.features.hits = hits
@@ -42,11 +42,16 @@ def _mean(features: mx.array) -> np.ndarray:
 
 
 def _is_cached(loader: Loader, index: int) -> bool:
+    """A cached view counts too, so that a short run with --augment gives the rows that it would without."""
     cache, recipe = loader.features.cache, loader.features.recipe
     split = loader.split
     if cache is None or recipe is None:
         return False
     with split.examples.blaming(index):
-        images = split.checked_images(split.examples[index])
-    keys = (loader.features.key(PlacedImage(image, recipe.plan(image.size), 0, 0)) for image in images)
-    return all(map(cache.entry_bytes, keys))
+        example = split.examples[index]
+        for number in range(split.versions):
+            images = split.view_of(example, number)
+            placed = (PlacedImage(image, recipe.plan(image.size), 0, 0) for image in images)
+            if all(cache.entry_bytes(loader.features.key(one)) for one in placed):
+                return True
+    return False

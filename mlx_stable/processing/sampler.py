@@ -34,6 +34,20 @@ class Sampler:
             for first in starts[skip if epoch == first_epoch else 0 :]:
                 yield shuffled[first : first + self.rows_per_update].tolist()
 
+    def epoch_at(self, position: int) -> int:
+        return position // self.updates_per_epoch
+
+    def upcoming(self, start: int, updates: int, cycle: int) -> dict[int, list[int]]:
+        """The rows of the next updates, by their epoch's place in a cycle of `cycle` epochs.
+
+        It looks no further than is needed to meet every row at every place.
+        """
+        found: dict[int, list[int]] = {}
+        needed = min(updates, (cycle + 1) * self.updates_per_epoch)
+        for position, rows in enumerate(islice(self.updates(start), needed), start):
+            found.setdefault(self.epoch_at(position) % cycle, []).extend(rows)
+        return found
+
     def _epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         random = np.random.default_rng([self.seed, epoch])
         order = random.permutation(len(self.rows))
