@@ -13,6 +13,7 @@ EXAMPLE = "mlx-stable check --dataset photos/ --model-path HuggingFaceTB/SmolVLM
 NAMES = [
     *config.names_in(DataOptions, ProcessingOptions, CheckOptions),
     *("model_path", "trust_remote_code", "cache_dir", "objective", "reward", "seed"),
+    *("augment", "views"),
     *("validation_dataset", "validation_split", "validation_fraction"),
 ]
 

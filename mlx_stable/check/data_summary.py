@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 from PIL import Image, PngImagePlugin
 
@@ -15,8 +16,10 @@ from mlx_stable.core import events, ownership, storage
 from mlx_stable.core.errors import BadRow, InputError
 from mlx_stable.core.wording import excerpt, plural
 from mlx_stable.data import images
-from mlx_stable.processing import box_answers, row_text
-from mlx_stable.processing.split import Split
+from mlx_stable.data.example import Example
+from mlx_stable.data.image_index import CheckedImage
+from mlx_stable.processing import augmentation_check, box_answers, row_text
+from mlx_stable.processing.pixels import render
 from mlx_stable.processing.validate import ValidatedData, list_problems
 from mlx_stable.reporting.pictures import EXPECTED_COLOUR, draw_boxes
 from mlx_stable.tasks import describe_task
@@ -83,6 +86,8 @@ def show(data: ValidatedData, summary: dict[str, Any], asked_task: str, has_warn
     train = data.splits["train"]
     if len(train.stats.rows):
         events.say(f"\n{describe_task(data.task, asked_task)}")
+        if train.augmentation:
+            events.say(augmentation_check.describe(train.augmentation))
         events.say("\nSample rows, with what is learned in [[double brackets]]:")
     for index in train.stats.spread(_SHOWN_ROWS):
         events.emit(row_text.marked(train, index, "result"))
@@ -125,7 +130,10 @@ def write_dump(data: ValidatedData, path: Path) -> None:
 
 
 def write_previews(data: ValidatedData, folder: Path) -> None:
-    """Write each image as `<row>-<n>.png`: upright RGB, with any boxes, before resizing."""
+    """Write each image as `<row>-<n>.png`: upright RGB, with any boxes, before resizing.
+
+    Its views follow as `<row>-<n>-view<k>.png`.
+    """
     for role, split in data.splits.items():
         examples = split.examples
         target = folder if role == "train" else folder / Path(role).name
@@ -135,15 +143,26 @@ def write_previews(data: ValidatedData, folder: Path) -> None:
             name = index + 1 if row in used else row  # Each shard of a split counts its rows from 1.
             used.add(row)
             with examples.blaming(index):
-                for number, source in enumerate(examples[index].images, 1):
-                    pixels = images.decode(images.read_bytes(source), source.label)
-                    pixels = _with_boxes(pixels, split, index) if examples[index].annotation else pixels
-                    _write_preview(target / f"{name}-{number}.png", pixels)
+                example = examples[index]
+                versions = [split.view_of(example, version) for version in range(split.versions)]
+                for place, source in enumerate(example.images):
+                    photo = images.decode(images.read_bytes(source), source.label)
+                    for version, own in enumerate(versions):
+                        suffix = f"-view{version}" if version else ""
+                        pixels = _in_view(photo, own[place])
+                        pixels = _with_boxes(pixels, example, own) if example.annotation else pixels
+                        _write_preview(target / f"{name}-{place + 1}{suffix}.png", pixels)
 
 
-def _with_boxes(pixels: np.ndarray, split: Split, index: int) -> np.ndarray:
-    example, picture = split.examples[index], Image.fromarray(pixels)
-    scene = box_answers.scene_of(example, split.checked_images(example), None)
+def _in_view(photo: np.ndarray, image: CheckedImage) -> np.ndarray:
+    if image.view is None:
+        return photo
+    return np.array(render(mx.array(photo), image.view, image.size, Image.Resampling.BICUBIC))
+
+
+def _with_boxes(pixels: np.ndarray, example: Example, checked: list[CheckedImage]) -> np.ndarray:
+    picture = Image.fromarray(pixels)
+    scene = box_answers.scene_of(example, checked, None)
     draw_boxes(picture, (scene and scene.boxes) or (), EXPECTED_COLOUR)
     return np.asarray(picture)
 
