@@ -30,7 +30,7 @@ _OF_LORA = (
 )
 _OF_FAMILIES = (
     *("--gradient-checkpointing", _COMPILE, "--max-image-tokens", _FREEZE, _GRPO, "--train-experts", _FULL),
-    *(*_VISION, "--format peft", "--format transformers"),
+    *(*_VISION, "--format peft", "--format transformers", "--augment"),
 )
 
 REFUSED: list[tuple[tuple[str, ...], str, str]] = [
@@ -75,6 +75,7 @@ NEEDED: list[tuple[tuple[str, ...], tuple[str, ...]]] = [
     (("--beta",), (*_PREFERENCES, _GRPO)),
     (("--reward", "--reward-weights", "--group-size"), (_GRPO,)),
     (("--unfrozen-finish",), (_FREEZE,)),
+    (("--views",), ("--augment",)),
     (("--gguf-type", "--lora-only"), ("--format gguf",)),
     (("--public",), ("--push-to-hub",)),
 ]

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from mlx_stable.core import combinations
+from mlx_stable.core import augmentations, combinations
 from mlx_stable.core.errors import InputError
 from mlx_stable.core.host import launched_rank
 from mlx_stable.core.options import (
@@ -165,6 +165,8 @@ def _validate(name: str, value: Any, allowed: Collection[str]) -> Any:
     else:
         wanted = " or ".join(_KIND_NAMES.get(kind, str(kind)) for kind in kinds(name))
         raise InputError(f"{flag(name)} is {excerpt(value)}. It must be {wanted}.")
+    if name == "augment":
+        return augmentations.spelled(converted)
     if name == "reward":  # Absolute paths let a resume find the files from any directory.
         names = converted.split(",")
         return ",".join(

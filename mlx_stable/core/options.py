@@ -184,6 +184,8 @@ class TrainingOptions:
     unfrozen_finish: float | None = _option(
         None, "ordinary updates to end a run with frozen image tokens, as a fraction or a number", least=0
     )
+    augment: Names | None = _option(None, "also train on altered photos: any of flip,crop,colour,rotate")
+    views: int = _option(2, "altered views of each photo, beside the photo itself", least=1, below=101)
     gradient_checkpointing: bool = _option(False, "recompute layers to save memory", free=True)
     compile: Literal["auto", "on", "off"] = _option("auto", "compile the step; auto does where it pays")
     seed: int = _option(0, "seeds the adapter, the data order and dropout", least=0, below=2**32)

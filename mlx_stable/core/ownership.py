@@ -166,7 +166,7 @@ _SIGNATURES: dict[str, Callable[[Path], bool]] = {
     r"(report|suspects)\.html": lambda path: _REPORT_POLICY in _head(path)[:300],
     r"export\.json": lambda path: _has_keys(path, "exported_files"),
     r"events\.out\.tfevents\..*": lambda path: b"data_wait_seconds" in _head(path),
-    r"\d+-\d+\.png": lambda path: "\0".join(PREVIEW_SIGNATURE).encode() in _head(path)[:200],
+    r"\d+-\d+(-view\d+)?\.png": lambda path: "\0".join(PREVIEW_SIGNATURE).encode() in _head(path)[:200],
     r".*": lambda path: bool(_DUMP.match(_head(path))),
     r"[0-9a-f]{32}\.(features|rows)": lambda path: f'{{"key": "{path.stem}"'.encode() in _head(path)[:100],
 }

@@ -10,6 +10,7 @@ from mlx_stable.core.errors import BadRow
 from mlx_stable.core.lookup_table import LookupTable
 from mlx_stable.data import images
 from mlx_stable.data.example import ImageSource
+from mlx_stable.data.views import View
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,13 @@ class CheckedImage:
     size: tuple[int, int]
     """Height and width, upright."""
     orientation: int = 1
+    view: View | None = None
+    """How --augment alters the photo, if it does."""
+
+    @property
+    def identity(self) -> str:
+        """Tells a photo's views apart, where `digest` names only the file."""
+        return self.digest + self.view.digest if self.view else self.digest
 
     def verified_bytes(self) -> bytes:
         """The image's bytes, checked against `digest` so that no cache entry gets the wrong key."""

@@ -62,7 +62,7 @@ class _ColdCache(FeatureCache):
 
 def measure(trainer: Trainer, same_batch: bool) -> Timings:
     options, repeats = trainer.options, trainer.options.probe_repeats
-    loader, features = trainer.frozen_loader, trainer.loader.features
+    loader, features = trainer.frozen_loader.in_epoch(0), trainer.loader.features
     # Batches arrive from the workers in bursts, so a repeat covers a whole burst.
     burst = max(options.workers // options.gradient_accumulation_steps, 1)
     steps = math.ceil(options.probe_steps / burst) * burst

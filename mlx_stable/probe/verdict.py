@@ -76,6 +76,7 @@ def _cold_share(trainer: Trainer, timings: Timings) -> float:
     if not timings.first_epoch.images_encoded:
         return 1.0
     images = len(np.unique(trainer.loader.split.stats.images["content"]))
+    images *= min(trainer.loader.split.versions, trainer.sampler.epoch_at(trainer.total_steps - 1) + 1)
     return min(images / timings.first_epoch.images_encoded / trainer.total_steps, 1.0)
 
 

@@ -16,6 +16,7 @@ from mlx_stable.data.image_index import ImageIndex
 from mlx_stable.data.supervision import Supervision
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.answer_key import fit_task, sample_answers
+from mlx_stable.processing.augmentation_check import with_views
 from mlx_stable.processing.earlier_run import adapter_history, model_history
 from mlx_stable.processing.holdout import choose_held_out, cover_classes
 from mlx_stable.processing.opening import Purpose, open_examples
@@ -140,6 +141,7 @@ def validate(
     splits = {role: Split(examples[role], stats[role], images, tokenizer) for role in stats}
     if purpose != "score":
         task = fit_task(splits["train"], options.task, is_training=True)
+        splits["train"] = with_views(splits["train"], options, task)
         return ValidatedData(splits, history, _with_earlier_labels(task, splits["train"], options, folder))
     if stats["train"] is everything:
         return ValidatedData(splits, history)

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import chain, islice
+from itertools import count, islice
 from typing import Any
 
 from mlx_stable.adapters.base import Trainable
@@ -23,7 +23,7 @@ from mlx_stable.memory import image_limit
 from mlx_stable.memory.footprint import Workload
 from mlx_stable.memory.planner import Planner
 from mlx_stable.models.precision import device_name, on_cpu
-from mlx_stable.processing import row_text
+from mlx_stable.processing import augmentation_check, row_text
 from mlx_stable.processing.prefixes import PrefixSource
 from mlx_stable.processing.sampler import Sampler
 from mlx_stable.processing.stopwatch import DATA_STAGES
@@ -190,6 +190,8 @@ class Trainer:
         dtype = self.model.precision.dtype_name
         events.note(f"Training {size}: {plural(self.total_steps, 'update')}, {dtype} on {devices}.")
         events.note(describe_task(self.data.task, self.options.task))
+        if split.augmentation:
+            events.note(augmentation_check.describe(split.augmentation))
         events.note(self.describe_plan())
         if self.validator:
             self.validator.announce()
@@ -204,9 +206,8 @@ class Trainer:
             if self.frozen_steps:
                 freezing.remark_on_rows(split.stats.rows)
             self.check_first_batch()
-        left = min(self.total_steps - progress.step, 2 * self.sampler.updates_per_epoch)
-        upcoming = chain.from_iterable(islice(self.sampler.updates(progress.position), left))
-        work = [(self.loader, list(upcoming))]
+        upcoming = self.sampler.upcoming(progress.position, self.total_steps - progress.step, split.versions)
+        work = [(self.loader.in_epoch(epoch), rows) for epoch, rows in upcoming.items()]
         if self.validator:
             work.append((self.session.loader(self.validator.split), self.validator.split.stats.by_length()))
         self.memory.encode_first(work)
@@ -239,7 +240,9 @@ class Trainer:
             events.phase("step", self.total_steps, state.progress.step) as bar,
         ):
             pace = Pace(bar, self.objective.headline, self.total_steps)
-            bar.one_off_until = state.progress.step + self.sampler.updates_per_epoch
+            bar.one_off_until = (
+                state.progress.step + self.sampler.updates_per_epoch * self.loader.split.versions
+            )
             if self._validate_if_due():  # The run may have been stopped just before a validation.
                 self._checkpoint()
             while not self._is_finished and (self._updates_left > leaving or not state.progress.is_sound):
@@ -278,9 +281,11 @@ class Trainer:
         frozen = islice(self.sampler.updates(position), None if finish is None else finish - position)
         ordinary = self.sampler.updates(finish or 0)
         for loader, schedule in ((self.frozen_loader, frozen), (self.loader, ordinary)):
-            with closing(loader.prefetch_updates(schedule, self.own_batches)) as fetched_updates:
+            epochs = map(self.sampler.epoch_at, count(position))
+            with closing(loader.prefetch_updates(schedule, self.own_batches, epochs)) as fetched_updates:
                 for rows, fetched in fetched_updates:
-                    yield self.objective.update(rows, fetched, loader, position)
+                    own = loader.in_epoch(self.sampler.epoch_at(position))
+                    yield self.objective.update(rows, fetched, own, position)
                     position += 1
 
     def own_batches(self, rows: list[int]) -> list[list[int]]:

@@ -52,7 +52,8 @@ class DivergenceWatch:
         if usual is None or self._cannot_judge or not _is_far_worse(loss, usual, _UPDATE_RATIO):
             return False
         sound_rows = [row for row in rows if row not in progress.faulty_rows]
-        before = self._loss(self.start_weights, sound_rows or rows)
+        loader = self.loader.in_epoch(self.sampler.epoch_at(progress.position))
+        before = self._loss(self.start_weights, sound_rows or rows, loader)
         if not (has_exploded := _is_far_worse(loss, before, _UPDATE_RATIO)) and math.isfinite(before):
             progress.usual_loss = (usual + before) / 2  # Hard rows are common here, so check less often.
         return has_exploded
@@ -137,9 +138,11 @@ class DivergenceWatch:
         loss = row_loss(state.weights)
         return loss <= _MARGIN or not _is_far_worse(loss, row_loss(self.start_weights), _SAMPLE_RATIO)
 
-    def _loss(self, weights: Any, rows: list[int]) -> float:
+    def _loss(self, weights: Any, rows: list[int], loader: Loader | None = None) -> float:
         with self.adapter.using(weights):
-            loss = mean_metrics(self.objective, self.loader, rows, "Comparing with the start")["loss"]
+            loss = mean_metrics(self.objective, loader or self.loader, rows, "Comparing with the start")[
+                "loss"
+            ]
         return math.inf if loss is None else loss
 
     @cached_property
