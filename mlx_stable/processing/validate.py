@@ -17,6 +17,7 @@ from mlx_stable.data.supervision import Supervision
 from mlx_stable.models.folder import ModelFolder
 from mlx_stable.processing.answer_form import fit_form, held_to_schema
 from mlx_stable.processing.answer_key import fit_task, sample_answers
+from mlx_stable.processing.augmentation_check import with_views
 from mlx_stable.processing.earlier_run import adapter_history, model_history
 from mlx_stable.processing.holdout import choose_held_out, cover_classes
 from mlx_stable.processing.opening import Purpose, open_examples
@@ -162,7 +163,9 @@ def _with_task(
     else:
         task = fit_task(splits["train"], options.task, is_training=True)
         task = _with_earlier_labels(task, splits["train"], options, folder)
-    return ValidatedData(splits, history, task, form=fit_form(task, splits["train"], bool(options.schema)))
+    form = fit_form(task, splits["train"], bool(options.schema))
+    splits["train"] = with_views(splits["train"], options, task)
+    return ValidatedData(splits, history, task, form=form)
 
 
 def _with_earlier_labels(task: Task, split: Split, options: Options, folder: ModelFolder | None) -> Task:
