@@ -16,12 +16,14 @@ from mlx_stable.core.wording import excerpt, install_hint
 from mlx_stable.evaluation import classifier_file
 from mlx_stable.evaluation.assessment import Assessment
 from mlx_stable.evaluation.evaluate import assess_run
+from mlx_stable.evaluation.in_time import ScoringInTime
 from mlx_stable.evaluation.verdict import NO_ANSWERS, NO_VALIDATION
 from mlx_stable.reporting import report, suspects
 from mlx_stable.reporting.pictures import Thumbnails
 from mlx_stable.session.session import Session
 from mlx_stable.training.checkpointing.run import open_run
 from mlx_stable.training.checkpointing.run_folder import REPORT_FILE, RunFolder
+from mlx_stable.training.timing.fitting import fit_to_limit
 from mlx_stable.training.trainer import Trainer
 
 Callback = Callable[[dict[str, Any]], object]
@@ -46,27 +48,38 @@ def import_trackers(report_to: Names | None) -> dict[str, Any]:
 
 
 def train_and_assess(
-    given: dict[str, Any], callbacks: Sequence[Callback] = (), session: Session | None = None
+    given: dict[str, Any],
+    callbacks: Sequence[Callback] = (),
+    session: Session | None = None,
+    started: float | None = None,
 ) -> TrainResult:
-    """Train, then score the adapter and write the report. `session` may hold an already loaded model."""
+    """Train, then score the adapter and write the report. `session` may hold an already loaded model.
+
+    `started` is when the command began, from which the estimate of the end and --time-limit count.
+    """
     import_trackers(given.get("report_to"))  # A missing package should show before the model loads.
     with open_run(given) as run:
-        trainer = Trainer(run, session)
+        trainer = Trainer(run, session, started)
+        fit_to_limit(trainer)
         trainer.load()
         with logging_run(trainer, callbacks) as writer:
             result, session = trainer.train(), trainer.session
+            result["command"] = run.command
             if not (writer and session.options.score_rows):
                 return result
             trainer.step.release()
             weights = trainer.divergence.start_weights, trainer.state.adapter_weights()[0]
             limit = trainer.validator.answer_limit if trainer.validator else 0
-            writer.assessment = found = assess_run(session, trainer.data, *weights, limit)
+            deadline, forecast = trainer.timekeeper.deadline, trainer.timekeeper.forecast
+            in_time = ScoringInTime(session, trainer.validator, forecast, deadline) if deadline else None
+            writer.assessment = found = assess_run(session, trainer.data, *weights, limit, in_time)
             if found.audit.classifier:
                 features = classifier_file.features_id(session)
                 with writer.folder.writing():
                     classifier_file.save(run.path, found.audit.classifier, features)
             unjudged = NO_ANSWERS if found.answers else NO_VALIDATION
             message = found.verdict["message"] if found.verdict else unjudged
+            message = " ".join([message, *(in_time.omissions if in_time else ())])
             events.log("verdict", **{**(found.verdict or {}), "message": message})
     events.note(f"Report: {run.path / REPORT_FILE}. {suspects.mention(found.audit)}".strip())
     events.note(message)

@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlx.optimizers import AdamW
 
 from mlx_stable.core.options import OptimizerOptions
+from mlx_stable.training.checkpointing.state import Cut, Progress
 
 
 class Moments(NamedTuple):
@@ -19,7 +20,7 @@ class Moments(NamedTuple):
         return cls(mx.zeros_like(weights), mx.zeros_like(weights))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Optimizer:
     peak_rate: float
     schedule: str
@@ -27,14 +28,17 @@ class Optimizer:
     total_steps: int
     weight_decay: float
     max_grad_norm: float
+    cut: Cut | None = None
+    """The run's cut, which hurries the schedule along without a jump in the rate."""
 
     @classmethod
     def from_options(cls, options: OptimizerOptions, total_steps: int) -> "Optimizer":
         schedule = options.learning_rate, options.lr_schedule, options.warmup, total_steps
         return cls(*schedule, options.weight_decay, options.max_grad_norm)
 
-    def describe_extension(self, earlier_total: int, step: int) -> str:
-        before = replace(self, total_steps=earlier_total).learning_rate(step - 1)
+    def describe_extension(self, earlier_total: int, progress: Progress) -> str:
+        step = progress.step
+        before = replace(self, total_steps=earlier_total, cut=progress.cut).learning_rate(step - 1)
         return (
             f"The run is extended from {earlier_total:,} to {self.total_steps:,} updates. It follows the "
             f"{self.schedule} schedule of the longer run from here, so the learning rate goes from "
@@ -44,9 +48,12 @@ class Optimizer:
     def learning_rate(self, step: int) -> float:
         """The rate of the update after `step` finished updates. No update is wasted on a rate of 0."""
         warmup = math.ceil(self.warmup * self.total_steps) if self.warmup < 1 else int(self.warmup)
-        if step < warmup:
-            return self.peak_rate * (step + 1) / warmup
-        progress = (step - warmup) / max(self.total_steps - warmup, 1)
+        place, following = (
+            self.cut.place_of(n, self.total_steps) if self.cut else n for n in (step, step + 1)
+        )
+        if place < warmup:
+            return self.peak_rate * min(following, warmup) / max(warmup, 1)
+        progress = (place - warmup) / max(self.total_steps - warmup, 1)
         decay = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         return self.peak_rate * decay[self.schedule]
 

@@ -4,6 +4,8 @@ from collections import deque
 from typing import Any
 
 from mlx_stable.core import events
+from mlx_stable.processing.stopwatch import DATA_STAGES
+from mlx_stable.training.timing.rates import IMAGE_STAGES
 
 DATA_BOUND_SHARE = 0.2
 """A run that spends more of its time than this on turning files into pixels is data-bound."""
@@ -12,14 +14,23 @@ _PLAIN_LINES = 50
 """How many progress lines a run prints when the output is a file."""
 
 
+def stage_metrics(stages: dict[str, float]) -> dict[str, float]:
+    """Where an update's time went, for its line of the log."""
+    return {
+        "data_wait_seconds": stages["wait"],
+        "data_seconds": sum(stages[name] for name in DATA_STAGES),
+        "image_seconds": sum(stages[name] for name in IMAGE_STAGES),
+        "communication_seconds": stages["communication"],
+    }
+
+
 class Pace:
-    def __init__(self, bar: events.Phase, headline: str, total_steps: int) -> None:
+    def __init__(self, bar: events.Phase, headline: str) -> None:
         self._bar, self._headline = bar, headline
-        self._total_steps = total_steps
         self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS)
         self._has_warned = False
 
-    def show(self, metrics: dict[str, Any], is_filling_cache: bool) -> None:
+    def show(self, metrics: dict[str, Any], updates_left: int, is_filling_cache: bool) -> None:
         self._recent.append(metrics)
         self._warn_if_data_bound()
         bar, name = self._bar, self._headline
@@ -28,7 +39,8 @@ class Pace:
         speed = self._sum("examples") / self._sum("step_seconds")
         bar.status = f"{name} {metrics[name]:.4f}  lr {metrics['learning_rate']:.1e}  {speed:.2f} rows/s"
         bar.advance()
-        step, total = metrics["step"], self._total_steps
+        step = metrics["step"]
+        bar.total = total = step + max(updates_left, 0)  # A time limit moves the end.
         if step in (1, total) or step % max(total // _PLAIN_LINES, 1) == 0:
             events.emit(bar)
 

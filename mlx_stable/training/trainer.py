@@ -2,7 +2,6 @@
 
 import math
 import sys
-import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
@@ -13,9 +12,9 @@ from typing import Any
 from mlx_stable.adapters.base import Trainable
 from mlx_stable.adapters.full_weights import FullWeights
 from mlx_stable.adapters.lora_adapter import LoraAdapter
-from mlx_stable.core import blas, events, host
+from mlx_stable.core import blas, clock, events, host
 from mlx_stable.core.device_errors import WATCHDOG_ADVICE
-from mlx_stable.core.errors import InputError, Interrupted, UnstableTrainingError
+from mlx_stable.core.errors import InputError
 from mlx_stable.core.events import LogLine
 from mlx_stable.core.results import TrainResult
 from mlx_stable.core.wording import plural
@@ -26,34 +25,40 @@ from mlx_stable.models.precision import device_name, on_cpu
 from mlx_stable.processing import row_text
 from mlx_stable.processing.prefixes import PrefixSource
 from mlx_stable.processing.sampler import Sampler
-from mlx_stable.processing.stopwatch import DATA_STAGES
 from mlx_stable.processing.validate import ValidatedData, validate
 from mlx_stable.session.session import Session
 from mlx_stable.tasks import describe_task
 from mlx_stable.training import freezing
 from mlx_stable.training.checkpointing import manifest
 from mlx_stable.training.checkpointing.run import Run
+from mlx_stable.training.checkpointing.saver import Saver
 from mlx_stable.training.checkpointing.state import State
 from mlx_stable.training.compiling import choose_buckets, may_compile
 from mlx_stable.training.defaults import with_defaults
 from mlx_stable.training.full_fine_tuning import FullStep
+from mlx_stable.training.length import Length
 from mlx_stable.training.objectives import OBJECTIVES, supervision_of
 from mlx_stable.training.optimizer import Optimizer
-from mlx_stable.training.pace import Pace
+from mlx_stable.training.pace import Pace, stage_metrics
 from mlx_stable.training.stability import preflight
 from mlx_stable.training.stability.divergence import DivergenceWatch
 from mlx_stable.training.stability.guard import Guard
 from mlx_stable.training.step import LoraStep, Step
+from mlx_stable.training.timing.forecast import Forecast
+from mlx_stable.training.timing.rates import Rates, is_filling_cache
+from mlx_stable.training.timing.timekeeper import Timekeeper
 from mlx_stable.training.update import Update
 from mlx_stable.training.validation import Validator, deciding, require_rows_to_validate
 
 STEPS: dict[type[Trainable], type[Step]] = {LoraAdapter: LoraStep, FullWeights: FullStep}
-_COMPARED_ROWS = 32
 
 
 class Trainer:
-    def __init__(self, run: Run, session: Session | None = None) -> None:
-        """All data is checked before any weight is read. `session` may have the model loaded already."""
+    def __init__(self, run: Run, session: Session | None = None, started: float | None = None) -> None:
+        """All data is checked before any weight is read. `session` may have the model loaded already.
+
+        `started` is when the command began. Without it, the run keeps no time.
+        """
         self.run, self.group = run, run.group
         self.stop = host.StopRequest()
         run.options.require("model_path", "dataset")
@@ -82,7 +87,26 @@ class Trainer:
             session.limit_images(image_limit.AUTOMATIC_TOKENS)
             self.data = self._checked_data()
             self.loader = session.loader(self.data.splits["train"])
-            planner, rows = self._planner(), self.loader.split.stats.rows
+            planner = self._planner()
+        self.rates, self._started = Rates(), started
+        self.saver = Saver(run, self.rates, saves_each_best=self.adapter.is_updated_in_place)
+        self._build(planner)
+
+    def reshape(self, **changes: Any) -> None:
+        """Change the length, or whether image tokens are frozen, before the run has been loaded."""
+        self.session.options = replace(self.session.options, **changes)
+        validation_rows = self.state.progress.validation_rows
+        del self.step, self.guard  # Free the optimizer's state before the memory is planned again.
+        self._build(self._planner())
+        self.validate_on(validation_rows)
+
+    def validate_on(self, rows: int | None) -> None:
+        self.state.progress.validation_rows = rows
+        if self.validator:
+            self.validator.keep_rows(rows)
+
+    def _build(self, planner: Planner) -> None:
+        run, session, rows = self.run, self.session, self.loader.split.stats.rows
         session.adopt_plan(planner, run.recorded_plan)
         self.memory, self.options = session.memory, session.options
         run.options = options = replace(self.options, batch_size=self.memory.plan.batch_size)
@@ -91,8 +115,8 @@ class Trainer:
         rows_per_update = self.memory.plan.batch_size * options.gradient_accumulation_steps
         groups = rows["group"] if options.group_by_image else None
         self.sampler = Sampler(rows["index"], rows["tokens"], rows_per_update, options.seed, groups)
-        self.total_steps = options.total_updates(self.sampler.updates_per_epoch)
-        self.frozen_steps = freezing.frozen_updates(options, self.total_steps)
+        self.length = Length.from_options(options, self.sampler.updates_per_epoch)
+        self.total_steps, self.frozen_steps = self.length.total, self.length.frozen
         self.frozen_loader = self.loader
         if self.frozen_steps:
             feature_bytes = planner.footprint.feature_bytes
@@ -113,7 +137,9 @@ class Trainer:
         )
         self.validator = None
         if "validation" in self.data.splits:
-            self.validator = Validator(self.objective, self.data, self.sampler.updates_per_epoch)
+            self.validator = Validator(self.objective, self.data, self.sampler.updates_per_epoch, self.rates)
+        forecast = Forecast(self.objective, self.loader.split, self.sampler, self.validator, self.rates)
+        self.timekeeper = Timekeeper(session, forecast, self.validator, self._started)
 
     def _checked_data(self) -> ValidatedData:
         options = self.session.options
@@ -136,13 +162,14 @@ class Trainer:
         self.state = self.run.start(current, checkpoints, self.state, self.sampler.updates_per_epoch)
         self.adapter.install(self.state.weights)
         self.model.precision.promoted = frozenset(self.state.progress.promoted)
+        self.validate_on(self.state.progress.validation_rows)
 
     def train(self) -> TrainResult:
-        started = time.perf_counter()
+        started = clock.now()
         with self._saving_on_failure():
             self._loop()
             self._compare_with_frozen()
-        return self._conclude(time.perf_counter() - started)
+        return self._conclude(clock.now() - started)
 
     def train_part(self, share: float) -> tuple[float | None, float | None]:
         """Pause at a checkpoint after this share of the run. Returns the validation loss, and any score."""
@@ -159,21 +186,8 @@ class Trainer:
         save = partial(self.run.save_after_failure, self.state)
         with self.memory.in_force(), self.group.before_giving_up(save):
             self._begin()
-            try:
-                with host.deferring_signals() as self.stop:
-                    yield
-            except UnstableTrainingError as error:
-                events.log("diverged", message=str(error))
-                kept = self.divergence.keep_last_good(self.run, self.state)
-                raise UnstableTrainingError(f"{error} {kept}") from None
-            except Interrupted:
-                raise
-            except InputError as error:
-                error.args = (f"{error} {save()}".strip(),)
-                raise
-            except BaseException:
-                events.note(save())
-                raise
+            with self.saver.on_failure(self.state, self.divergence), host.deferring_signals() as self.stop:
+                yield
 
     def _begin(self) -> None:
         """Announce the run, check the first batch, and validate the starting weights."""
@@ -184,7 +198,8 @@ class Trainer:
             events.note("There is no checkpoint yet, so the run starts from the beginning.")
         if self.run.extended_from:
             progress.validations_without_gain = 0
-            events.note(self.optimizer.describe_extension(self.run.extended_from, progress.step), "extended")
+            events.note(self.optimizer.describe_extension(self.run.extended_from, progress), "extended")
+            progress.cut = None
         size = f"{self.adapter.size:,} weights on {plural(len(self.sampler.rows), 'row')}"
         devices = f"{self.group.size} x " * (self.group.size > 1) + device_name()
         dtype = self.model.precision.dtype_name
@@ -204,12 +219,14 @@ class Trainer:
             if self.frozen_steps:
                 freezing.remark_on_rows(split.stats.rows)
             self.check_first_batch()
-        left = min(self.total_steps - progress.step, 2 * self.sampler.updates_per_epoch)
+        self.timekeeper.begin(progress)
+        left = min(max(self.length.left(progress), 0), 2 * self.sampler.updates_per_epoch)
         upcoming = chain.from_iterable(islice(self.sampler.updates(progress.position), left))
         work = [(self.loader, list(upcoming))]
         if self.validator:
             work.append((self.session.loader(self.validator.split), self.validator.split.stats.by_length()))
         self.memory.encode_first(work)
+        self.timekeeper.after_encoding()
         if progress.position == 0 and self.validator:
             self.validator.validate(self.state)
         self.run.record_changes(self.memory.plan)
@@ -233,53 +250,42 @@ class Trainer:
 
     def _loop(self, leaving: int = 0) -> None:
         """Train until the run is finished, or until only `leaving` updates are left."""
-        state, update = self.state, None
+        state, progress, update = self.state, self.state.progress, None
         with (
             closing(self.updates()) as updates,
             events.phase("step", self.total_steps, state.progress.step) as bar,
         ):
-            pace = Pace(bar, self.objective.headline, self.total_steps)
+            pace = Pace(bar, self.objective.headline)
             bar.one_off_until = state.progress.step + self.sampler.updates_per_epoch
             if self._validate_if_due():  # The run may have been stopped just before a validation.
                 self._checkpoint()
-            while not self._is_finished and (self._updates_left > leaving or not state.progress.is_sound):
-                started = time.monotonic()
-                update = next(updates)
-                if metrics := self.train_step(update):
-                    cache = self.session.features.cache
-                    pace.show(metrics, is_filling_cache=bool(cache and cache.is_accepting))
-                self.divergence.require_stable(state.progress, self.guard.last_fault, self._is_finished)
-                seconds = time.monotonic() - started
+            while not self._is_finished and (self.length.left(progress) > leaving or not progress.is_sound):
+                started = clock.now()
+                metrics = self.train_step(update := next(updates))
+                seconds = clock.now() - started
+                if metrics:
+                    self.timekeeper.after_update(progress, update, seconds, metrics["image_seconds"])
+                    pace.show(metrics, self.length.left(progress), is_filling_cache(self.session.features))
+                self.divergence.require_stable(progress, self.guard.last_fault, self._is_finished)
                 self._validate_if_due(seconds)
                 self._checkpoint(seconds)
         if self._is_finished:
             self.divergence.require_sound_ending(state, update.last_batch if update else None)
-        self.run.save(state)
+        self.saver.save(state)
 
     @property
     def _is_finished(self) -> bool:
-        return self._updates_left <= 0 or self._has_stalled
-
-    @property
-    def _updates_left(self) -> int:
-        """--steps counts the updates made, while --epochs counts the data used."""
-        progress = self.state.progress
-        return self.total_steps - (progress.step if self.options.steps else progress.position)
-
-    @property
-    def _has_stalled(self) -> bool:
-        patience = self.options.early_stopping
-        return patience is not None and self.state.progress.validations_without_gain >= patience
+        return self.length.is_finished(self.state.progress)
 
     def updates(self) -> Generator[Update, None, None]:
         """Endless updates from the current position. Updates with frozen image tokens come first."""
         position = self.state.progress.position
-        finish = max(self.frozen_steps, position) if self.frozen_steps < self.total_steps else None
-        frozen = islice(self.sampler.updates(position), None if finish is None else finish - position)
-        ordinary = self.sampler.updates(finish or 0)
-        for loader, schedule in ((self.frozen_loader, frozen), (self.loader, ordinary)):
+        for loader in (self.frozen_loader, self.loader):
+            schedule = self.sampler.updates(position)
             with closing(loader.prefetch_updates(schedule, self.own_batches)) as fetched_updates:
                 for rows, fetched in fetched_updates:
+                    if loader.prefixes and not self.length.is_frozen(self.state.progress, position):
+                        break
                     yield self.objective.update(rows, fetched, loader, position)
                     position += 1
 
@@ -292,6 +298,7 @@ class Trainer:
         stopwatch = self.session.stopwatch
         stopwatch.take()
         started = stopwatch.clock()
+        self.optimizer.cut = progress.cut
         rate = self.optimizer.learning_rate(progress.step)
         step = self.guard.traced_step if self.options.detect_anomaly else self.step
         attempt = step(state, update)
@@ -306,7 +313,6 @@ class Trainer:
         with stopwatch("optimizer"):
             state.accept(outcome.commit(), loss, has_exploded)
         progress.grow_loss_scale(self.model.precision.dtype_name)
-        stages = stopwatch.take()
         metrics = {
             "step": progress.step,
             "epoch": progress.position / self.sampler.updates_per_epoch,
@@ -314,10 +320,7 @@ class Trainer:
             "loss_scale": scale,
             "learning_rate": rate,
             "step_seconds": stopwatch.clock() - started,
-            "data_wait_seconds": stages["wait"],
-            "data_seconds": sum(stages[name] for name in DATA_STAGES),
-            "image_seconds": stages["preprocess"] + stages["vision_tower"] + stages["image_tokens"],
-            "communication_seconds": stages["communication"],
+            **stage_metrics(stopwatch.take()),
             "peak_memory_bytes": self.memory.peak_so_far(),
         }
         self.objective.after_update(update, metrics)
@@ -329,39 +332,27 @@ class Trainer:
         if not (progress.step and self.validator and self.validator.is_due(progress, self._is_finished)):
             return False
         self._checkpoint(update_seconds, before_validation=True)  # A validation can take long.
-        self.validator.validate(self.state, self._is_finished)
+        if self.timekeeper.may_validate(progress):
+            self.validator.validate(self.state, self._is_finished)
         return True
 
     def _checkpoint(self, update_seconds: float = 0.0, before_validation: bool = False) -> None:
         """Save if a checkpoint is due, and stop if any rank got a signal."""
-        run, progress = self.run, self.state.progress
-        run.record_changes(self.memory.plan)
-        if self._is_finished and not before_validation:
-            return
-        is_scheduled = not before_validation and progress.step % self.options.save_every == 0
-        is_due = run.is_overdue(update_seconds) or is_scheduled
-        # Full weights keep no copy of the best version, so the best is saved at once.
-        is_best = self.adapter.is_updated_in_place and progress.best_step == progress.step
-        by_rank = self.group.gather([self.stop.number or 0, (is_due and progress.is_sound) or is_best])
-        if number := max(stop for stop, _ in by_rank):
-            run.save(self.state)
-            events.log("interrupted")
-            raise Interrupted(number, f"Saved step {progress.step}; --resume continues from it.")
-        if by_rank[0][1]:
-            run.save(self.state)
+        self.run.record_changes(self.memory.plan)
+        if before_validation or not self._is_finished:
+            self.saver.save_if_due(self.state, self.stop, update_seconds, counts_steps=not before_validation)
 
     def _compare_with_frozen(self) -> None:
         weights, step = self.state.adapter_weights()
-        if (prefixes := self.frozen_loader.prefixes) and step <= self.frozen_steps:
+        if (prefixes := self.frozen_loader.prefixes) and self.length.was_frozen(self.state.progress, step):
             loader = self.session.loader(self.validator.split) if self.validator else self.loader
-            rows = _COMPARED_ROWS if self.validator else self.memory.plan.batch_size
             with self.adapter.using(weights):
-                freezing.compare(self.objective, loader, prefixes, rows)
+                freezing.compare(self.objective, loader, prefixes, self.timekeeper.rows_to_compare())
 
     def _conclude(self, seconds: float) -> TrainResult:
         progress = self.state.progress
         _, step = self.state.adapter_weights()
-        if self._has_stalled:
+        if has_stalled := self.length.has_stalled(progress):
             events.warn(f"Stopped early: validation has not improved since step {step}.", "stopped_early")
         has_gained = (progress.best_loss or 0) < (progress.baseline_loss or math.inf)
         if self.options.best_by == "loss" and not has_gained:
@@ -376,7 +367,8 @@ class Trainer:
             validation_loss=progress.best_loss,
             seen_in_training=self.validator.seen_in_training if self.validator else None,
             adapter_step=step,
-            stopped_early=self._has_stalled,
+            stopped_early=has_stalled,
+            cut_by_time_limit=self.length.is_cut(progress) and not has_stalled,
             seconds=seconds,
             images_encoded=self.session.features.encoded,
             cache_hits=self.session.features.hits,

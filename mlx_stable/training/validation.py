@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -19,6 +20,7 @@ from mlx_stable.tasks.base import share
 from mlx_stable.training.checkpointing.state import Progress, State
 from mlx_stable.training.objectives.base import Objective
 from mlx_stable.training.scorer import mean_metrics
+from mlx_stable.training.timing.rates import Rates, timed
 
 _SAMPLE_FIELDS = ("index", "file", "row", "question", "expected", "answer")
 _VALIDATION_SHARE, _SAMPLES_SHARE = 0.5, 0.05
@@ -48,11 +50,15 @@ def deciding(metrics: dict[str, float | None]) -> tuple[float | None, float | No
 
 
 class Validator:
-    def __init__(self, objective: Objective, data: ValidatedData, updates_per_epoch: int) -> None:
+    def __init__(
+        self, objective: Objective, data: ValidatedData, updates_per_epoch: int, rates: Rates
+    ) -> None:
         self.objective, self.session = objective, objective.session
         self.options = self.session.options
         self.split, self.task = data.splits["validation"], data.task
-        self.updates_per_epoch = updates_per_epoch
+        self.whole_split = self.split
+        self._rates = rates
+        self.answers_rows = self.options.best_by == "score" or not objective.loss_measures_quality
         self.seen_in_training = data.seen_in_training("validation")
         self.answer_limit = self.options.answer_limit
         if not objective.answers_per_row:  # Cut off a rambling model well past the data's longest answer.
@@ -62,12 +68,29 @@ class Validator:
         tokens = self.split.stats.rows["tokens"]
         epoch = 2 * data.splits["train"].stats.rows["tokens"].sum(dtype=np.int64)
         self._epochs_between = max(round(tokens.sum(dtype=np.int64) / epoch / _VALIDATION_SHARE), 1)
+        self.updates_between = self.options.validate_every or self._epochs_between * updates_per_epoch
         samples = self.options.samples * tokens.mean() + self.answer_limit * TOKENS_A_START
-        self._updates_between_samples = math.ceil(samples / _SAMPLES_SHARE / epoch * updates_per_epoch)
+        self.updates_between_samples = math.ceil(samples / _SAMPLES_SHARE / epoch * updates_per_epoch)
         if self.options.samples != ValidationOptions.samples:  # The user has asked for them.
-            self._updates_between_samples = 1
+            self.updates_between_samples = 1
+
+    @property
+    def scoring_request(self) -> Request:
+        """What the final scoring asks of each row."""
+        return Request(self.answer_limit, self.task.choices, scores_expected=True)
+
+    def keep_rows(self, count: int | None) -> None:
+        """Validate on only this many rows, evenly spaced, or on all if `count` is None."""
+        self.split, stats = self.whole_split, self.whole_split.stats
+        if count is not None:
+            self.split = replace(
+                self.split, stats=stats.part(np.isin(stats.rows["index"], stats.spread(count)))
+            )
 
     def announce(self) -> None:
+        if self.split is not self.whole_split:
+            kept, whole = (len(split.stats.rows) for split in (self.split, self.whole_split))
+            events.warn(f"To fit its time limit, the run validates on {kept:,} of {plural(whole, 'row')}.")
         if self._epochs_between > 1 and not self.options.validate_every:
             events.note(
                 f"The validation data is larger than the training data, so it is scored every "
@@ -76,14 +99,24 @@ class Validator:
 
     def measure(self, position: int) -> dict[str, float | None]:
         """The metrics of the installed weights."""
-        split, objective = self.split, self.objective
+        split, objective, rates = self.split, self.objective, self._rates
         metrics: dict[str, float | None] = {}
         if objective.loss_measures_quality:
             loader = self.session.loader(split)
-            metrics = mean_metrics(objective, loader, split.stats.by_length(), "Validating")
-        if not (scores := self.options.best_by == "score") and objective.loss_measures_quality:
-            return metrics
-        group = self.session.group
+            with timed(self.session.features) as spent:
+                metrics = mean_metrics(objective, loader, split.stats.by_length(), "Validating")
+            rates.reading = spent.seconds / float(split.stats.rows["tokens"].sum()) / rates.slowdown
+        if self.answers_rows:
+            with timed(self.session.features) as spent:
+                metrics |= self._answer_metrics(position)
+            if position:  # The first answers may all have been in the cache.
+                rates.validation_answers = spent.seconds / rates.slowdown
+        return metrics
+
+    def _answer_metrics(self, position: int) -> dict[str, float | None]:
+        split, objective = self.split, self.objective
+        metrics: dict[str, float | None] = {}
+        group, scores = self.session.group, self.options.best_by == "score"
         rows = split.stats.spread(self.options.score_rows or len(split.stats.rows))[group.rank :: group.size]
         request = Request(self.answer_limit, self.task.choices if scores else (), scores_expected=scores)
         answers = self.session.answer_all(split, rows, request, "Answering")
@@ -97,9 +130,8 @@ class Validator:
         return metrics
 
     def is_due(self, progress: Progress, finished: bool) -> bool:
-        every = self.options.validate_every
-        usual = self._epochs_between * self.updates_per_epoch
-        on_schedule = progress.step % every == 0 if every else progress.position % usual == 0
+        done = progress.step if self.options.validate_every else progress.position
+        on_schedule = done % self.updates_between == 0
         return (finished or on_schedule) and progress.validated_step != progress.step
 
     def validate(self, state: State, finished: bool = False) -> None:
@@ -112,7 +144,7 @@ class Validator:
             figures.append(f"with {plural(self.seen_in_training, 'row')} seen in training")
         mark = " (best so far)" if is_best else ""
         events.note(f"Validation after step {progress.step}: {', '.join(figures)}{mark}")
-        every = self._updates_between_samples
+        every = self.updates_between_samples
         are_due = finished or progress.step // every > (progress.validated_step or 0) // every
         shows_samples = self.session.group.is_leader and ((is_best and are_due) or progress.step == 0)
         samples = self._samples() if shows_samples else []

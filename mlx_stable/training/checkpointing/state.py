@@ -1,12 +1,25 @@
 """Everything that changes during a run. A checkpoint holds this state and the optimizer's moments."""
 
-from dataclasses import dataclass, field
-from typing import Generic
+from dataclasses import asdict, dataclass, field
+from typing import Any, Generic, NamedTuple
 
 from mlx_stable.adapters.base import Snapshot
 
 INITIAL_LOSS_SCALE, LARGEST_LOSS_SCALE = 2.0**12, 2.0**20
 STEPS_BEFORE_GROWTH = 200
+_OF_A_TIME_LIMIT = ("cut", "validation_rows")
+
+
+class Cut(NamedTuple):
+    """A run shortened by --time-limit: from `step` to `end`, it goes through the rest of its schedule."""
+
+    step: int
+    place: float
+    """The step of the full schedule that `step` stands for."""
+    end: int
+
+    def place_of(self, step: int, total: int) -> float:
+        return self.place + (step - self.step) * (total - self.place) / max(self.end - self.step, 1)
 
 
 @dataclass
@@ -36,6 +49,20 @@ class Progress:
     best_score: float | None = None
     best_step: int | None = None
     validations_without_gain: int = 0
+    cut: Cut | None = None
+    validation_rows: int | None = None
+    """How many rows are validated, if --time-limit left no room for all."""
+
+    def __post_init__(self) -> None:
+        self.cut = Cut(*self.cut) if self.cut else None  # JSON gives a list.
+
+    @property
+    def format_version(self) -> int:
+        """Earlier releases can resume any run that no time limit has changed."""
+        return 2 if self.cut or self.validation_rows else 1
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value or name not in _OF_A_TIME_LIMIT}
 
     def grow_loss_scale(self, dtype_name: str) -> None:
         """Called after each good update. Without a loss scale, float16 rounds small gradients to zero."""

@@ -1,0 +1,1 @@
+"""When a run will end, and how it keeps to --time-limit."""
