@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from mlx_stable.core import config
+from mlx_stable.core import clock, config
 from mlx_stable.core.errors import InputError
 from mlx_stable.core.options import EvalOptions, StrPath, TrainOptions
 from mlx_stable.core.results import EvalResult, TrainResult
@@ -52,11 +52,12 @@ def train(*, callbacks: Any = (), **options: Any) -> TrainResult:
     `dataset` may also be a `datasets.Dataset` or a list of dicts. Each callback gets every line of
     metrics.jsonl as it is written.
     """
+    started = clock.now()  # The imports count towards --time-limit.
     from mlx_stable.reporting.run_log import train_and_assess
 
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks must be a list of functions.")
-    return train_and_assess(config.gather(options, config.names_in(TrainOptions)), callbacks)
+    return train_and_assess(config.gather(options, config.names_in(TrainOptions)), callbacks, started=started)
 
 
 @_takes(_EvalKeywords)

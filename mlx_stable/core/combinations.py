@@ -59,6 +59,7 @@ REFUSED: list[tuple[tuple[str, ...], str, str]] = [
     ((TWO_WAY_MODEL,), _FREEZE, "An image's tokens also read the prompt after them. Leave it out."),
     (_OF_FAMILIES, FALLBACK_MODEL, "It needs a model of a family in docs/models.md. Leave it out."),
     ((_FULL,), "sweep", "Every trial's checkpoints would be kept, which is too much. Use lora."),
+    (("--time-limit",), "sweep", "Trials that are cut at different points cannot be ranked. Lower --epochs."),
     (
         (_FULL, _GRPO),
         "probe",

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from mlx_stable.core import combinations
+from mlx_stable.core import clock, combinations
 from mlx_stable.core.errors import InputError
 from mlx_stable.core.host import launched_rank
 from mlx_stable.core.options import (
@@ -152,6 +152,8 @@ def _validate(name: str, value: Any, allowed: Collection[str]) -> Any:
     if name not in allowed:
         raise InputError(f"There is no option {name!r}.{did_you_mean(name, allowed)}")
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if name == "time_limit":
+        clock.limit_seconds(str(value))
     if name == "dataset" and is_path_list(value):
         distinct = list({Path(one).expanduser().resolve(): os.fspath(one) for one in value}.values())
         value = distinct if len(distinct) > 1 else distinct[0]

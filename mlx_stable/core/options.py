@@ -226,6 +226,7 @@ class RunOptions:
     keep_checkpoints: int = _option(3, "how many checkpoints to keep", free=True, least=1)
     resume: bool = _option(False, "continue the run in --output-path", free=True)
     overwrite: bool = _option(False, "replace what an earlier command wrote to --output-path", free=True)
+    time_limit: str | None = _option(None, "end, scored, within a time such as 20m or 1h30m", free=True)
     detect_anomaly: bool = _option(False, "trace every module on every step; slow", free=True)
     report_to: Names | None = _option(None, "tensorboard, wandb, or both with a comma", free=True)
 

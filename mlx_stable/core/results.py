@@ -36,6 +36,7 @@ class TrainResult(TypedDict):
     adapter_step: int
     """The update whose weights were saved as the adapter."""
     stopped_early: bool
+    cut_by_time_limit: bool
     seconds: float
     images_encoded: int
     cache_hits: int

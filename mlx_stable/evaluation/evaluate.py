@@ -9,6 +9,7 @@ from mlx_stable.core.wording import plural
 from mlx_stable.evaluation import classifier_file
 from mlx_stable.evaluation.assessment import Assessment
 from mlx_stable.evaluation.audit import audit
+from mlx_stable.evaluation.in_time import ScoringInTime
 from mlx_stable.evaluation.scored_task import task_to_score
 from mlx_stable.processing import pooling
 from mlx_stable.processing.validate import ValidatedData, validate
@@ -53,7 +54,9 @@ def score_model(session: Session) -> tuple[Assessment, ValidatedData]:
     return found, data
 
 
-def assess_run(session: Session, data: ValidatedData, start: Any, trained: Any, limit: int) -> Assessment:
+def assess_run(
+    session: Session, data: ValidatedData, start: Any, trained: Any, limit: int, in_time: ScoringInTime | None
+) -> Assessment:
     """Score a run's `trained` and `start` weights, and audit its data. Runs on rank 0 alone."""
     found, held_out = Assessment(data.task), data.splits.get("validation")
     adapter = session.require_adapter()
@@ -61,12 +64,14 @@ def assess_run(session: Session, data: ValidatedData, start: Any, trained: Any, 
     loaders = {role: session.loader(split) for role, split in data.splits.items()}
     with session.memory.in_force():
         session.memory.load_decoder()
-        if held_out:
+        if held_out and in_time:
+            in_time.answer(found, sides)
+        elif held_out:
             rows = held_out.stats.spread(session.options.score_rows)
             for side, weights in sides.items():
                 with adapter.using(weights):
                     found.ask(side, session, held_out, rows, limit)
-        if pooling.is_possible(loaders["train"]):
+        if pooling.is_possible(loaders["train"]) and (not in_time or in_time.may_audit()):
             found.audit = audit(data.task, loaders, only_cached=True)
     if held_out:
         found.add_baselines(found.audit.classifier, found.audit.vectors.get("validation", {}))

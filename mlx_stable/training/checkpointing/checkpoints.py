@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from mlx_stable.core import events, ownership, storage
 from mlx_stable.core.errors import InputError
 from mlx_stable.training.checkpointing.state import Progress, State
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER = "checkpoints"
 _STATE_FILE = "state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -58,8 +58,10 @@ class Checkpoints(ABC):
             partial.mkdir(exist_ok=True)
             self.write_state(partial, state)
             checksum = storage.digest_files(self.checksummed_files(partial))
-            header = {"format_version": FORMAT_VERSION, "checksum": checksum, "log_bytes": log_bytes}
-            content = storage.json_bytes(header | {"progress": asdict(state.progress)})
+            header = {"format_version": state.progress.format_version, "checksum": checksum}
+            content = storage.json_bytes(
+                header | {"log_bytes": log_bytes, "progress": state.progress.to_json()}
+            )
             ownership.write(partial / _STATE_FILE, content)
             storage.sync(partial)
             _publish(partial, folder / f"step-{state.progress.position:07d}")

@@ -29,7 +29,7 @@ _PATHS = ("model_path", "adapter_path", "dataset", "validation_dataset", "image_
 _SAMPLE_ROWS = 4
 _COMPARED_PROMPTS = 200
 _LENGTH = ("steps", "epochs")
-_FOR_THIS_CALL_ONLY = ("resume", "overwrite", "output_path", "detect_anomaly")
+_FOR_THIS_CALL_ONLY = ("resume", "overwrite", "output_path", "detect_anomaly", "time_limit")
 
 
 def describe(session: Session, data: ValidatedData, compiles: bool) -> dict[str, Any]:

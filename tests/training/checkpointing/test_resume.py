@@ -147,7 +147,7 @@ def test_a_resume_names_what_changed(run, models):
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/step-0000008/state.json"])
 def test_a_newer_format_is_refused(run, file):
     succeed("lora", **run)
-    edit_json(Path("run", file), lambda content: content.update(format_version=content["format_version"] + 1))
+    edit_json(Path("run", file), lambda content: content.update(format_version=content["format_version"] + 2))
     assert "Upgrade mlx_stable" in command("lora", **run, resume=True)[1]["error"]
 
 
