@@ -29,7 +29,7 @@ _RATES = ((1e9, 1e-3), (5e9, 4e-4), (math.inf, 2e-4))
 """The learning rate for a decoder of fewer than so many weights."""
 _MOST_ALPHA = 32
 """The largest alpha at which those rates were found."""
-_EPOCHS_OF_ONE_ROW = {"text": 60, "detection": 130}
+_EPOCHS_OF_ONE_ROW = {"json": 40, "text": 60, "detection": 130}
 _USUAL_EPOCHS_OF_ONE_ROW = 100
 """Epochs fall with the square root of the rows, so this gives 400 rows five."""
 _MOST_EPOCHS = 10
