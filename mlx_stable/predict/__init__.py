@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = command.make_parser("predict", __doc__, EXAMPLE, NAMES, "[options] INPUT...")
     parser.add_argument("inputs", nargs="*", metavar="INPUT", help="photos, folders of photos, or a table")
     parser.add_argument(
-        "--output-path", metavar="FILE", help="a .csv or .jsonl file to write, or to continue"
+        "--output-path", metavar="FILE", help="a .csv, .xlsx or .jsonl file to write, or to continue"
     )
     parser.add_argument(
         "--overwrite", action="store_true", help="answer again all the rows that you have not corrected"
@@ -40,8 +40,8 @@ def _run(given: dict[str, Any]) -> command.Result:
     names, output, overwrite = (given.pop(name) for name in ("inputs", "output_path", "overwrite"))
     if not names:
         raise InputError(f"Name photos, a folder or a table, as in: {EXAMPLE}")
-    if (output or overwrite) and Path(output or "").suffix.lower() not in (".csv", ".jsonl"):
-        raise InputError("--output-path must name a file that ends in .csv or .jsonl.")
+    if (output or overwrite) and Path(output or "").suffix.lower() not in inputs.SUFFIXES:
+        raise InputError("--output-path must name a file that ends in .csv, .xlsx or .jsonl.")
     session = Session.as_trained(config.gather(given, NAMES))
     predictor = Predictor(session, inputs.open_table(names, session.options, session.record))
     summary: dict[str, Any] = {"output_path": output}
@@ -62,4 +62,8 @@ def _run(given: dict[str, Any]) -> command.Result:
         )
     if output:
         events.say(f"Wrote {plural(counts['answered'], 'answer')} to {output}.")
+    if (doubtful := counts["to_review"]) and (output or counts["rows"] > 1):
+        where = f" The column {predictor.review_column} says why." if output else ""
+        verb = "deserves" if doubtful == 1 else "deserve"
+        events.note(f"{doubtful:,} of {plural(counts['rows'], 'row')} {verb} a look.{where}")
     return command.Result(counts | summary, 0 if counts["answered"] + counts["answered_before"] else 2)

@@ -1,19 +1,19 @@
-"""The CSV or JSONL file of `predict`, read and written in the form in which the user last saved it."""
+"""The file of `predict`, as CSV or JSONL, read and written in the form in which the user last saved it."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
 from mlx_stable.core import storage
 from mlx_stable.core.errors import InputError
 from mlx_stable.data import grids, limits
-from mlx_stable.data.values import as_json, as_text, parse_json
+from mlx_stable.data.values import as_json, as_text, composed, parse_json
 from mlx_stable.predict.inputs import RESULT_COLUMNS
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -29,20 +29,39 @@ def as_cell(value: Any) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
+def plain(value: Any) -> str:
+    """A cell's text, normalised so that saving the file in a spreadsheet does not change it."""
+    return re.sub(r"\r\n?", "\n", composed(as_cell(value))).lstrip("'").strip()
+
+
+def column_keys(names: Sequence[str]) -> list[Any]:
+    """Each column's key in a row. Our own columns are known in any case, and with spaces around them."""
+    keys: dict[Any, None] = {}
+    for place, name in enumerate(names):
+        if (ours := name.strip().lower()) in ("file", *RESULT_COLUMNS) and ours not in names:
+            name = ours
+        keys[place if not name or name in keys else name] = None
+    return list(keys)
+
+
+class SavedElsewhere(InputError):
+    """Another program has saved the file since we read or wrote it."""
+
+
 class AnswerFile:
-    """An answer file in JSON Lines. `CsvAnswerFile` overrides how rows are read and written."""
+    """An answer file in JSON Lines. The other kinds override how rows are read and written."""
+
+    is_formatted = False
+    """Whether the file is a document that is saved whole, and holds more of the user's work than its rows."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.rows = path, list[Row]()
         self.titles: dict[Any, str] = {}
         """Each column's heading, by its key in a row."""
+        self.is_unsaved = False
         self._bom, self._line_end = "", "\n"
         self._can_append = False
         self._stamp = self._current_stamp()
-
-    @staticmethod
-    def of(path: Path) -> "AnswerFile":
-        return (CsvAnswerFile if path.suffix.lower() == ".csv" else AnswerFile)(path)
 
     def load(self, encoding: str | None, is_torn: Callable[[str], bool]) -> None:
         """`is_torn` says whether the text of an incomplete last row was left by a killed `predict`."""
@@ -86,7 +105,29 @@ class AnswerFile:
         lines = chain([self._bom, self._heading()], map(self.text_of, self.rows))
         encoded = (line.encode(errors="backslashreplace") for line in lines)
         storage.write_atomically(self.path.resolve(), encoded)
-        self._stamp, self._can_append = self._current_stamp(), True
+        self._mark_saved()
+        self._can_append = True
+
+    def keep_a_copy(self) -> Path:
+        names = (self.path.with_stem(f"{self.path.stem}-earlier{number or ''}") for number in count())
+        copy = next(name for name in names if not name.exists())
+        storage.write_atomically(copy, self.path.read_bytes())
+        return copy
+
+    @property
+    def was_saved_elsewhere(self) -> bool:
+        return self._current_stamp() != self._stamp
+
+    def comparable(self, column: str, value: Any) -> str:
+        """A text that is the same for a value that we wrote and for its cell, until that is edited."""
+        return plain(value)
+
+    def left_over(self, name: Any) -> Row:
+        """The cells that the file still holds of a deleted row with this `file`."""
+        return {}
+
+    def shade(self, row: Row, columns: Collection[str]) -> None:
+        """Mark just these cells of the row as doubtful, if the file can show that."""
 
     def as_row(self, cells: Row) -> Row:
         """Convert cells to the form in which the file holds them."""
@@ -120,14 +161,24 @@ class AnswerFile:
             "choose another --output-path."
         )
 
+    def _lacks_our_columns(self) -> InputError:
+        return InputError(
+            f"{self.path} is in the way: it has no columns 'file' and 'answer', so it stays as it is. If "
+            "they were renamed, undo that. Otherwise move it, or choose another --output-path."
+        )
+
+    def _mark_saved(self) -> None:
+        self._stamp = self._current_stamp()
+        self.is_unsaved = False
+
     def _current_stamp(self) -> tuple[int, int] | None:
         with suppress(FileNotFoundError):
             return (status := self.path.stat()).st_size, status.st_mtime_ns
         return None
 
     def _require_unchanged(self) -> None:
-        if self._current_stamp() != self._stamp:
-            raise InputError(
+        if self.was_saved_elsewhere:
+            raise SavedElsewhere(
                 f"{self.path} was saved by another program while it was being written. Those changes stay. "
                 "Run the command again to go on."
             )
@@ -184,17 +235,11 @@ class CsvAnswerFile(AnswerFile):
                 names = {name.strip().lower() for name in next(csv.reader([line], delimiter=self._delimiter))}
                 if names >= {"file", "answer"}:
                     return place
-        raise InputError(
-            f"{self.path} is in the way: it has no columns 'file' and 'answer', so it stays as it is. If "
-            "they were renamed, undo that. Otherwise move it, or choose another --output-path."
-        )
+        raise self._lacks_our_columns()
 
     def _name_columns(self, titles: list[str]) -> None:
-        for place, title in enumerate(titles):
-            name = title[1:] if as_cell(title[1:]) == title else title
-            if (ours := name.strip().lower()) in ("file", *RESULT_COLUMNS) and ours not in titles:
-                name = ours
-            self.titles[place if not name or name in self.titles else name] = title
+        names = [title[1:] if as_cell(title[1:]) == title else title for title in titles]
+        self.titles |= dict(zip(column_keys(names), titles, strict=True))
 
 
 def _line_end(line: str) -> str:

@@ -24,6 +24,7 @@ from mlx_stable.data.values import LISTS, composed, is_number
 from mlx_stable.predict.ledger import Subject
 from mlx_stable.processing.opening import hints_of, make_row_format
 
+SUFFIXES = (".csv", ".jsonl", ".xlsx")
 RESULT_COLUMNS = ("answer", "confidence", "error")
 REVIEW = "review"
 _PHOTOS = "the photos"
@@ -34,9 +35,14 @@ def task_column(name: str) -> str:
     return f"answer_{name}" if name in ("file", *RESULT_COLUMNS) or name.startswith("answer_") else name
 
 
-def review_column(taken: Collection[str]) -> str:
-    """The name of the column of reasons to review a row, prefixed until it clashes with no other."""
-    return next(name for name in (f"{'predict_' * n}{REVIEW}" for n in count()) if name not in taken)
+def review_columns(names: Sequence[str], taken: Collection[str], fixed: Mapping[str, str]) -> dict[str, str]:
+    """The column for `review` and for each figure: the `fixed` one, or its name, prefixed until free."""
+    columns = dict(fixed)
+    for name in names:
+        if name not in columns:
+            choices = (f"{'predict_' * times}{name}" for times in count())
+            columns[name] = next(one for one in choices if one not in taken and one not in columns.values())
+    return {name: columns[name] for name in names}
 
 
 def place_of(paths: Iterable[Path]) -> str:

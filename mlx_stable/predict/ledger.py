@@ -46,7 +46,10 @@ class Ledger:
         self.path = output.with_name(f".{output.name}.json")
         self.entries: list[Entry] = []
         self.header: dict[str, Any] = {}
-        """Version 2 has `review_column`. Version 1 had only `settings`, and no entries."""
+        """Version 2 has `review_column`. Version 1 had only `settings`, and no entries.
+
+        Version 2 may also have `figure_columns` and `item_fields`. A later line can amend the header.
+        """
 
     def load(self) -> None:
         first, *lines = self.path.read_bytes().splitlines() or [b""]
@@ -59,6 +62,9 @@ class Ledger:
         for line in lines:
             with suppress(ValueError, TypeError, KeyError):  # A kill may have cut a line short.
                 saved = parse_json(line.decode())
+                if "header" in saved:
+                    self.header |= saved["header"]
+                    continue
                 saved |= {"subject": Subject(**saved["subject"]), "cut_at": int(saved["cut_at"])}
                 self.entries.append(Entry(**saved))
 
@@ -66,11 +72,22 @@ class Ledger:
     def is_version_1(self) -> bool:
         return self.header.get("format_version") == 1
 
-    def start_again(self, review_column: str, entries: Iterable[Entry]) -> None:
-        self.header = {"format_version": FORMAT_VERSION, "review_column": review_column}
+    def start_again(self, header: dict[str, Any], entries: Iterable[Entry]) -> None:
+        self.header = {"format_version": FORMAT_VERSION} | header
+        self.entries = []
         self.path.write_text(json.dumps(self.header))  # Not atomic: the lock is held on this file.
         self.add(entries)
 
+    def amend(self, header: dict[str, Any]) -> None:
+        """Change the header by adding a line, so that a kill cannot cost the entries."""
+        if changes := {key: value for key, value in header.items() if value != self.header.get(key, {})}:
+            self.header |= changes
+            self._append([{"header": changes}])
+
     def add(self, entries: Iterable[Entry]) -> None:
+        self.entries += (added := list(entries))
+        self._append(map(asdict, added))
+
+    def _append(self, lines: Iterable[dict[str, Any]]) -> None:
         with self.path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            file.writelines(f"\n{as_json(asdict(entry), 'a cell')}" for entry in entries)
+            file.writelines(f"\n{as_json(line, 'a cell')}" for line in lines)

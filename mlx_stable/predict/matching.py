@@ -1,15 +1,14 @@
 """Finds each row of an edited answer file in the ledger, and each input among those rows."""
 
 import math
-import re
+import operator
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_stable.data.values import composed
-from mlx_stable.predict.answer_file import Row, as_cell
+from mlx_stable.predict.answer_file import AnswerFile, Row, plain
 from mlx_stable.predict.ledger import Entry, Subject
 
 
@@ -23,26 +22,21 @@ class Question:
     is_embedded: bool = False
 
 
-def plain(value: Any) -> str:
-    """A cell's text, normalised so that saving the file in a spreadsheet does not change it."""
-    return re.sub(r"\r\n?", "\n", composed(as_cell(value))).lstrip("'").strip()
+def is_same_probability(found: str, written: str) -> bool:
+    """A spreadsheet may save a number rounded, or as a percentage."""
+    with suppress(ValueError):
+        number = float(found.replace(",", ".").removesuffix("%")) / (100 if found.endswith("%") else 1)
+        return math.isclose(number, float(written), abs_tol=0.0051)
+    return found == written
 
 
-def is_edited(row: Row, entry: Entry, column: str) -> bool:
-    found, written = plain(row.get(column)), plain(entry.cells.get(column))
-    if column == "confidence":  # A spreadsheet may save a number rounded, or as a percentage.
-        with suppress(ValueError):
-            number = float(found.replace(",", ".").removesuffix("%")) / (100 if found.endswith("%") else 1)
-            return not math.isclose(number, float(written), abs_tol=0.0051)
-    return found != written
-
-
-def entries_of(rows: Sequence[Row], entries: Sequence[Entry], columns: Collection[str]) -> list[Entry | None]:
-    """Each row's entry, judged by these `columns`. Of equally good entries, the latest counts."""
+def entries_of(file: AnswerFile, entries: Sequence[Entry], columns: Collection[str]) -> list[Entry | None]:
+    """The entry of each of the file's rows, judged by these `columns`. Of equally good ones, the latest."""
+    rows = file.rows
     named, newest_first = [name for name in columns if name != "file"], entries[::-1]
 
-    def content(cells: Row) -> Hashable:
-        return tuple(plain(cells.get(name)) for name in named)
+    def content(cells: Row) -> tuple[str, ...]:
+        return tuple(file.comparable(name, cells.get(name)) for name in named)
 
     def whole(cells: Row) -> Hashable:
         return plain(cells.get("file")), content(cells)
@@ -56,7 +50,7 @@ def entries_of(rows: Sequence[Row], entries: Sequence[Entry], columns: Collectio
     for number, row in enumerate(rows):
         if number not in found and any(map(plain, row.values())):
             likeness = {
-                place: sum(plain(row.get(name)) == plain(written[place].get(name)) for name in named)
+                place: sum(map(operator.eq, content(row), content(written[place])))
                 for place in by_file[plain(row.get("file"))]
                 if place not in taken
             }
@@ -67,7 +61,8 @@ def entries_of(rows: Sequence[Row], entries: Sequence[Entry], columns: Collectio
     def answered(cells: Row) -> Hashable:  # A key that survives a spreadsheet changing the file name.
         return content(cells) if plain(cells.get("confidence")) else None
 
-    _pair_up(rows, written, answered, found)
+    if len(found) < len(rows):
+        _pair_up(rows, written, answered, found)
     return [newest_first[found[number]] if number in found else None for number in range(len(rows))]
 
 

@@ -1,6 +1,5 @@
 """Checks every row, and answers in the order of the input."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -20,9 +19,11 @@ from mlx_stable.data.example import ImageSource
 from mlx_stable.data.image_index import ImageIndex
 from mlx_stable.data.tables import ChosenRows, Table
 from mlx_stable.data.values import as_json
+from mlx_stable.evaluation.review import Reviewer
 from mlx_stable.models.precision import resolve_dtype
 from mlx_stable.predict import inputs
 from mlx_stable.predict.answer_sheet import Settings, open_sheet
+from mlx_stable.predict.layout import Layout, Outcome
 from mlx_stable.predict.matching import Question
 from mlx_stable.session.answering import Request
 from mlx_stable.session.session import Session
@@ -32,8 +33,8 @@ from mlx_stable.tasks.text import Text
 
 _SHOWN_ERRORS = 5
 
-Write = Callable[[int, dict[str, Any], bool], None]
-"""A writer gets a row's index, its results by column, and whether its answer was cut."""
+Write = Callable[[int, Outcome], None]
+"""A writer gets a row's index and its outcome."""
 
 
 class Predictor:
@@ -42,12 +43,17 @@ class Predictor:
         self._examples = session.questions(table)
         self._image_column = session.options.image_column or session.record.columns.get("image_column")
         self._task = session.record.task or Text((), "")
-        self._added = list(map(inputs.task_column, self._task.columns))
+        self._reviewer = Reviewer(self._task)
         own = {name for index in range(len(table)) for name in inputs.cells(table[index], None, ())}
-        self._review = inputs.review_column({*own, *self._added})
+        self._layout = Layout(self._task, self._reviewer.columns, own)
         self.errors: list[str] = []
         """The first few errors."""
-        self.counts = {"rows": len(table), "answered": 0, "errors": 0, "answered_before": 0, "cut": 0}
+        self.counts = {"rows": len(table)}
+        self.counts |= dict.fromkeys(("answered", "errors", "answered_before", "cut", "to_review"), 0)
+
+    @property
+    def review_column(self) -> str:
+        return self._layout.review
 
     def to_terminal(self, streams: bool, as_rows: bool) -> list[dict[str, Any]]:
         """Print the answers, or with `as_rows` return them and print nothing."""
@@ -60,16 +66,20 @@ class Predictor:
                 events.emit(Message(text[len(shown) :], "result", end=""))
                 shown = text
 
-        def show(index: int, results: dict[str, Any], is_cut: bool) -> None:
-            row = self._cells(index) | results
+        def show(index: int, outcome: Outcome) -> None:
+            row = self._cells(index) | outcome.cells
+            doubts = row[self.review_column]
+            self.counts["to_review"] += bool(doubts)
             # Show parsed boxes: the model's raw coordinates would mean nothing to the reader.
             answer = as_json(row["boxes"], "a box") if has_boxes else row["answer"]
             if as_rows:
                 kept.append(row)
             elif len(self._table) == 1 and not row["error"]:
                 events.say(answer.removeprefix(shown))
+                if doubts:
+                    events.note(f"This answer deserves a look: {doubts}.")
             elif not row["error"]:
-                remark = f"{row['confidence']:.0%}{', cut' if is_cut else ''}"
+                remark = ", ".join(filter(None, [f"{row['confidence']:.0%}", doubts]))
                 events.say(f"{row['file'] or f'row {index + 1}'}: {answer} ({remark})")
 
         is_streamed = streams and len(self._table) == 1 and not has_boxes
@@ -78,13 +88,14 @@ class Predictor:
 
     def to_file(self, path: Path, overwrite: bool) -> None:
         encoding = self._session.options.encoding
-        with open_sheet(path, self._added, self._settings(), encoding, overwrite) as sheet:
-            self._review = sheet.review_column or self._review
-            rest = sheet.take_up(self._questions(), self._review)
+        with open_sheet(path, self._layout, self._settings(), encoding, overwrite) as sheet:
+            self._layout = sheet.layout
+            rest = sheet.take_up(self._questions())
             if done := len(self._table) - len(rest):
                 self.counts["answered_before"] = done
                 events.note(f"{path} already has {plural(done, 'answer')}.")
             self._answer(rest, sheet.put)
+        self.counts["to_review"] = sheet.count_to_review()
 
     def _answer(
         self, rows: Sequence[int], write: Write, on_text: Callable[[str], None] | None = None
@@ -106,23 +117,17 @@ class Predictor:
                 answers = stack.enter_context(closing(session.answer(split, usable, request, tolerant=True)))
             for place in range(len(rows)) if on_text else events.track(range(len(rows)), "Answering"):
                 answer = Answer(error=faults[place].message) if place in faults else next(answers)
-                write(rows[place], self._results(rows[place], answer), answer.is_cut)
+                write(rows[place], self._outcome(rows[place], answer))
 
-    def _results(self, index: int, answer: Answer) -> dict[str, Any]:
+    def _outcome(self, index: int, answer: Answer) -> Outcome:
         self.counts["errors" if answer.error else "answered"] += 1
         self.counts["cut"] += answer.is_cut
         if answer.error:
             cells, problem = self._cells(index), self._examples.problem(index, answer.error)
             if len(self.errors) < _SHOWN_ERRORS:
                 self.errors.append(f"{cells['file']}: {answer.error}" if len(cells) == 1 else str(problem))
-            empty = dict.fromkeys([*inputs.RESULT_COLUMNS, *self._added, self._review])
-            return empty | {"error": answer.error}
-        parsed, confidence = self._task.cells(answer), float(f"{math.exp(answer.log_probability):.4g}")
-        return {
-            **{"answer": answer.answer, "confidence": confidence, "error": None},
-            **{inputs.task_column(name): parsed.get(name) for name in self._task.columns},
-            self._review: "cut" if answer.is_cut else None,
-        }
+            return self._layout.of_error(answer.error)
+        return self._layout.of_answer(answer, self._reviewer.review(answer))
 
     def _questions(self) -> list[Question]:
         examples, images = self._examples, ImageIndex(self._session.options.cache_path)
@@ -148,7 +153,7 @@ class Predictor:
         return "; ".join(paths) or f"{Path(record.file).name}, row {record.row}"
 
     def _cells(self, index: int) -> dict[str, Any]:
-        return inputs.cells(self._table[index], self._image_column, [*self._added, self._review])
+        return inputs.cells(self._table[index], self._image_column, self._layout.columns)
 
     def _settings(self) -> Settings:
         session = self._session
