@@ -34,12 +34,13 @@ def plain(value: Any) -> str:
     return re.sub(r"\r\n?", "\n", composed(as_cell(value))).lstrip("'").strip()
 
 
-def column_keys(names: Sequence[str]) -> list[Any]:
-    """Each column's key in a row. Our own columns are known in any case, and with spaces around them."""
+def column_keys(names: Sequence[str], written: Collection[str]) -> list[Any]:
+    """Each column's key in a row. One that we have `written` is known in any case, and with spaces around."""
+    lost = {name.strip().lower(): name for name in written if name not in names}
     keys: dict[Any, None] = {}
     for place, name in enumerate(names):
-        if (ours := name.strip().lower()) in ("file", *RESULT_COLUMNS) and ours not in names:
-            name = ours
+        if name not in written:
+            name = lost.get(name.strip().lower(), name)
         keys[place if not name or name in keys else name] = None
     return list(keys)
 
@@ -54,7 +55,9 @@ class AnswerFile:
     is_formatted = False
     """Whether the file is a document that is saved whole, and holds more of the user's work than its rows."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, written: Collection[str]) -> None:
+        """`written` names the columns that the ledger knows."""
+        self._written = {"file", *RESULT_COLUMNS, *written}
         self.path, self.rows = path, list[Row]()
         self.titles: dict[Any, str] = {}
         """Each column's heading, by its key in a row."""
@@ -185,8 +188,8 @@ class AnswerFile:
 
 
 class CsvAnswerFile(AnswerFile):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, written: Collection[str]) -> None:
+        super().__init__(path, written)
         self._line_end, self._delimiter = "\r\n", ","
         self._above_header = ""
 
@@ -239,7 +242,7 @@ class CsvAnswerFile(AnswerFile):
 
     def _name_columns(self, titles: list[str]) -> None:
         names = [title[1:] if as_cell(title[1:]) == title else title for title in titles]
-        self.titles |= dict(zip(column_keys(names), titles, strict=True))
+        self.titles |= dict(zip(column_keys(names, self._written), titles, strict=True))
 
 
 def _line_end(line: str) -> str:

@@ -74,13 +74,13 @@ def open_sheet(
 
 
 def _file_at(path: Path, layout: Layout, ledger: Ledger, warn_once: Callable[[str], None]) -> AnswerFile:
+    written = {name for entry in ledger.entries for name in entry.cells}
     if path.suffix.lower() == ".xlsx":
         from mlx_stable.predict.workbook_file import WorkbookAnswerFile  # Importing openpyxl is slow.
 
-        return WorkbookAnswerFile(
-            path, layout.task.item_fields, ledger.header.get("item_fields", {}), warn_once
-        )
-    return (CsvAnswerFile if path.suffix.lower() == ".csv" else AnswerFile)(path)
+        lists_before = ledger.header.get("item_fields", {})
+        return WorkbookAnswerFile(path, written, layout.task.item_fields, lists_before, warn_once)
+    return (CsvAnswerFile if path.suffix.lower() == ".csv" else AnswerFile)(path, written)
 
 
 def _require_our_columns(file: AnswerFile, overwrite: bool) -> None:

@@ -11,6 +11,7 @@ from openpyxl.styles.numbers import is_date_format
 from openpyxl.utils.escape import unescape
 
 from mlx_stable.data.values import Number, as_text, is_number
+from mlx_stable.predict.answer_file import plain
 
 MOST_CHARACTERS = 32_767
 _DIGITS = 15
@@ -70,7 +71,7 @@ def comparable(value: Any) -> str:
     # openpyxl drops the mark of text that only looks like an escape, so such text is decoded on both sides.
     while (decoded := unescape(text)) != text:
         text = decoded
-    return text
+    return plain(text)
 
 
 def is_too_long(value: Any) -> bool:

@@ -5,62 +5,22 @@ workbook as it was read, and writes only what has changed since. So the user's s
 stay, and a save that is interrupted leaves nothing half done.
 """
 
-import re
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from itertools import count, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from mlx_stable.core import events, storage
 from mlx_stable.core.errors import InputError
 from mlx_stable.data import workbooks
-from mlx_stable.data.values import as_text
-from mlx_stable.predict import inputs, workbook_archive, workbook_cells
+from mlx_stable.predict import workbook_archive, workbook_cells
 from mlx_stable.predict.answer_file import AnswerFile, Row, plain
 from mlx_stable.predict.workbook_grid import NOTED, Grid
-from mlx_stable.tasks.json_values import flatten, parse
-
-ItemFields = Mapping[str, Collection[str]]
-"""The dotted keys of the items, by the field that lists them."""
-Placed = dict[int, Row]
-"""Rows of a sheet, by their numbers."""
-
-ANSWERS = "answers"
-_LONGEST_TITLE = 31
-_NOT_IN_A_TITLE = re.compile(r"[\\/*?:\[\]\x00-\x1f]|^'|'$")
-
-
-@dataclass
-class _ItemSheet:
-    name: str
-    title: str
-    keys: list[str]
-    is_found: bool = False
-    unclaimed: dict[str, Placed] = field(default_factory=lambda: defaultdict(dict))
-    """The items that belong to no row of the answers, by the name in their `file` column."""
-
-    def cells_of(self, item: Any) -> Row:
-        values = flatten(item) if isinstance(item, dict) else {}
-        return {_item_column(key): values.get(key) for key in self.keys}
-
-    def items_in(self, rows: Placed) -> list[Row]:
-        return [{key: row.get(_item_column(key)) for key in self.keys} for row in rows.values()]
-
-    def rows_for(self, items: Any) -> list[Row]:
-        rows = map(self.cells_of, items if isinstance(items, list) else ())
-        return [row for row in rows if any(map(_comparable, row.values()))]
-
-    def gist(self, row: Row) -> tuple[str, ...]:
-        return tuple(_comparable(row.get(_item_column(key))) for key in self.keys)
-
-    def is_noted(self, rows: Placed) -> bool:
-        """Whether the user has put anything beside these items."""
-        ours = {"file", *map(_item_column, self.keys)}
-        return any(plain(value) for row in rows.values() for name, value in row.items() if name not in ours)
+from mlx_stable.predict.workbook_items import ANSWERS, ItemFields, Placed, by_owner, item_sheets
 
 
 @dataclass
@@ -81,13 +41,14 @@ class WorkbookAnswerFile(AnswerFile):
     def __init__(
         self,
         path: Path,
+        written: Collection[str],
         item_fields: ItemFields,
-        written_before: ItemFields,
+        lists_before: ItemFields,
         warn_once: Callable[[str], None],
     ) -> None:
-        super().__init__(path)
-        self._item_fields, self._written_before = item_fields, written_before
-        self._lists = _item_sheets(item_fields, written_before)
+        super().__init__(path, written)
+        self._item_fields, self._lists_before = item_fields, lists_before
+        self._lists = item_sheets(item_fields, lists_before)
         self._content, self._title = b"", ANSWERS
         self._results: workbook_archive.Results = {}
         self._origins: dict[int, _Origin] = {}
@@ -138,12 +99,12 @@ class WorkbookAnswerFile(AnswerFile):
         super().start_again()
         found = [sheet.title for sheet in self._lists.values() if sheet.is_found]
         self._discarded += [self._title, *found] if self._content else []
-        self._lists, self._origins = _item_sheets(self._item_fields, {}), {}
+        self._lists, self._origins = item_sheets(self._item_fields, {}), {}
         self._results = {}
 
     def comparable(self, column: str, value: Any) -> str:
         if (sheet := self._lists.get(column)) is None:
-            return _comparable(value)
+            return workbook_cells.comparable(value)
         # The items' order does not count, since sorting their sheet corrects nothing.
         gists = sorted(map(sheet.gist, sheet.rows_for(value)))
         return repr(gists) if gists else ""
@@ -187,8 +148,9 @@ class WorkbookAnswerFile(AnswerFile):
         self._mark_saved()
 
     def _find_answers(self, book: Any) -> Grid:
+        ours = self._written - self._lists.keys()
         sheets = sorted(book.worksheets, key=lambda sheet: sheet.title.lower() != self._title.lower())
-        if grid := next(filter(None, (Grid.find(sheet, ("file", "answer")) for sheet in sheets)), None):
+        if grid := next(filter(None, (Grid.find(sheet, ("file", "answer"), ours) for sheet in sheets)), None):
             return grid
         raise self._lacks_our_columns()
 
@@ -199,9 +161,9 @@ class WorkbookAnswerFile(AnswerFile):
         taken = {sheet.title.lower() for sheet in self._lists.values()}
         for column, items in self._lists.items():
             if sheet := by_title.get(items.title.lower()):
-                grid = Grid.find(sheet, ["file"])
+                grid = Grid.find(sheet, ["file"], items.columns)
             else:
-                names = ["file", *map(_item_column, items.keys)]
+                names = ["file", *items.columns]
                 others = (sheet for title, sheet in by_title.items() if title not in taken)
                 grids = filter(None, (Grid.find(sheet, names) for sheet in others))
                 grid = next(
@@ -227,16 +189,19 @@ class WorkbookAnswerFile(AnswerFile):
     def _read_items(self, column: str, grid: Grid) -> None:
         sheet = self._lists[column]
         sheet.title, sheet.is_found = grid.sheet.title, True
-        before = self._written_before.get(sheet.name, sheet.keys)
+        before = self._lists_before.get(sheet.name, sheet.keys)
         # A column that the user has deleted does not come back.
-        sheet.keys = [key for key in sheet.keys if _item_column(key) in grid.columns or key not in before]
-        for number, row in self._rows_of(grid):
-            sheet.unclaimed[plain(row["file"])][number] = row
+        sheet.keys = [
+            key
+            for key, title in zip(sheet.keys, sheet.columns, strict=True)
+            if title in grid.columns or key not in before
+        ]
         namesakes = defaultdict(list)
         for row in self.rows:
             namesakes[plain(row["file"])].append(row)
+        sheet.unclaimed |= by_owner(self._rows_of(grid), namesakes)
         for name, rows in namesakes.items():
-            shares = _share_out(sheet, sheet.unclaimed.pop(name, {}), rows)
+            shares = sheet.share_out(sheet.unclaimed.pop(name, {}), rows)
             for row, share in zip(rows, shares, strict=True):
                 self._origins[id(row)].items[column] = share
                 row[column] = sheet.items_in(share)
@@ -257,9 +222,9 @@ class WorkbookAnswerFile(AnswerFile):
         grids = [answers]
         for column, sheet in self._lists.items():
             if column in self.titles:
-                grid = Grid.find(book[sheet.title], ["file"]) if sheet.is_found else None
+                grid = Grid.find(book[sheet.title], ["file"], sheet.columns) if sheet.is_found else None
                 grids.append(grid := grid or Grid.create(book, sheet.title))
-                grid.add_columns(["file", *map(_item_column, sheet.keys)])
+                grid.add_columns(["file", *sheet.columns])
                 for key, origin in self._origins.items():
                     self._write_items(grid, column, origin, origin.row if key in kept else {})
         # openpyxl does not adjust a formula when the cells that it names move.
@@ -278,7 +243,7 @@ class WorkbookAnswerFile(AnswerFile):
 
     def _write_items(self, grid: Grid, column: str, origin: _Origin, row: Row) -> None:
         sheet, placed = self._lists[column], origin.items.get(column, {})
-        columns = list(map(_item_column, sheet.keys))
+        columns = sheet.columns
         numbers = list(placed)
         now, then = row.get(column), origin.cells.get(column)
         if now is not then and self.comparable(column, now) != self.comparable(column, then):
@@ -292,8 +257,9 @@ class WorkbookAnswerFile(AnswerFile):
                     grid.shade(number, (), columns)
                 else:
                     grid.remove(number)
+        is_renamed = origin.number and plain(row.get("file")) != plain(origin.cells["file"])
         for number in numbers:
-            if row and (number not in placed or plain(placed[number]["file"]) != plain(row["file"])):
+            if row and (number not in placed or is_renamed):
                 grid.write(number, {"file": row["file"]})
             if origin.doubtful is not None:
                 grid.shade(number, columns if column in origin.doubtful else (), columns)
@@ -313,45 +279,3 @@ class WorkbookAnswerFile(AnswerFile):
                 "open it again. You can save it there. Your changes stay, and predict puts back the answers "
                 "that are missing then, in this run or the next."
             )
-
-
-def _comparable(value: Any) -> str:
-    return plain(workbook_cells.comparable(value))
-
-
-def _item_column(key: str) -> str:
-    return inputs.task_column(key) if key.removeprefix("answer_") == "file" else key
-
-
-def _item_sheets(item_fields: ItemFields, written_before: ItemFields) -> dict[str, _ItemSheet]:
-    """A sheet for each list, by its column in a row. Its title is the field, as far as Excel allows that."""
-    sheets = {}
-    taken = {ANSWERS, "history"}  # Excel reserves "History".
-    for name in {**written_before, **item_fields}:
-        stem = _NOT_IN_A_TITLE.sub("_", name[:_LONGEST_TITLE]) or "_"
-        endings = (f" {number}" if number > 1 else "" for number in count(1))
-        titles = (stem[: _LONGEST_TITLE - len(ending)] + ending for ending in endings)
-        title = next(title for title in titles if title.lower() not in taken)
-        taken.add(title.lower())
-        keys = dict.fromkeys([*written_before.get(name, ()), *item_fields.get(name, ())])
-        sheets[inputs.task_column(name)] = _ItemSheet(name, title, list(keys))
-    return sheets
-
-
-def _share_out(sheet: _ItemSheet, items: Placed, rows: list[Row]) -> list[Placed]:
-    """Divide items among the rows that name their file, such as two questions about one photo.
-
-    Each row gets the items that its `answer` lists. The rest go to the first row that misses some.
-    """
-    if len(rows) == 1:
-        return [items]
-    waiting = defaultdict(list)
-    for number, item in items.items():
-        waiting[sheet.gist(item)].append(number)
-    shares, short = [], []
-    for row in rows:
-        listed = sheet.rows_for(flatten(parse(as_text(row["answer"], "a cell"))).get(sheet.name))
-        shares.append(share := [waiting[gist].pop(0) for gist in map(sheet.gist, listed) if waiting[gist]])
-        short += [share] if len(share) < len(listed) else []
-    (short or shares)[0].extend(number for numbers in waiting.values() for number in numbers)
-    return [{number: items[number] for number in sorted(share)} for share in shares]

@@ -30,7 +30,7 @@ def used_cells(sheet: Any) -> Iterator[Any]:
 
 
 class Grid:
-    def __init__(self, sheet: Any, header: int) -> None:
+    def __init__(self, sheet: Any, header: int, written: Collection[str] = ()) -> None:
         self.sheet, self._header = sheet, header
         self._lines: dict[int, list[Any]] = defaultdict(list)
         for cell in used_cells(sheet):
@@ -38,7 +38,7 @@ class Grid:
                 self._lines[cell.row].append(cell)
         width = max((cell.column for cells in self._lines.values() for cell in cells), default=0)
         titles = [_title(sheet.cell(header, column)) for column in range(1, width + 1)]
-        self.columns = {key: column for column, key in enumerate(column_keys(titles), 1)}
+        self.columns = {key: column for column, key in enumerate(column_keys(titles, written), 1)}
         """Each column's number, by its key in a row."""
         # Formulas that the user has filled down in advance do not make a row.
         filled = (at for at, cells in self._lines.items() if any(cell.data_type != "f" for cell in cells))
@@ -48,15 +48,15 @@ class Grid:
         self._removed: list[int] = []
 
     @classmethod
-    def find(cls, sheet: Any, names: Collection[str]) -> "Grid | None":
-        """The grid under the first line that has all these column names."""
+    def find(cls, sheet: Any, names: Collection[str], written: Collection[str] = ()) -> "Grid | None":
+        """The grid under the first line that has all these `names`. `written` has our other columns."""
         lines = defaultdict(set)
         for cell in used_cells(sheet):
             if cell.row <= grids.HEADER_WITHIN:
                 lines[cell.row].add(_title(cell).strip().lower())
         wanted = {name.strip().lower() for name in names}
         header = min((number for number, titles in lines.items() if titles >= wanted), default=None)
-        return cls(sheet, header) if header else None
+        return cls(sheet, header, {*names, *written}) if header else None
 
     @classmethod
     def create(cls, book: Any, title: str, place: int | None = None) -> "Grid":

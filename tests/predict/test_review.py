@@ -55,6 +55,17 @@ def test_edits_to_the_bookkeeping_are_no_corrections():
     assert [(row["review"], row["confidence.total"]) for row in load()[:2]] == [("fine", "0.9"), ("", "0.9")]
 
 
+def test_a_csv_files_headings_are_known_in_any_case():
+    Job.of(2, path=OUT).run()
+    first, second = load()
+    save([{name.title(): cell for name, cell in row.items()} for row in (first | {"total": "9.99"}, second)])
+    assert Job.of(3, path=OUT).run(overwrite=True) == ["1.png", "2.png"]
+    assert [(row["Total"], row["Confidence.Total"]) for row in load()[::2]] == [
+        ("9.99", "0.4321"),
+        ("12.50", "0.4321"),
+    ]
+
+
 @pytest.fixture
 def doubts_about_the_first(monkeypatch):
     def review(_, row):

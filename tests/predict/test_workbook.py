@@ -210,6 +210,24 @@ def test_a_deleted_row_comes_back_with_its_items_once_and_keeps_corrected_ones()
     assert (items_of("0.png"), items_of("1.png")) == (["item 5.0"], ["mine", "item 1.1"])
 
 
+@pytest.mark.parametrize("name", [None, "1.PNG", "1"])
+def test_an_added_item_may_have_a_bare_name_or_none(name):
+    (job := Job({f"photos/{number}.png": receipt(number) for number in range(2)})).run()
+    with editing() as book:
+        book["items"].append([name, "added"])
+    assert (job.run(overwrite=True), column("file", "items")[-1]) == (["photos/0.png"], name)
+
+
+def test_headings_are_known_in_any_case():
+    Job.of(3).run()
+    with editing() as book:
+        book["answers"]["G2"], book["items"]["B4"] = 9.99, "mine"
+        for heading in (*book["answers"][1], *book["items"][1]):
+            heading.value = f"{heading.value.upper()} "
+    assert Job.of(4).run(overwrite=True) == ["2.png", "3.png"]
+    assert (column("TOTAL "), column("NAME ", "items")[-1]) == ([9.99, 12.5, 12.5, 12.5], "item 3.1")
+
+
 def test_two_rows_about_one_photo_each_keep_their_items():
     (job := Job({"0.png": receipt(0), "0.png#2": receipt(1)})).run()
     with editing() as book:
