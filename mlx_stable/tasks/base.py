@@ -158,6 +158,11 @@ class Task(ABC):
         """The columns that each have a confidence of their own."""
         return ()
 
+    @property
+    def item_fields(self) -> Mapping[str, tuple[str, ...]]:
+        """The columns that are lists of objects, each with the dotted keys of its items."""
+        return {}
+
     def confidences(self, row: Answer) -> dict[str, float]:
         """The probability of each of the answer's `fields`."""
         return {}

@@ -86,6 +86,10 @@ class Detection(Task):
         return ("boxes",)
 
     @property
+    def item_fields(self) -> dict[str, tuple[str, ...]]:
+        return {"boxes": ("label", "box")}
+
+    @property
     def _constant_boxes(self) -> list[Box]:
         return [Box.from_numbers(one["label"], one["box"], "xyxy") for one in json.loads(self.constant)]
 

@@ -50,6 +50,17 @@ class JsonFields(Task):
     def fields(self) -> tuple[str, ...]:
         return self.classes
 
+    @property
+    def item_fields(self) -> dict[str, tuple[str, ...]]:
+        lists = {
+            name: value for name, value in flatten(parse(self.constant)).items() if isinstance(value, list)
+        }
+        keys = {
+            name: [key for one in items if isinstance(one, dict) for key in flatten(one)]
+            for name, items in lists.items()
+        }
+        return {name: tuple(dict.fromkeys(found)) for name, found in keys.items() if found}
+
     def cells(self, row: Answer) -> dict[str, Any]:
         fields = flatten(parse(row.answer))
         return {path: fields.get(path) for path in self.classes}
