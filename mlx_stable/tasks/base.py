@@ -188,7 +188,7 @@ class Task(ABC):
 
     @property
     def item_fields(self) -> Mapping[str, tuple[str, ...]]:
-        """The `fields` that are lists of objects, each with the fields of its items."""
+        """The `columns` that are lists of objects, each with the fields of its items."""
         return {}
 
     @property

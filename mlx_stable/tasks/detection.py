@@ -90,6 +90,10 @@ class Detection(Task):
         return STYLES[self.box_style].answer_pattern(self.classes) if self.classes else None
 
     @property
+    def item_fields(self) -> dict[str, tuple[str, ...]]:
+        return {"boxes": ("label", "box")}
+
+    @property
     def _constant_boxes(self) -> list[Box]:
         return [Box.from_numbers(one["label"], one["box"], "xyxy") for one in json.loads(self.constant)]
 

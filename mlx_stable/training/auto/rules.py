@@ -147,10 +147,14 @@ def checkpoint(case: Situation) -> Iterator[Choice]:
 
 def frozen_image_tokens(case: Situation) -> Iterator[Choice]:
     options, task = case.options, case.survey.task
-    if case.is_supervised_lora and isinstance(task, Detection) and may_freeze(options, case.folder):
+    if not (case.is_supervised_lora and case.survey.has_images and may_freeze(options, case.folder)):
+        return
+    if isinstance(task, Detection):
         styled = replace(task, box_style=options.box_style or case.folder.box_style)
         if styled.defaults.get("freeze_image_tokens"):
             yield Choice("freeze_image_tokens", True, "A model that is new to boxes needs many cheap passes.")
+    elif case.survey.is_sorting and not case.machine.has_gpu:
+        yield Choice("freeze_image_tokens", True, "A CPU is slow, and this leaves a fraction of the work.")
 
 
 RULES: tuple[Callable[[Situation], Iterator[Choice]], ...] = (

@@ -137,13 +137,13 @@ class Forecast:
 
     @cached_property
     def _images_met(self) -> np.ndarray:
-        """How many rows' images have been met before each update of the first epoch, and after it."""
+        """How many rows' images have been met before each update, until all their views have been."""
         updates = list(islice(self.sampler.updates(), self.sampler.updates_per_epoch))
         rows = self._train.stats.rows[np.searchsorted(self._indices, list(chain.from_iterable(updates)))]
         owners = np.repeat(np.arange(len(updates)), [len(update) for update in updates])
         firsts = np.unique(rows["group"], return_index=True)[1]
         new = np.bincount(owners[firsts[rows["images"][firsts] > 0]], minlength=len(updates))
-        return np.concatenate([[0], new.cumsum()])
+        return np.concatenate([[0], np.tile(new, self._train.versions).cumsum()])
 
     # Validation
 
