@@ -153,8 +153,8 @@ class ColumnKinds:
         kind = self.kinds.get(columns.canonical(name))
         if isinstance(value := as_kind(cell, kind), str) and kind == "json":
             raise BadRow(
-                f"the column {excerpt(name)} holds {excerpt(value)}, where other rows hold JSON. Mend it: a list "
-                'is written like [{"name": "Tea", "price": 2.5}].'
+                f"the column {excerpt(name)} holds {excerpt(value)}, where other rows hold JSON. Mend it: "
+                'a list is written like [{"name": "Tea", "price": 2.5}].'
             )
         return value
 

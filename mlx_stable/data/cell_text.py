@@ -41,9 +41,10 @@ def read(cell: Any) -> str:
     if isinstance(value, bool):
         typed.meaning = value
     elif isinstance(value, date):
-        shows_time = ":" in text and isinstance(value, datetime)
-        moment = value.isoformat(" ", "seconds" if text.count(":") > 1 else "minutes") if shows_time else ""  # type: ignore[call-arg]
-        typed.meaning = moment or value.isoformat()[:10]
+        typed.meaning = value.isoformat()[:10]
+        # Programs such as pandas give a plain date a format that shows midnight.
+        if ":" in text and isinstance(value, datetime) and value.time() != time():
+            typed.meaning = value.isoformat(" ", "seconds" if text.count(":") > 1 else "minutes")
     elif JSON_NUMBER.fullmatch(text):
         typed.meaning = Number(text)
     else:

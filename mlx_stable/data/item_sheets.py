@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from mlx_stable.core.wording import excerpt, plural
+from mlx_stable.core.wording import excerpt
 from mlx_stable.data import columns
 from mlx_stable.data.values import composed
 
@@ -70,9 +70,9 @@ class ItemSheet:
             )
         if strays:
             remarks.append(
-                f"in the sheet {self.title!r}, {excerpt(strays[0][1])} fits no one file of the main sheet, so "
-                f"{plural(len(strays), 'such item')} cannot be used ({_listed([row for row, _ in strays])}). "
-                "Correct the name, or remove the row."
+                f"in the sheet {self.title!r}, {excerpt(strays[0][1])} fits no one file of the main sheet. "
+                f"Items like it are not learned ({_listed([row for row, _ in strays])}). Correct the name, "
+                "or remove the row."
             )
 
 

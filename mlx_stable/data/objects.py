@@ -44,7 +44,7 @@ class BoxReading:
                 raise BadRow(
                     "--box-format is for an 'objects' column. This format has its own: leave it out."
                 )
-            return replace(value, frame=self.frame)
+            return value if self.frame == "auto" else replace(value, frame=self.frame)
         if is_blank(value):
             raise BadRow(f"the column {COLUMN!r} is empty. Write [] for an image with no object.")
         objects = [_fields(one, ledger) for one in as_list(value or [], f"the column {COLUMN!r}")]

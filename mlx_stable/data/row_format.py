@@ -152,9 +152,8 @@ class _RowReader:
 
     def _saved_column(self, setting: str) -> str | None:
         names = self.format.saved.get(setting)
-        each = answer_columns.names_in(names or "", self.row.values) or [names]
-        is_there = names and all(columns.canonical(name) in self.row.values for name in each)
-        return names if is_there else None
+        each = (answer_columns.names_in(names, self.row.values) or [names]) if names else []
+        return names if each and all(columns.canonical(name) in self.row.values for name in each) else None
 
     def drafts(self, has_images: bool) -> list[Draft]:
         return self._boxes() or self._chat() or self._from_columns(has_images)
@@ -211,7 +210,7 @@ class _RowReader:
         return example
 
     def _advice(self, found: list[Any]) -> str:
-        """The flag that would learn unused columns too, where a label or a caption may be one field of many."""
+        """The flag that would learn unused columns too, where a label or a caption may be just one field."""
         key, others = self.table.answered_from, answer_columns.unexplained(self.row)
         if self.answer_column or not found or len(others) < 2 or key not in columns.LABEL + columns.CAPTION:
             return ""

@@ -19,6 +19,8 @@ from mlx_stable.data import limits
 
 LISTS = (list, tuple, np.ndarray)
 JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+FENCE = re.compile(r"\A```\w*\s*|\s*```\Z")
+"""The marks of a Markdown code block, which models put around JSON."""
 _TOO_DEEP = f"the row nests more than {limits.NESTING} levels deep. Flatten it."
 _OPENS_JSON = re.compile(r"\s*(```\w*\s*)?[\[{]")
 _ALL_BUT_BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*+"?|[^"\[\]{}]+')

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from mlx_stable.core.errors import BadRow, InputError
 from mlx_stable.data import columns, grids, limits
 from mlx_stable.data.item_sheets import FILE_COLUMNS, ItemSheet, Rows, UnreadSheet
+from mlx_stable.data.predictions.written import RESULT_COLUMNS
 
 Extent = tuple[int, int] | tuple[None, None]
 """A number of rows and of columns."""
@@ -44,45 +45,48 @@ def read_records(path: Path, remarks: list[str], joining: Joining = _NO_JOINING)
             visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             extents = {sheet: _extent(sheet) for sheet in visible}
             sheets = [sheet for sheet in visible if any(map(any, _lines(sheet, extents[sheet])))]
-            heads = {sheet: _head(_lines(sheet, extents[sheet])) for sheet in sheets}
-
-            def rank(sheet: Any) -> tuple[bool, bool]:
-                """The first sheet may be a cover, or hold the items."""
-                is_items = columns.canonical(sheet.title) in set(joining.sheets) - heads[sheet]
-                return columns.KNOWN.isdisjoint(heads[sheet]), is_items
-
-            def records(sheet: Any) -> grids.Records:
-                _require_few_cells(path, sheet.title, *extents[sheet])
-                return _records(path, _lines(sheet, extents[sheet]))
-
-            if not sheets:
-                return
-            main, *others = sorted(sheets, key=rank)
-            if not others:
-                yield from records(main)
-                return
-            rows, unread = list(records(main)), []
-            for sheet in others:
-                name = columns.canonical(sheet.title)
-                is_free = name not in _headings(rows)
-                if name in joining.sheets and is_free:
-                    _join(path, ItemSheet(sheet.title, list(records(sheet))), rows, joining, remarks)
-                else:
-                    unread.append(sheet.title)
-                    if joining.offers_sheets and is_free and not heads[sheet].isdisjoint(FILE_COLUMNS):
-                        _offer(sheet.title, rows)
-            if unread:
-                remarks.append(
-                    f"only the sheet {main.title!r} is read, and not {', '.join(map(repr, unread))}. Add a sheet "
-                    "of line items to --answer-column by its name, and save any other as a file of its own."
-                )
-            yield from rows
+            if sheets:
+                yield from _joined(path, {sheet: extents[sheet] for sheet in sheets}, joining, remarks)
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, SyntaxError) as error:
         raise InputError(
             f"Cannot read {path} ({error}). Save it again as .xlsx, without a password."
         ) from error
+
+
+def _joined(path: Path, extents: dict[Any, Extent], joining: Joining, remarks: list[str]) -> grids.Records:
+    """The rows of the main sheet, with a column for each sheet of items that is asked for."""
+    heads = {sheet: _head(_lines(sheet, extent)) for sheet, extent in extents.items()}
+
+    def rank(sheet: Any) -> tuple[bool, ...]:
+        """The first sheet may be a cover, or hold the items, even in `predict`'s workbook."""
+        is_items = columns.canonical(sheet.title) in set(joining.sheets) - heads[sheet]
+        return columns.KNOWN.isdisjoint(heads[sheet]), is_items, not heads[sheet] >= {"file", *RESULT_COLUMNS}
+
+    def records(sheet: Any) -> grids.Records:
+        _require_few_cells(path, sheet.title, *extents[sheet])
+        return _records(path, _lines(sheet, extents[sheet]))
+
+    main, *others = sorted(extents, key=rank)
+    if not others:
+        return records(main)
+    rows, unread = list(records(main)), []
+    for sheet in others:
+        name = columns.canonical(sheet.title)
+        is_free = name not in _headings(rows)
+        if name in joining.sheets and is_free:
+            _join(path, ItemSheet(sheet.title, list(records(sheet))), rows, joining, remarks)
+            continue
+        unread.append(repr(sheet.title))
+        if joining.offers_sheets and is_free and not heads[sheet].isdisjoint(FILE_COLUMNS):
+            _offer(sheet.title, rows)
+    if unread:
+        remarks.append(
+            f"only the sheet {main.title!r} is read, and not {', '.join(unread)}. Add a sheet of line items "
+            "to --answer-column by its name, and save any other as a file of its own."
+        )
+    return iter(rows)
 
 
 def _head(lines: Iterator[list[str]]) -> set[str]:
@@ -101,8 +105,8 @@ def _join(path: Path, sheet: ItemSheet, rows: Rows, joining: Joining, remarks: l
     link = sheet.link(rows, joining.image_column) if sheet.rows else ("", "")
     if link is None:
         raise InputError(
-            f"{path}: the sheet {sheet.title!r} cannot be joined to the main sheet. Give both a column 'file' "
-            "that names each row's image."
+            f"{path}: the sheet {sheet.title!r} cannot be joined to the main sheet. Give both a column "
+            "'file' that names each row's image."
         )
     sheet.join(rows, link, remarks)
 

@@ -21,6 +21,7 @@ from mlx_stable.data.item_sheets import ItemRows
 from mlx_stable.data.label_sets import LabelSets
 from mlx_stable.data.locator import ImageLocator
 from mlx_stable.data.objects import BoxReading
+from mlx_stable.data.predictions import table as predictions
 from mlx_stable.data.row_format import RowFormat
 from mlx_stable.data.supervision import Supervision
 from mlx_stable.data.tables import JoinedTable, Table
@@ -49,6 +50,8 @@ def open_examples(
     if purpose == "score" and options.task == "auto" and record.task and record.task.name == Label.name:
         hints = replace(hints, task=Label.name)  # Class folders, even where their photos also have boxes.
     tables = _tables(options, purpose, hints)
+    if options.min_confidence is not None:
+        _require_confidences(options.min_confidence, tables)
     if _builds_json(row_format, tables["train"]):
         row_format = replace(row_format, kinds=_column_kinds(tables, hints, record))
     is_known = "prompt" in row_format.saved and isinstance(record.task, Detection)
@@ -71,6 +74,15 @@ def suggested_answer_columns(options: Options) -> list[str]:
     """What to give --answer-column for a table with an image and several unexplained columns, or else []."""
     with events.listening(alone=True):  # Opening the data for the run gives the same notes.
         return open_examples(options, None, "check", Supervision())["train"].suggested_answer_columns()
+
+
+def _require_confidences(least: float, tables: dict[str, Table]) -> None:
+    if least > 1:
+        raise InputError(f"--min-confidence is a probability, such as 0.9, and {least:g} is over 1.")
+    if not any(layout.name == predictions.LAYOUT for table in tables.values() for layout in table.layouts):
+        raise InputError(
+            "--min-confidence leaves out unsure answers of predict, and none are learned here. Leave it out."
+        )
 
 
 def _builds_json(row_format: RowFormat, table: Table) -> bool:
@@ -121,6 +133,8 @@ def hints_of(options: Options, row_format: RowFormat) -> Hints:
         frozenset(map(canonical, filter(None, [answer, *split_columns(answer)]))),
         frozenset(canonical(name) for name in PROMPT_FIELD.findall(prompt) if name),
         frozenset(row_format.ignored),
+        answer_flag=row_format.answer_column,
+        min_confidence=options.min_confidence,
     )
 
 

@@ -30,6 +30,7 @@ from mlx_stable.data.formats import (
 from mlx_stable.data.formats.base import Format
 from mlx_stable.data.formats.rows import Rows
 from mlx_stable.data.formats.source import Hints, Source
+from mlx_stable.data.predictions import table as predictions
 from mlx_stable.data.tables import JoinedTable, Splits, Table
 
 EXPORTS = tuple(
@@ -69,6 +70,8 @@ def _claims(source: Source, formats: Sequence[Format], files: list[Path]) -> _Cl
 def _file(path: Path, folder: Path, hints: Hints) -> Splits:
     is_apart = path.parent.name.casefold() in _ANNOTATION_FOLDERS
     source = Source(path.parent.parent if is_apart else folder, hints, only=path)
+    if source.is_predicted(path):
+        return {"train": partial(predictions.read, Source(folder, hints, only=path), path)}
     for layout, files in _claims(source, (*EXPORTS, text_list.FORMAT), [path]).items():
         return Rows(source, layout, files).splits()
     if not folders.is_table(path):

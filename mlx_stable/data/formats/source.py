@@ -13,6 +13,7 @@ from mlx_stable.core import events
 from mlx_stable.core.errors import BadRow, InputError
 from mlx_stable.data import columns, folders, limits, split_names, text_files, workbooks
 from mlx_stable.data.grids import Records
+from mlx_stable.data.predictions import written
 from mlx_stable.data.values import composed
 
 _HEAD_CHARACTERS = 1 << 14
@@ -35,6 +36,9 @@ class Hints:
     ignored: frozenset[str] = frozenset()
     needs_answers: bool = True
     """False for rows that are only to be answered."""
+    answer_flag: str | None = None
+    """--answer-column as the user gave it. `answer_columns` may instead be an adapter's."""
+    min_confidence: float | None = None
 
     @property
     def named_columns(self) -> frozenset[str]:
@@ -140,7 +144,12 @@ class Source:
         """The files that hold rows for many photos, each with its first row."""
         for file in files:
             if folders.is_table(file) and file.suffix.lower() != ".parquet" and not self.is_namesake(file):
-                yield file, self.first_row(file)
+                yield from [] if self.is_predicted(file) else [(file, self.first_row(file))]
+
+    def is_predicted(self, file: Path) -> bool:
+        """Whether a table is `predict`'s output, whose answers are to be learned or scored."""
+        is_readable = folders.is_table(file) and file.suffix.lower() != ".parquet"
+        return self.hints.needs_answers and is_readable and written.is_output(file, self.first_row(file))
 
     def first_row(self, file: Path) -> dict[str, Any]:
         """A table's first readable row, under canonical names and without the ignored columns."""

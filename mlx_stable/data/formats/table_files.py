@@ -21,7 +21,7 @@ def read(source: Source, path: Path) -> Table:
 
 
 def has_answers(source: Source, path: Path) -> bool:
-    if path.suffix.lower() == ".parquet":
+    if path.suffix.lower() == ".parquet" or source.is_predicted(path):
         return True
     names = {*columns.ANY_ANSWER, *columns.CHOSEN, objects.COLUMN, *source.hints.answer_columns}
     return not names.isdisjoint(source.first_row(path))
