@@ -369,6 +369,8 @@ class _RowReader:
             raise BadRow(f"{box[0]} stands for an entry of 'objects'. Write the boxes out in the text.")
         if has_images or drafts[0].role == "text":
             return
+        if self.joined and not self.table.has_own_text:
+            raise BadRow("the row has no image to read its fields from. Name one, or remove the row.")
         names = [columns.canonical(name) for name in (self.image_column or "").split(",") if name]
         blank = [key for key in names or columns.IMAGE if key in self.row.values]
         if blank and is_blank(self.row.values[blank[0]]):

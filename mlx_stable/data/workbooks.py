@@ -102,7 +102,7 @@ def _join(path: Path, sheet: ItemSheet, rows: Rows, joining: Joining, remarks: l
     for number, item in sheet.rows:
         if isinstance(item, BadRow):
             raise InputError(f"{path}, sheet {sheet.title!r}, row {number}: {item}")
-    link = sheet.link(rows, joining.image_column) if sheet.rows else ("", "")
+    link = sheet.link(rows, joining.image_column) if sheet.rows and rows else ("", "")
     if link is None:
         raise InputError(
             f"{path}: the sheet {sheet.title!r} cannot be joined to the main sheet. Give both a column "

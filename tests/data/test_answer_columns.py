@@ -111,6 +111,12 @@ def test_a_cell_of_json_and_a_broken_one():
     assert "row 3: the column 'items' holds '[{oops'" in problems[0]
 
 
+def test_a_row_of_totals_is_no_receipt():
+    answers, _, problems = learned(csv("file,shop,total\nscans/a.png,A,1\nTotal,,1\n"), "shop,total")
+    assert len(answers) == 1
+    assert "row 2: the row has no image" in problems[0]
+
+
 def test_names_that_are_one_column_or_cannot_be_joined():
     table = csv('file,"shop, city",shop,shop.name\nscans/a.png,"A, B",A,A\n')
     assert learned(table, "shop, city")[0] == ["A, B"]

@@ -148,6 +148,8 @@ def test_saving_in_a_spreadsheet_corrects_nothing(has_ledger):
         ("1950-03-20", "3/20/50", True),
         ("09:05", "9:05", True),
         ("2026-03-20 09:05", "3/20/2026 9:05", True),
+        ("2026-03-01", "46082", True),
+        ("a\x01b", "a_x0001_b", True),
         (True, "TRUE", True),
         (Number("1234.5"), "1,234.50", True),
         (Number("1.5"), "1,6", False),
@@ -165,6 +167,13 @@ def test_a_lone_change_among_kept_cells_is_a_correction():
         column = Column("a", pairs, False)
         assert not column.is_unchanged(*pairs[0])
         assert column.corrected(*pairs[0]) == pairs[0][0]
+
+
+def test_column_names_may_change_case():
+    path = Path(write(receipts(), {0: {"total": "1.00"}}))
+    header, _, rest = path.read_text().partition("\n")
+    path.write_text(f"{header.upper()}\n{rest}")
+    assert values(path) == ([RECEIPTS[0] | {"total": "1.00"}, *RECEIPTS[1:]], [])
 
 
 def test_a_copy_finds_the_ledger_of_its_original():

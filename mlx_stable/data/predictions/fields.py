@@ -113,14 +113,18 @@ class ItemColumns:
         found = self._places(rows, then)
         kept = [place for place in found if place is not None]
         vacant = (place for place in count() if place not in kept)
-        items = []
+        items, is_sorted = [], kept != sorted(kept)
         for row, place in zip(rows, found, strict=True):
             if place is None:
                 place = next(vacant)
-                items.append((place, self._item(row, then[place] if place < len(then) else None)))
+                before = then[place] if place < len(then) else None
+                items.append((place, item := self._item(row, before)))
+                # An item that keeps some of its values was corrected, and not added.
+                is_alike = any(is_same(self._of(item, key), self._of(before, key)) for key in self._columns)
+                is_sorted |= is_alike and len(rows) == len(then)
             else:
                 items.append((place, then[place]))
-        if kept != sorted(kept):  # The sheet was sorted, and the document's order is the written one.
+        if is_sorted:  # The document's order is the written one.
             items.sort(key=lambda item: item[0])
         return [item for _, item in items]
 

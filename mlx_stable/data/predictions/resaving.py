@@ -41,6 +41,7 @@ _MOMENT = re.compile(r"(?P<day>\w{1,9}[-/. ]\w{1,9},?[-/. ]\d{1,4})?\s?(?P<time>
 _DECIMAL = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,3})?%?", re.ASCII)
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", re.ASCII)
 _LOSES_ZEROS = re.compile(r"-?(0\d+(\.\d+)?|\d+\.\d*0)")
+_DAY_ZERO = datetime(1899, 12, 30)
 _EXACT_DIGITS = 15
 _LONG_CELL = 16_000
 
@@ -121,11 +122,15 @@ class Column:
     def _is_resaved(self, text: str, then: str) -> bool:
         if text == then or (then.lower() in ("true", "false") and text == then.upper()):
             return True
+        if "_x" in text and _decoded(text) == _decoded(then):
+            return True
         if (number := as_decimal(then)) is not None:
             only_its_mark = text.replace(",", ".") == then.removeprefix("+")
             lost_zeros = self._has_lost_zeros and as_decimal(text) == number and len(text) < len(then)
             return only_its_mark or lost_zeros or _is_rounded(text, then)
         now, before = _moments(text), _moments(then)
+        if _ISO in before and text == str((before[_ISO] - _DAY_ZERO).days):  # The cell has lost its format.
+            return True
         if self._dates and self._dates[0] in before and (moment := now.get(self._dates[1])):
             return _is_same_moment(moment, before[self._dates[0]], self._dates[1])
         saved_as = [_EXCELS_OWN, *self._dates[1:]] if self._dates else [_EXCELS_OWN]
@@ -141,6 +146,15 @@ class Column:
             whole, _, decimals = pointed.partition(".")
             return f"{whole}.{decimals.ljust(self._places, '0')}"
         return text
+
+
+def _decoded(text: str) -> str:
+    """The text without a workbook's escapes, such as `_x0001_`. Programs differ in how often they decode."""
+    from openpyxl.utils.escape import unescape  # Importing openpyxl at the top would slow every command.
+
+    while (decoded := unescape(text)) != text:
+        text = decoded
+    return text.strip()
 
 
 def _numbers_in(cell: Any) -> list[Number]:

@@ -64,6 +64,7 @@ class _AnswerFile:
         self._records, self._remarks = _records(source, path, {})
         rows = [row for _, row in self._records if isinstance(row, dict)]
         found = originals.find(path, rows)
+        rows = self._respelled(found)
         self._roles = ColumnRoles.of(rows, found)
         if path.suffix.lower() == ".xlsx" and self._remarks:
             rows = self._with_item_sheets(found)
@@ -79,6 +80,16 @@ class _AnswerFile:
         self._learns_own = bool(flag) and own.issuperset(map(columns.canonical, self._named))
         """Whether --answer-column names the user's own columns, so that the model's answers do not matter."""
 
+    def _respelled(self, found: list[originals.Original | None]) -> list[dict[str, Any]]:
+        """The readable rows, with each column named as it was written, whatever its case is now."""
+        were = dict.fromkeys(name for one in found if one for name in one.cells)
+        names = {columns.canonical(name): name for name in were}
+        rows = [row for _, row in self._records if isinstance(row, dict)]
+        for row in rows:
+            for name in list(row):
+                row[name if name in were else names.get(columns.canonical(name), name)] = row.pop(name)
+        return rows
+
     def _with_item_sheets(self, found: list[originals.Original | None]) -> list[dict[str, Any]]:
         """Read the workbook again, with a column for each sheet that holds a field."""
         present = {name for _, row in self._records if isinstance(row, dict) for name in row}
@@ -87,7 +98,7 @@ class _AnswerFile:
         sheets = {columns.canonical(title): written.task_column(name) for name, title in titles.items()}
         with events.listening(alone=True):
             self._records, self._remarks = _records(self._source, self._path, sheets)
-        rows = [row for _, row in self._records if isinstance(row, dict)]
+        rows = self._respelled(found)
         self._roles = ColumnRoles.of(rows, found)
         return rows
 
@@ -218,7 +229,9 @@ class _AnswerFile:
         name = plain(line.cells.get("file"))
         chat = [unpacked(cell) for key, cell in own.items() if columns.canonical(key) in columns.CHAT]
         if not name or media.holds_images(chat):
-            return own
+            # A CSV row has the image columns of the other rows too.
+            blank = [key for key in own if columns.canonical(key) in columns.IMAGE and is_blank(own[key])]
+            return {key: cell for key, cell in own.items() if key not in blank}
         if origin := _EMBEDDED.fullmatch(name):
             raise BadRow(
                 f"the image is inside {origin[1]}, and not in this file. Run predict on image files."
