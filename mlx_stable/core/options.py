@@ -55,7 +55,10 @@ class DataOptions:
     dataset: Any = _option(None, "a file, a folder or a Hugging Face id; repeat it to use several", free=True)
     split: str | None = _option(None, "a split, or a slice such as 'train[:20%]'")
     prompt: str | None = _option(None, "the question for rows that have none; {name} inserts a column")
-    answer_column: str | None = _option(None, "the column to learn, if its name is unusual")
+    answer_column: str | None = _option(None, "the column to learn, or several with commas, as JSON")
+    min_confidence: float | None = _option(
+        None, "in predict's output, leave out less sure rows that nobody corrected", least=0
+    )
     image_column: str | None = _option(None, "the image column, or several with commas, if unusual")
     task: Literal["auto", "text", "label", "multilabel", "json", "detection"] = _option(
         "auto", "how answers are scored; auto looks at them"

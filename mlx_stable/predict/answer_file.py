@@ -13,10 +13,10 @@ from typing import Any
 from mlx_stable.core import storage
 from mlx_stable.core.errors import InputError
 from mlx_stable.data import grids, limits
+from mlx_stable.data.predictions.written import FORMULA
 from mlx_stable.data.values import as_json, as_text, parse_json
 from mlx_stable.predict.inputs import RESULT_COLUMNS
 
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 
 Row = dict[Any, Any]
@@ -26,7 +26,7 @@ Row = dict[Any, Any]
 def as_cell(value: Any) -> str:
     """A value as CSV text. A leading apostrophe keeps a spreadsheet from running it as a formula."""
     text = as_text(value, "a cell").encode(errors="backslashreplace").decode()
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    return f"'{text}" if FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 class AnswerFile:

@@ -1,7 +1,6 @@
 """Turns `predict`'s inputs into rows, and into the cells that identify each row in the output."""
 
-import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -18,29 +17,20 @@ from mlx_stable.data.dataset import Examples
 from mlx_stable.data.example import ImageSource
 from mlx_stable.data.fields import Ledger
 from mlx_stable.data.image_index import ImageIndex
+from mlx_stable.data.predictions.written import RESULT_COLUMNS, place_of, task_column  # noqa: F401
 from mlx_stable.data.supervision import Supervision
 from mlx_stable.data.tables import JoinedTable, Record, SpooledTable, Table
-from mlx_stable.data.values import LISTS, composed, is_number
+from mlx_stable.data.values import LISTS, is_number
 from mlx_stable.predict.ledger import Subject
 from mlx_stable.processing.opening import hints_of, make_row_format
 
-RESULT_COLUMNS = ("answer", "confidence", "error")
 REVIEW = "review"
 _PHOTOS = "the photos"
-
-
-def task_column(name: str) -> str:
-    """The output column for a task's field. A JSON field's name may clash with ours, and gets a prefix."""
-    return f"answer_{name}" if name in ("file", *RESULT_COLUMNS) or name.startswith("answer_") else name
 
 
 def review_column(taken: Collection[str]) -> str:
     """The name of the column of reasons to review a row, prefixed until it clashes with no other."""
     return next(name for name in (f"{'predict_' * n}{REVIEW}" for n in count()) if name not in taken)
-
-
-def place_of(paths: Iterable[Path]) -> str:
-    return storage.digest_values([composed(os.path.realpath(path)) for path in paths])
 
 
 def subject_of(examples: Examples, index: int, images: ImageIndex) -> Subject:

@@ -12,11 +12,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from mlx_stable.core import storage
 from mlx_stable.core.errors import InputError
-from mlx_stable.data.values import as_json, parse_json
+from mlx_stable.data.predictions import written
+from mlx_stable.data.values import as_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = written.LEDGER_VERSION
 
 
 @dataclass(frozen=True)
@@ -43,22 +43,18 @@ class Entry:
 
 class Ledger:
     def __init__(self, output: Path) -> None:
-        self.path = output.with_name(f".{output.name}.json")
+        self.path = written.ledger_path(output)
         self.entries: list[Entry] = []
         self.header: dict[str, Any] = {}
         """Version 2 has `review_column`. Version 1 had only `settings`, and no entries."""
 
     def load(self) -> None:
-        first, *lines = self.path.read_bytes().splitlines() or [b""]
-        with suppress(ValueError):
-            self.header = header if isinstance(header := json.loads(first), dict) else {}
-        if first and not self.header.keys() & {"settings", "review_column"}:
+        header, entries = written.read_ledger(self.path)
+        if header is None:
             raise InputError(f"{self.path} is in the way. Move it, or choose another --output-path.")
-        if self.header:
-            storage.require_known_format(self.path, self.header, FORMAT_VERSION)
-        for line in lines:
-            with suppress(ValueError, TypeError, KeyError):  # A kill may have cut a line short.
-                saved = parse_json(line.decode())
+        self.header = header
+        for saved in entries:
+            with suppress(ValueError, TypeError, KeyError):
                 saved |= {"subject": Subject(**saved["subject"]), "cut_at": int(saved["cut_at"])}
                 self.entries.append(Entry(**saved))
 

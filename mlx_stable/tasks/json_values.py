@@ -2,25 +2,23 @@
 
 import json
 import math
-import re
 from contextlib import suppress
 from typing import Any
 
 from mlx_stable.data.reasoning import final_answer
-from mlx_stable.data.values import is_too_deep
+from mlx_stable.data.values import FENCE, is_too_deep
 from mlx_stable.tasks.text_scores import normalise
 
 Fields = dict[str, Any]
 """Values by path, such as `shop.name`. A list is one value."""
 
-_FENCE = re.compile(r"\A```\w*\s*|\s*```\Z")
 WHOLE = "items"
 """The field name for an answer that is a list."""
 
 
 def parse(text: str) -> dict[str, Any] | list[Any] | None:
     with suppress(ValueError):
-        bare = _FENCE.sub("", final_answer(text).strip())
+        bare = FENCE.sub("", final_answer(text).strip())
         value = None if is_too_deep(bare) else json.loads(bare, parse_float=_finite, parse_constant=_finite)
         if isinstance(value, dict | list):
             return value
