@@ -153,9 +153,8 @@ class _RowReader:
 
     def _saved_column(self, setting: str) -> str | None:
         names = self.format.saved.get(setting)
-        each = answer_columns.names_in(names or "", self.row.values) or [names]
-        is_there = names and all(columns.canonical(name) in self.row.values for name in each)
-        return names if is_there else None
+        each = (answer_columns.names_in(names, self.row.values) or [names]) if names else []
+        return names if each and all(columns.canonical(name) in self.row.values for name in each) else None
 
     def drafts(self, has_images: bool) -> list[Draft]:
         return self._boxes() or self._chat() or self._from_columns(has_images)
@@ -212,7 +211,7 @@ class _RowReader:
         return example
 
     def _advice(self, found: list[Any]) -> str:
-        """The flag that would learn unused columns too, where a label or a caption may be one field of many."""
+        """The flag that would learn unused columns too, where a label or a caption may be just one field."""
         key, others = self.table.answered_from, answer_columns.unexplained(self.row)
         if self.answer_column or not found or len(others) < 2 or key not in columns.LABEL + columns.CAPTION:
             return ""
@@ -371,6 +370,8 @@ class _RowReader:
             raise BadRow(f"{box[0]} stands for an entry of 'objects'. Write the boxes out in the text.")
         if has_images or drafts[0].role == "text":
             return
+        if self.joined and not self.table.has_own_text:
+            raise BadRow("the row has no image to read its fields from. Name one, or remove the row.")
         names = [columns.canonical(name) for name in (self.image_column or "").split(",") if name]
         blank = [key for key in names or columns.IMAGE if key in self.row.values]
         if blank and is_blank(self.row.values[blank[0]]):

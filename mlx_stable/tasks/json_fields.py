@@ -12,9 +12,10 @@ from typing import Any, Self
 from mlx_stable.core.errors import InputError
 from mlx_stable.core.options import StrPath
 from mlx_stable.core.wording import excerpt, plural
+from mlx_stable.data.values import FENCE
 from mlx_stable.tasks import field_doubts, grammars, json_scores, schemas
 from mlx_stable.tasks.base import CUT, Answer, Doubt, Scores, Tally, Task, TrainingAnswers
-from mlx_stable.tasks.json_values import FENCE, canonical, flatten, is_number, parse
+from mlx_stable.tasks.json_values import canonical, flatten, is_number, parse
 
 _LEAST_PARSED = 0.9
 _MOST_FIELDS = 200

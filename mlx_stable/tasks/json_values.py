@@ -2,18 +2,16 @@
 
 import json
 import math
-import re
 from contextlib import suppress
 from typing import Any
 
 from mlx_stable.data.reasoning import final_answer
-from mlx_stable.data.values import is_too_deep
+from mlx_stable.data.values import FENCE, is_too_deep
 from mlx_stable.tasks.text_scores import normalise
 
 Fields = dict[str, Any]
 """Values by path, such as `shop.name`. A list is one value."""
 
-FENCE = re.compile(r"\A```\w*\s*|\s*```\Z")
 WHOLE = "items"
 """The field name for an answer that is a list."""
 

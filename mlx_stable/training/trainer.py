@@ -223,7 +223,9 @@ class Trainer:
                 freezing.remark_on_rows(split.stats.rows)
             self.check_first_batch()
         self.timekeeper.begin(progress)
-        upcoming = self.sampler.upcoming(progress.position, max(self.length.left(progress), 0), split.versions)
+        upcoming = self.sampler.upcoming(
+            progress.position, max(self.length.left(progress), 0), split.versions
+        )
         work = [(self.loader.in_epoch(epoch), rows) for epoch, rows in upcoming.items()]
         if self.validator:
             work.append((self.session.loader(self.validator.split), self.validator.split.stats.by_length()))
