@@ -1,0 +1,1 @@
+"""Answer over HTTP, in the manner of OpenAI's API."""
