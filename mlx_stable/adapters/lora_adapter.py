@@ -47,8 +47,11 @@ class LoraAdapter(Trainable[mx.array]):
             path, _, key = name.rpartition(".")
             places[name] = modules[path], key
             model.weights.pin(modules[path], undo)
-        model.module.update_modules(tree_unflatten(list(self.layers.items())))
-        undo.callback(model.module.update_modules, tree_unflatten([(n, modules[n]) for n in self.layers]))
+        self._whole_dtypes = {name: places[name][0][places[name][1]].dtype for name in spec.full_tensors}
+        self._adapted_modules = tree_unflatten(list(self.layers.items()))
+        self._base_modules = tree_unflatten([(name, modules[name]) for name in self.layers])
+        model.module.update_modules(self._adapted_modules)
+        undo.callback(model.module.update_modules, self._base_modules)
         super().__init__(model, places, undo)
         self._boundaries = np.cumsum([math.prod(shape) for shape in self.shapes.values()])[:-1].tolist()
         pieces = [owner[key].astype(mx.float32).flatten() for owner, key in places.values()]
@@ -90,6 +93,16 @@ class LoraAdapter(Trainable[mx.array]):
         self.bind(self.tensors(weights), None)
         for layer in self.layers.values() if weights is self.base else ():
             layer.is_on = False
+
+    def take_off(self) -> None:
+        """Leave the model to another adapter. Unlike `detach`, this can be undone, and it reads no file."""
+        self.model.module.update_modules(self._base_modules)
+        base = self.tensors(self.base)
+        self.assign({name: base[name].astype(dtype) for name, dtype in self._whole_dtypes.items()})
+
+    def put_on(self) -> None:
+        self.model.module.update_modules(self._adapted_modules)
+        self.install(self.installed)
 
     def bind(self, tensors: Arrays, dropout_key: mx.array | None) -> None:
         self.assign(tensors)

@@ -6,11 +6,12 @@ from itertools import islice
 
 from mlx_stable.core.errors import BadRow, InputError
 from mlx_stable.memory.plan import Strategy
+from mlx_stable.models.base import Model
 from mlx_stable.processing.answer_key import unanswered
 from mlx_stable.processing.batch import Batch
 from mlx_stable.processing.loader import FetchedBatch, Loader
 from mlx_stable.processing.split import Split
-from mlx_stable.processing.tokens import TokenizedRow
+from mlx_stable.processing.tokens import RowTokenizer, TokenizedRow
 from mlx_stable.session.constraint import Constraint
 from mlx_stable.session.decoding import Prompt, Tokens
 from mlx_stable.session.generation import GREEDY, Completion, generate
@@ -63,6 +64,35 @@ class TolerantLoader(Loader):
         return batch
 
 
+def pose(
+    model: Model, split: Split, batch: Batch, request: Request, constraint: Constraint | None
+) -> tuple[Prompt, Answer]:
+    """The prompt of a one-row batch, and the blank that `filled` completes. May raise `BadRow`."""
+    index, row = batch.indices[0], batch.rows[0]
+    blank, weighed = unanswered(split, index, row), choice_ids(split, index, request.choices)
+    if blank is None:
+        raise BadRow("the row is plain text, which has no question.")
+    expected = _only_answer(row) if request.scores_expected and blank.expected is not None else ()
+    blank = replace(blank, expected_tokens=len(expected))
+    prompt = Prompt.of(model, batch, index, request.limit_for(row))
+    guide = constraint.guide_for(blank.question) if constraint else None
+    return replace(prompt, choices=weighed, expected=expected, guide=guide), blank
+
+
+def filled(blank: Answer, done: Completion, tokenizer: RowTokenizer, request: Request) -> Answer:
+    texts = [*tokenizer.token_texts(done.token_ids), ""] if request.scores_answer else []
+    return replace(
+        blank,
+        answer=tokenizer.answer_text(done.token_ids),
+        token_ids=done.all_token_ids,
+        probabilities=by_choice(request.choices, done.probabilities),
+        log_probability=done.log_probability,
+        expected_log_probability=done.expected_log_probability,
+        is_cut=done.stop_token is None,
+        pieces=list(map(Piece, texts, done.log_probs, done.overruled)) if texts else (),
+    )
+
+
 def answer_batches(
     loader: Loader,
     rows: Sequence[int],
@@ -80,28 +110,18 @@ def answer_batches(
 
     def prompts() -> Iterator[Prompt]:
         for batch in (many.only(place) for many in batches for place in range(len(many.rows))):
-            index, row = batch.indices[0], batch.rows[0]
+            index = batch.indices[0]
             try:
-                blank, weighed = unanswered(split, index, row), choice_ids(split, index, request.choices)
+                prompt, blanks[index] = pose(model, split, batch, request, constraint)
             except BadRow as error:
-                blank, errors[index] = None, str(error)
-            if blank is None:
-                errors.setdefault(index, "the row is plain text, which has no question.")
+                errors[index] = str(error)
                 continue
-            expected = _only_answer(row) if request.scores_expected and blank.expected is not None else ()
-            blanks[index] = replace(blank, expected_tokens=len(expected))
-            prompt = Prompt.of(model, batch, index, request.limit_for(row))
-            guide = constraint.guide_for(blank.question) if constraint else None
-            prompt = replace(prompt, choices=weighed, expected=expected, guide=guide)
             yield from (replace(prompt, number=index * request.copies + n) for n in range(request.copies))
 
     def watch(row: Completion) -> None:
         on_token()
         if request.on_text:
             request.on_text(tokenizer.answer_text(row.token_ids))
-
-    def pieces_of(row: Completion) -> list[Piece]:
-        return list(map(Piece, [*tokenizer.token_texts(row.token_ids), ""], row.log_probs, row.overruled))
 
     slots = min(strategy.answers_at_once, len(rows) * request.copies)
     together = min(strategy.prompts_at_once * request.copies, slots)
@@ -115,16 +135,7 @@ def answer_batches(
             if (done := finished.pop(number, None)) is None:
                 yield Answer(index, error=errors[index])
                 continue
-            yield replace(
-                blanks[index],
-                answer=tokenizer.answer_text(done.token_ids),
-                token_ids=done.all_token_ids,
-                probabilities=by_choice(request.choices, done.probabilities),
-                log_probability=done.log_probability,
-                expected_log_probability=done.expected_log_probability,
-                is_cut=done.stop_token is None,
-                pieces=pieces_of(done) if request.scores_answer else (),
-            )
+            yield filled(blanks[index], done, tokenizer, request)
         blanks.pop(index, None)
 
 

@@ -40,17 +40,30 @@ class Guide:
         return forced
 
 
+class Vocabulary:
+    """A tokenizer as llguidance takes it. It is slow to build, so constraints may share one."""
+
+    def __init__(self, tokenizer: RowTokenizer) -> None:
+        stops = sorted(tokenizer.stop_ids)
+        self._plain = _PlainTokens(tokenizer, stops)
+        self.for_matching = LLTokenizer(TokenizerWrapper(self._plain), eos_token=stops)
+
+    def bytes_of(self, token: int) -> bytes:
+        """A model's head may be wider than its tokenizer, and the tokens beyond that are empty."""
+        return self._plain.tokens[token] if token < len(self._plain.tokens) else b""
+
+
 class Constraint:
     """A form's grammar, compiled for one model's tokenizer and chat template."""
 
-    def __init__(self, form: AnswerForm, tokenizer: RowTokenizer) -> None:
-        stops = sorted(tokenizer.stop_ids)
-        plain = _PlainTokens(tokenizer, stops)
-        vocabulary = LLTokenizer(TokenizerWrapper(plain), eos_token=stops)
-        learned = vocabulary.decode_str(tokenizer.answer_ids(_SAMPLE_ANSWER)[:-1].tolist())
+    def __init__(
+        self, form: AnswerForm, tokenizer: RowTokenizer, vocabulary: Vocabulary | None = None
+    ) -> None:
+        tokens = (vocabulary or Vocabulary(tokenizer)).for_matching
+        learned = tokens.decode_str(tokenizer.answer_ids(_SAMPLE_ANSWER)[:-1].tolist())
         lead, _, trail = learned.partition(_SAMPLE_ANSWER)
         self.form, self.grammar = form, form.grammar(lead, trail)
-        matcher = LLMatcher(vocabulary, self.grammar, log_level=0)
+        matcher = LLMatcher(tokens, self.grammar, log_level=0)
         if matcher.is_error():
             cause = matcher.get_error().splitlines()[0]
             raise InputError(f"Answers cannot be constrained ({cause}). Pass --unconstrained.")

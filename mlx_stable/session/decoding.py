@@ -16,6 +16,7 @@ from mlx_stable.processing.batch import Batch, common_length, identities
 from mlx_stable.processing.tokens import resized_extras
 from mlx_stable.session.constraint import Guide
 from mlx_stable.session.key_value_cache import KeyValueCache
+from mlx_stable.session.sampling import Sampling
 
 Tokens = tuple[int, ...]
 LogitsAfter = Callable[[np.ndarray | None], mx.array]
@@ -38,6 +39,10 @@ class Prompt:
     """An answer whose log-probability is wanted."""
     guide: Guide | None = None
     """The start of the grammar that the answer must follow."""
+    sampling: Sampling | None = None
+    """How this answer is drawn, if not as the others are."""
+    alternative_count: int = 0
+    """How many of the likeliest tokens to report at each place of the answer."""
 
     @classmethod
     def of(cls, model: Model, batch: Batch, number: int, max_new_tokens: int) -> "Prompt":
@@ -61,7 +66,7 @@ class Decoding(Protocol):
         """How many continuations of this many tokens `log_probs_after` takes for each prompt."""
 
     def start(self, slot: int, place: int) -> None:
-        """Put a prompt in a slot."""
+        """Put a prompt in a slot. The slot after the last is a new one."""
 
     def step(self, tokens: mx.array, counts: np.ndarray) -> LogitsAfter:
         """Add `counts` tokens to each slot. `tokens` has them end to end."""

@@ -1,9 +1,10 @@
 """Generates with training's forward pass, so that scoring sees images exactly as training did."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import chain, islice
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice, takewhile
 
 import mlx.core as mx
 import numpy as np
@@ -18,6 +19,9 @@ GREEDY = Sampling()
 _LEAST_SCORED_AT_ONCE = 8
 """Forced tokens get their logits in groups of this size, or of the batch's, to stay within the plan."""
 
+_Likeliest = tuple[mx.array, mx.array] | None
+"""The likeliest tokens at one place and their log-probabilities, in no order. None if none are wanted."""
+
 
 @dataclass
 class Completion:
@@ -25,16 +29,27 @@ class Completion:
     """The prompt's number."""
     max_new_tokens: int
     guide: Guide | None = None
+    sampling: Sampling | None = None
+    alternative_count: int = 0
     token_ids: list[int] = field(default_factory=list)
     """The answer's tokens, without the stop token."""
     log_probs: list[float] = field(default_factory=list)
     """One for each token and the stop token, before any constraint or sampling filter."""
     overruled: list[bool] = field(default_factory=list)
     """For each of those, whether the guide forbade the model's likeliest token."""
+    alternatives: list[dict[int, float]] = field(default_factory=list)
+    """For each of those, if any were asked for: the likeliest tokens' log-probabilities, best first."""
     probabilities: list[float] = field(default_factory=list)
     """The probability of each of the prompt's choices."""
     expected_log_probability: float | None = None
     stop_token: int | None = None
+    is_dismissed: bool = False
+    """A watcher sets this to end the answer where it stands."""
+
+    @classmethod
+    def of(cls, prompt: Prompt) -> "Completion":
+        guide = prompt.guide and prompt.guide.copy()
+        return cls(prompt.number, prompt.max_new_tokens, guide, prompt.sampling, prompt.alternative_count)
 
     @property
     def all_token_ids(self) -> list[int]:
@@ -47,7 +62,7 @@ class Completion:
     @property
     def room(self) -> int:
         """How many more tokens the answer may have."""
-        has_ended = self.stop_token is not None or (self.guide and self.guide.has_failed)
+        has_ended = self.is_dismissed or self.stop_token is not None or (self.guide and self.guide.has_failed)
         return 0 if has_ended else self.max_new_tokens - len(self.token_ids)
 
 
@@ -58,18 +73,30 @@ class _Picks:
     tokens: mx.array
     log_probs: mx.array
     overruled: mx.array
+    likeliest: list[_Likeliest]
 
     @classmethod
     def blank(cls, rows: int) -> "_Picks":
-        return cls(mx.zeros(rows, mx.int32), mx.zeros(rows), mx.zeros(rows, mx.bool_))
+        return cls(mx.zeros(rows, mx.int32), mx.zeros(rows), mx.zeros(rows, mx.bool_), [None] * rows)
 
     @property
     def arrays(self) -> list[mx.array]:
         return [self.tokens, self.log_probs, self.overruled]
 
     def put(self, slot: int, other: "_Picks", place: int) -> None:
+        if slot == len(self.likeliest):
+            self.tokens, self.log_probs, self.overruled = (mx.pad(own, (0, 1)) for own in self.arrays)
+            self.likeliest.append(None)
         for own, theirs in zip(self.arrays, other.arrays, strict=True):
             own[slot] = theirs[place]
+        self.likeliest[slot] = other.likeliest[place]
+
+    def only(self, slots: list[int]) -> "_Picks":
+        tokens, log_probs, overruled = (array[mx.array(slots)] for array in self.arrays)
+        return _Picks(tokens, log_probs, overruled, [self.likeliest[slot] for slot in slots])
+
+    def start_computing(self) -> None:
+        mx.async_eval(self.arrays, self.likeliest)
 
     def read(self) -> list[tuple[int, float, bool]]:
         return list(zip(*(np.array(array).tolist() for array in self.arrays), strict=True))
@@ -94,12 +121,24 @@ class _Picker:
             permitted = mx.where(allowed, logits, -math.inf)
             overruled = ~mx.take_along_axis(allowed, logits.argmax(axis=-1, keepdims=True), -1)[:, 0]
         tokens = self.sampling.choose(permitted, [(row.number, len(row.token_ids) + ahead) for row in rows])
+        for slot, row in enumerate(rows):
+            if row.sampling:  # Its draws do not depend on its number, so its seed alone fixes them.
+                place = 0, len(row.token_ids) + ahead
+                tokens[slot] = row.sampling.choose(permitted[slot : slot + 1], [place])[0]
         if self.scores_answer:
-            return _Picks(tokens, token_log_probs(logits, tokens), overruled)
-        return _Picks(tokens, mx.where(mx.isfinite(logits.sum(axis=-1)), 0, math.nan), overruled)
+            log_probs = token_log_probs(logits, tokens)
+        else:
+            log_probs = mx.where(mx.isfinite(logits.sum(axis=-1)), 0, math.nan)
+        return _Picks(tokens, log_probs, overruled, _likeliest(logits, rows))
 
     def give(self, rows: Sequence[Completion], picks: _Picks) -> None:
-        for row, (token, log_prob, is_overruled) in zip(rows, picks.read(), strict=True):
+        for row, pick, likeliest in zip(rows, picks.read(), picks.likeliest, strict=True):
+            if row.is_dismissed:
+                continue
+            token, log_prob, is_overruled = pick
+            if likeliest:
+                pairs = zip(*(np.array(array).tolist() for array in likeliest), strict=True)
+                row.alternatives.append(dict(sorted(pairs, key=lambda pair: -pair[1])))
             row.log_probs.append(log_prob)
             row.overruled.append(is_overruled)
             if token in self.stop_ids and not (row.guide and row.guide.has_failed):
@@ -113,7 +152,7 @@ class _Picker:
         following = _Picks.blank(len(rows))
         if any(row.room > 1 for row in rows):
             following = self.pick(decoding.step(picks.tokens, np.ones(len(rows), np.int32))(None), rows, 1)
-            mx.async_eval(following.arrays)
+            following.start_computing()
         self.give(rows, picks)
         return following
 
@@ -132,69 +171,87 @@ class _Picker:
         owners = [row for row, run in zip(rows, runs, strict=True) for _ in run[1:]]
         places = np.delete(np.arange(len(tokens)), lasts)
         for start in range(0, len(places), size := max(len(rows), _LEAST_SCORED_AT_ONCE)):
-            self.give(
-                owners[start : start + size], self._forced(logits_after, tokens, places[start : start + size])
-            )
+            some = slice(start, start + size)
+            self.give(owners[some], self._forced(logits_after, tokens, places[some], owners[some]))
         return self.pick(logits, rows)
 
-    def _forced(self, logits_after: LogitsAfter, tokens: mx.array, places: np.ndarray) -> _Picks:
+    def _forced(
+        self, logits_after: LogitsAfter, tokens: mx.array, places: np.ndarray, owners: list[Completion]
+    ) -> _Picks:
         """The tokens after `places`, with what the model thought of them."""
         forced = tokens[mx.array(places + 1)]
         if not self.scores_answer:
-            return _Picks(forced, mx.zeros(len(places)), mx.zeros(len(places), mx.bool_))
+            return replace(_Picks.blank(len(places)), tokens=forced)
         logits = logits_after(places)
-        picks = _Picks(forced, token_log_probs(logits, forced), logits.argmax(axis=-1) != forced)
-        mx.eval(picks.arrays)
+        overruled = logits.argmax(axis=-1) != forced
+        picks = _Picks(forced, token_log_probs(logits, forced), overruled, _likeliest(logits, owners))
+        mx.eval(picks.arrays, picks.likeliest)
         return picks
+
+
+def _likeliest(logits: mx.array, rows: Sequence[Completion]) -> list[_Likeliest]:
+    def of_row(own: mx.array, count: int) -> _Likeliest:
+        tokens = mx.argpartition(-own, count - 1)[:count]
+        return tokens, own[tokens] - mx.logsumexp(own)
+
+    counts = [row.alternative_count for row in rows]
+    return [of_row(logits[slot], count) if count else None for slot, count in enumerate(counts)]
 
 
 def generate(
     model: Model,
-    prompts: Iterable[Prompt],
+    prompts: Iterable[Prompt | None],
     stop_ids: Container[int],
     rows_at_once: int,
     sampling: Sampling = GREEDY,
     watch: Callable[[Completion], None] = lambda _: None,
     prompts_at_once: int = 1,
     scores_answer: bool = True,
+    slots_at_first: int | None = None,
 ) -> Iterator[Completion]:
     """Yields completions as they finish. A finished row's slot goes to the next prompt.
 
     `watch` sees each row whenever it gains a token. Prompts are read ahead, `prompts_at_once` in a pass.
     Without `scores_answer`, a log-probability is 0, or NaN if the logits were not finite.
-    """
-    unread, decoding = iter(prompts), decoding_for(model, rows_at_once)
-    picker = _Picker(stop_ids, sampling, watch, scores_answer)
 
-    def read_some() -> list[tuple[int, _Picks, Completion]]:
-        """For each of the next prompts: its place, the first tokens of its group, and its row."""
-        if not (group := list(islice(unread, prompts_at_once))):
-            return []
+    Where prompts arrive over time, None stands for "no prompt just now". While a slot is free, `prompts` is
+    asked again at every step, until no row is left. A small `slots_at_first` then saves memory.
+    """
+    unread = iter(prompts)
+    decoding = decoding_for(model, slots_at_first := slots_at_first or rows_at_once)
+    picker = _Picker(stop_ids, sampling, watch, scores_answer)
+    waiting = deque[tuple[int, _Picks, Completion]]()  # A place, the first tokens of its group, and its row.
+
+    def read_some() -> None:
+        if not (group := list(filter(None, takewhile(bool, islice(unread, prompts_at_once))))):
+            return
         logits = decoding.read(group)
-        rows = [Completion(one.number, one.max_new_tokens, one.guide and one.guide.copy()) for one in group]
+        rows = list(map(Completion.of, group))
         firsts = picker.pick(logits, rows)
         for row, weighing in zip(rows, weigh(decoding, group, logits), strict=True):
             row.probabilities = weighing.probabilities
             row.expected_log_probability = weighing.scores.get(weighing.expected)
-        return [(place, firsts, row) for place, row in enumerate(rows)]
-
-    waiting = chain.from_iterable(iter(read_some, []))
+        waiting.extend((place, firsts, row) for place, row in enumerate(rows))
 
     def admit(slot: int, picks: _Picks) -> Completion | None:
-        if (next_row := next(waiting, None)) is None:
+        if not waiting:
+            read_some()
+        if not waiting:
             return None
-        place, firsts, row = next_row
+        place, firsts, row = waiting.popleft()
         picks.put(slot, firsts, place)
         decoding.start(slot, place)
         return row
 
-    picks = _Picks.blank(rows_at_once)
-    slots = [admit(slot, picks) for slot in range(rows_at_once)]
+    picks = _Picks.blank(slots_at_first)
+    slots = [admit(slot, picks) for slot in range(slots_at_first)]
     while rows := [row for row in slots if row]:
         if len(rows) < len(slots):
             decoding.keep(taken := [slot for slot, row in enumerate(slots) if row])
-            picks = _Picks(*(array[mx.array(taken)] for array in picks.arrays))
-        mx.async_eval(picks.arrays)
+            picks = picks.only(taken)
+        while len(rows) < rows_at_once and (newcomer := admit(len(rows), picks)):
+            rows.append(newcomer)
+        picks.start_computing()
         step = picker.guided_step if any(row.guide for row in rows) else picker.free_step
         picks, slots = step(decoding, rows, picks), list(rows)
         for slot, row in enumerate(rows):

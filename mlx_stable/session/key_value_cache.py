@@ -22,6 +22,8 @@ class KeyValueCache:
         self._lengths, self._positions, self._limits = np.zeros((3, slots), np.int32)
 
     def put(self, slot: int, past: Past, new_tokens: int) -> None:
+        if slot == len(self._lengths):
+            self.keep([*range(slot), 0])  # The new slot starts as a copy, which is overwritten whole.
         self._lengths[slot], self._positions[slot] = past.length, past.position
         self._limits[slot] = past.length + new_tokens
         for name in self.arrays.keys() - past.arrays.keys():
@@ -34,7 +36,11 @@ class KeyValueCache:
             self.arrays[name][slot : slot + 1] = widen(array, self.arrays[name].shape[2])
 
     def keep(self, slots: list[int]) -> None:
-        self.arrays = {name: array[mx.array(slots)] for name, array in self.arrays.items()}
+        width = int(self._limits[slots].max())  # A long row that has left need not keep the others wide.
+        self.arrays = {
+            name: (array[:, :, :width] if is_by_token(name) else array)[mx.array(slots)]
+            for name, array in self.arrays.items()
+        }
         self._lengths = self._lengths[slots]
         self._positions = self._positions[slots]
         self._limits = self._limits[slots]

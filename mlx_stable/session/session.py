@@ -81,12 +81,19 @@ class Session:
         self.attach(options)
 
     @classmethod
-    def as_trained(cls, given: dict[str, Any], truncates: bool = False, resident: bool = False) -> "Session":
+    def as_trained(
+        cls,
+        given: dict[str, Any],
+        truncates: bool = False,
+        resident: bool = False,
+        folder: ModelFolder | None = None,
+    ) -> "Session":
         """A session whose options default to the settings recorded in the adapter or export."""
         given = with_adapter(given)
         if "model_path" not in given:
             raise InputError("--adapter-path or --model-path must be given.")
-        folder = ModelFolder.from_options(options := Options(**given))
+        options = Options(**given)
+        folder = folder or ModelFolder.from_options(options)
         given = config.gather(record_of(options, folder).inherited, config.FIELDS) | given
         if not truncates:
             given.pop("max_seq_length", None)
@@ -107,6 +114,15 @@ class Session:
         self.record = record_of(options, self.folder)
         self._quantization = quantization
         self.hold_to(self.record.form)
+
+    def share_base_of(self, other: "Session") -> None:
+        """Use the base model that `other` loads. `SharedBase` sees that one adapter is on it at a time."""
+        if self._quantization != other._quantization:
+            raise InputError(
+                f"{self.options.adapter_path} and {other.options.adapter_path} need the base model quantized "
+                "in different ways, so they cannot share it. Give each a command of its own."
+            )
+        self._loaded_model = other._loaded_model
 
     def hold_to(self, form: AnswerForm | None) -> None:
         """Set the form that answers to its prompts follow, unless the options say --unconstrained."""
@@ -192,8 +208,8 @@ class Session:
         row_format = make_row_format(self.options, self.record, "score", Supervision())
         return Examples(table, replace(row_format, usual=self.record.usual_prompt))
 
-    def checked(self, examples: Examples) -> Split:
-        images = ImageIndex(self.options.cache_path)
+    def checked(self, examples: Examples, images: ImageIndex | None = None) -> Split:
+        images = images or ImageIndex(self.options.cache_path)
         stats = collect_stats(examples, images.check, self.tokenizer, self.options.workers)
         return Split(examples, stats, images, self.tokenizer)
 
@@ -223,6 +239,11 @@ class Session:
             self.features, load_batches, self.group, self.results, self._weights_digest()
         )
 
+    def check_precision_once(self, loader: Loader, rows: Sequence[int]) -> None:
+        """Check the precision on the first of these rows, unless it has been checked."""
+        if rows and not self._is_precision_checked:
+            self.check_precision(lambda: [batch] if (batch := loader.load(rows[:1])).rows else [])
+
     def cancel(self) -> None:
         """Make the `answer` that is under way raise `Cancelled` at its next token."""
         self._cancelled.set()
@@ -244,15 +265,15 @@ class Session:
             nonlocal stream
             current, stream = stream or start(), None  # After a failure, the remaining rows start again.
             answer = next(current)
-            if repairs and not math.isfinite(answer.log_probability) and self._repair(loader, answer):
+            if repairs and not math.isfinite(answer.log_probability) and self.repair(loader, answer):
                 current.close()
                 return next_answer()
             stream = current
             return answer
 
         self._cancelled.clear()
-        if repairs and rows and not self._is_precision_checked:
-            self.check_precision(lambda: [batch] if (batch := loader.load(rows[:1])).rows else [])
+        if repairs:
+            self.check_precision_once(loader, rows)
         for done in range(len(rows)):  # noqa: B007 - `start` reads it
             with nullcontext() if self._memory else device_errors.explained("ask fewer questions at once"):
                 answer = (self.memory.retrying if self._memory else fast_paths.with_fallback)(next_answer)
@@ -300,7 +321,7 @@ class Session:
         if self._cancelled.is_set():
             raise Cancelled
 
-    def _repair(self, loader: Loader, answer: Answer) -> bool:
+    def repair(self, loader: Loader, answer: Answer) -> bool:
         """Check the precision on a row whose answer has gone non-finite, with that answer in it."""
 
         def load() -> list[Batch]:
