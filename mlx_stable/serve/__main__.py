@@ -1,0 +1,3 @@
+from mlx_stable.serve import main
+
+raise SystemExit(main())
