@@ -1,4 +1,4 @@
-"""A workbook's cell -> the text that Excel shows."""
+"""A workbook's cell -> the text that Excel shows, or the value that it stores."""
 
 import re
 from datetime import date, datetime, time, timedelta
@@ -7,12 +7,17 @@ from typing import Any
 
 from openpyxl.styles.numbers import BUILTIN_FORMATS
 from openpyxl.utils.datetime import from_excel, to_excel
+from openpyxl.utils.escape import unescape
 from xlfmt import format_value
 
-from mlx_stable.data.values import JSON_NUMBER, Number, Shown
+from mlx_stable.data.values import JSON_NUMBER, Number, Shown, Stored
 
 ERROR = "\0"
 """The prefix for a cell that shows an error. No real cell can hold this character."""
+DIGITS = 15
+"""Excel keeps this many digits of a number."""
+FIXED = re.compile(r"0(?:\.(0+))?")
+"""A format with a fixed number of decimals."""
 
 _DAY = 86_400
 _LOCAL_DATE, _LOCAL_DATE_AND_TIME = BUILTIN_FORMATS[14], BUILTIN_FORMATS[22]
@@ -48,8 +53,33 @@ def read(cell: Any) -> str:
     elif JSON_NUMBER.fullmatch(text):
         typed.meaning = Number(text)
     else:
-        typed.meaning = Number(f"{value:.15g}") if _QUANTITY.fullmatch(text) else text
+        typed.meaning = Number(f"{value:.{DIGITS}g}") if _QUANTITY.fullmatch(text) else text
     return typed
+
+
+def read_stored(cell: Any) -> str:
+    """The cell's value as text, for a reader that must tell an edit from a change of format."""
+    if cell.value is None or cell.data_type in ("b", "e"):
+        return read(cell)
+    value = stored(cell)
+    if isinstance(cell.value, str):
+        return value.replace("\r\n", "\n").strip()
+    as_shown = read(cell)
+    is_code = as_shown.isdecimal() and int(as_shown) == cell.value  # The format may give 007 its zeros.
+    typed = Stored(as_shown if is_code else value)
+    typed.meaning = value
+    typed.shown = value if as_shown.startswith(ERROR) else as_shown
+    return typed
+
+
+def stored(cell: Any) -> str:
+    """A filled cell's value, with every digit that its format may hide. A date is ISO text."""
+    value = cell.value
+    if isinstance(value, int | float):
+        fixed = FIXED.fullmatch(cell.number_format)
+        digits = f"{value:.{len(fixed[1] or '')}f}" if fixed else None
+        return Number(digits if digits and float(digits) == value else f"{value:.{DIGITS}g}")
+    return _iso(value) if isinstance(value, date | time | timedelta) else str(unescape(str(value)))
 
 
 def shown(cell: Any) -> str:
@@ -67,7 +97,7 @@ def shown(cell: Any) -> str:
             return _date_or_time(value, code).strip()
         if cell.style_array.numFmtId in _ASIAN_DATES:
             return _iso(from_excel(value, cell.parent.parent.epoch))
-        digits = str(value) if isinstance(value, int) else f"{value:.15g}"  # Excel keeps 15 digits.
+        digits = str(value) if isinstance(value, int) else f"{value:.{DIGITS}g}"
         if code.lower() in ("general", "@"):  # Excel rounds these to the column's width, which is not data.
             return digits
         return str(format_value(Decimal(digits), code)).strip()

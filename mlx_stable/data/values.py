@@ -39,6 +39,12 @@ class Shown(str):
     """The cell as a field of a JSON answer. A date is ISO text."""
 
 
+class Stored(Shown):
+    """A workbook's number, date or time, as the text of its value, whatever its format shows."""
+
+    shown: str
+
+
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(record := dict(pairs)) < len(pairs):
         for key, value in pairs:

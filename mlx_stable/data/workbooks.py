@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from mlx_stable.core.errors import BadRow, InputError
 from mlx_stable.data import columns, grids, limits
 from mlx_stable.data.item_sheets import FILE_COLUMNS, ItemSheet, Rows, UnreadSheet
-from mlx_stable.data.predictions.written import RESULT_COLUMNS
+from mlx_stable.data.predictions import written
 
 Extent = tuple[int, int] | tuple[None, None]
 """A number of rows and of columns."""
@@ -28,25 +28,30 @@ class Joining(NamedTuple):
 
     sheets: Collection[str] = ()
     image_column: str | None = None
-    offers_sheets: bool = False
-    """Whether rows with no answer name the sheets that could be joined."""
+    needs_answers: bool = False
+    """False for rows that are only to be answered."""
 
 
 _NO_JOINING = Joining()
 
 
-def read_records(path: Path, remarks: list[str], joining: Joining = _NO_JOINING) -> grids.Records:
+def read_records(
+    path: Path, remarks: list[str], joining: Joining = _NO_JOINING, as_stored: bool = False
+) -> grids.Records:
+    """With `as_stored`, a cell is read by its value, and its format does not count."""
     import openpyxl
 
     warnings.filterwarnings("ignore", module="openpyxl")  # Its warnings concern styles and extensions.
     try:
-        _require_modest_size(path)
+        require_modest_size(path)
         with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
             visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             extents = {sheet: _extent(sheet) for sheet in visible}
             sheets = [sheet for sheet in visible if any(map(any, _lines(sheet, extents[sheet])))]
             if sheets:
-                yield from _joined(path, {sheet: extents[sheet] for sheet in sheets}, joining, remarks)
+                yield from _joined(
+                    path, {sheet: extents[sheet] for sheet in sheets}, joining, as_stored, remarks
+                )
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, SyntaxError) as error:
@@ -55,18 +60,24 @@ def read_records(path: Path, remarks: list[str], joining: Joining = _NO_JOINING)
         ) from error
 
 
-def _joined(path: Path, extents: dict[Any, Extent], joining: Joining, remarks: list[str]) -> grids.Records:
+def _joined(
+    path: Path, extents: dict[Any, Extent], joining: Joining, as_stored: bool, remarks: list[str]
+) -> grids.Records:
     """The rows of the main sheet, with a column for each sheet of items that is asked for."""
     heads = {sheet: _head(_lines(sheet, extent)) for sheet, extent in extents.items()}
 
     def rank(sheet: Any) -> tuple[bool, ...]:
         """The first sheet may be a cover, or hold the items, even in `predict`'s workbook."""
         is_items = columns.canonical(sheet.title) in set(joining.sheets) - heads[sheet]
-        return columns.KNOWN.isdisjoint(heads[sheet]), is_items, not heads[sheet] >= {"file", *RESULT_COLUMNS}
+        return (
+            columns.KNOWN.isdisjoint(heads[sheet]),
+            is_items,
+            not heads[sheet] >= {"file", *written.RESULT_COLUMNS},
+        )
 
     def records(sheet: Any) -> grids.Records:
         _require_few_cells(path, sheet.title, *extents[sheet])
-        return _records(path, _lines(sheet, extents[sheet]))
+        return _records(path, _lines(sheet, extents[sheet], as_stored))
 
     main, *others = sorted(extents, key=rank)
     if not others:
@@ -79,7 +90,12 @@ def _joined(path: Path, extents: dict[Any, Extent], joining: Joining, remarks: l
             _join(path, ItemSheet(sheet.title, list(records(sheet))), rows, joining, remarks)
             continue
         unread.append(repr(sheet.title))
-        if joining.offers_sheets and is_free and not heads[sheet].isdisjoint(FILE_COLUMNS):
+        if (
+            joining.needs_answers
+            and not joining.sheets
+            and is_free
+            and not heads[sheet].isdisjoint(FILE_COLUMNS)
+        ):
             _offer(sheet.title, rows)
     if unread:
         remarks.append(
@@ -109,6 +125,9 @@ def _join(path: Path, sheet: ItemSheet, rows: Rows, joining: Joining, remarks: l
             "'file' that names each row's image."
         )
     sheet.join(rows, link, remarks)
+    # The reader of predict's output shares out the items itself, since it knows those that each row had.
+    if not written.is_output(path, _headings(rows)):
+        sheet.tell_apart(rows, link, remarks, is_strict=joining.needs_answers)
 
 
 def _offer(title: str, rows: Rows) -> None:
@@ -133,7 +152,7 @@ def _records(path: Path, lines: Iterator[list[str]]) -> grids.Records:
         yield number, BadRow(f"{fault}. Mend its formula.") if (fault := next(faults, None)) else record
 
 
-def _require_modest_size(path: Path) -> None:
+def require_modest_size(path: Path) -> None:
     """The stated sizes can be trusted, since zipfile unpacks no more of a member than its stated size."""
     with zipfile.ZipFile(path) as archive:
         unpacked = sum(member.file_size for member in archive.infolist())
@@ -172,10 +191,10 @@ def _require_few_cells(path: Path, title: str, rows: int | None, width: int | No
         )
 
 
-def _lines(sheet: Any, extent: Extent) -> Iterator[list[str]]:
-    from mlx_stable.data.cell_text import read  # Importing openpyxl at the top would slow every command.
+def _lines(sheet: Any, extent: Extent, as_stored: bool = False) -> Iterator[list[str]]:
+    from mlx_stable.data import cell_text  # Importing openpyxl at the top would slow every command.
 
     rows, width = extent
     sheet.reset_dimensions()  # Some programs state a size that leaves rows out.
     for cells in sheet.iter_rows(max_row=rows, max_col=width) if rows != 0 else ():
-        yield list(map(read, cells))
+        yield list(map(cell_text.read_stored if as_stored else cell_text.read, cells))

@@ -13,9 +13,8 @@ from typing import Any
 from mlx_stable.core import storage
 from mlx_stable.core.errors import InputError
 from mlx_stable.data import grids, limits
-from mlx_stable.data.predictions.written import FORMULA
-from mlx_stable.data.values import as_json, as_text, composed, parse_json
-from mlx_stable.predict.inputs import RESULT_COLUMNS
+from mlx_stable.data.predictions.written import FORMULA, RESULT_COLUMNS, encodable, plain
+from mlx_stable.data.values import as_json, parse_json
 
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 
@@ -25,13 +24,8 @@ Row = dict[Any, Any]
 
 def as_cell(value: Any) -> str:
     """A value as CSV text. A leading apostrophe keeps a spreadsheet from running it as a formula."""
-    text = as_text(value, "a cell").encode(errors="backslashreplace").decode()
+    text = encodable(value)
     return f"'{text}" if FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
-
-
-def plain(value: Any) -> str:
-    """A cell's text, normalised so that saving the file in a spreadsheet does not change it."""
-    return re.sub(r"\r\n?", "\n", composed(as_cell(value))).lstrip("'").strip()
 
 
 def column_keys(names: Sequence[str], written: Collection[str]) -> list[Any]:
@@ -125,8 +119,8 @@ class AnswerFile:
         """A text that is the same for a value that we wrote and for its cell, until that is edited."""
         return plain(value)
 
-    def left_over(self, name: Any) -> Row:
-        """The cells that the file still holds of a deleted row with this `file`."""
+    def left_over(self, cells: Row) -> Row:
+        """What the file still holds of a deleted row that comes back with these cells."""
         return {}
 
     def shade(self, row: Row, columns: Collection[str]) -> None:

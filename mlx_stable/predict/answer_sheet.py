@@ -15,14 +15,14 @@ from pathlib import Path
 from mlx_stable.core import events, storage
 from mlx_stable.core.errors import InputError
 from mlx_stable.core.wording import plural
-from mlx_stable.predict import inputs, matching
-from mlx_stable.predict.answer_file import AnswerFile, CsvAnswerFile, Row, SavedElsewhere, plain
-from mlx_stable.predict.inputs import RESULT_COLUMNS, REVIEW
+from mlx_stable.data.predictions.written import PHOTO_CHANGED, RESULT_COLUMNS, place_of, plain
+from mlx_stable.predict import matching
+from mlx_stable.predict.answer_file import AnswerFile, CsvAnswerFile, Row, SavedElsewhere
+from mlx_stable.predict.inputs import REVIEW
 from mlx_stable.predict.layout import Layout, Outcome
 from mlx_stable.predict.ledger import Entry, Ledger, Subject
 from mlx_stable.predict.matching import Question
 
-PHOTO_CHANGED = "photo changed"
 _SECONDS_BETWEEN_REWRITES = 10
 _PAUSE_PER_SECOND_OF_REWRITING = 10
 """A larger file is rewritten less often, so that the time spent on it grows only in step with the rows."""
@@ -225,7 +225,7 @@ class AnswerSheet:
         limit = self._settings.answer_limit if outcome.is_cut else 0
         entry = Entry(cells, question.subject, self._settings.digest, limit)
         if line is None:
-            corrections = self._corrections_left(cells["file"])
+            corrections = self._corrections_left(cells)
             self._ledger.add([entry])
             self._file.add_columns(self._columns)
             self._file.append(cells | corrections)
@@ -234,15 +234,16 @@ class AnswerSheet:
             self._update(line, entry)
         self._file.shade(line.row, outcome.doubtful)
 
-    def _corrections_left(self, name: str) -> Row:
+    def _corrections_left(self, cells: Row) -> Row:
         """The edited cells that have outlived their deleted row, such as its line items."""
         comparable = self._file.comparable
+        earlier = self._earlier[plain(cells["file"])]
 
         def is_ours(column: str, value: object) -> bool:
-            written = (comparable(column, entry.cells.get(column)) for entry in self._earlier[plain(name)])
+            written = (comparable(column, entry.cells.get(column)) for entry in earlier)
             return comparable(column, value) in ("", *written)
 
-        return {key: value for key, value in self._file.left_over(name).items() if not is_ours(key, value)}
+        return {key: value for key, value in self._file.left_over(cells).items() if not is_ours(key, value)}
 
     def _match_lines(self) -> list[_Line]:
         file, ledger = self._file, self._ledger
@@ -256,7 +257,7 @@ class AnswerSheet:
         def adopted(row: Row) -> Entry:
             cells = {name: row[name] for name in self._columns if name in row}
             name = plain(row.get("file"))
-            subject = Subject(inputs.place_of([Path(name)]) if name else None)
+            subject = Subject(place_of([Path(name)]) if name else None)
             if plain(row.get("error")) and not plain(row.get("answer")):
                 return Entry(cells, subject)
             return Entry(cells, subject, author="unknown" if ledger.is_version_1 else "user")

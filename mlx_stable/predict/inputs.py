@@ -17,7 +17,7 @@ from mlx_stable.data.dataset import Examples
 from mlx_stable.data.example import ImageSource
 from mlx_stable.data.fields import Ledger
 from mlx_stable.data.image_index import ImageIndex
-from mlx_stable.data.predictions.written import RESULT_COLUMNS, place_of, task_column  # noqa: F401
+from mlx_stable.data.predictions.written import BETWEEN_PHOTOS, RESULT_COLUMNS, place_of
 from mlx_stable.data.supervision import Supervision
 from mlx_stable.data.tables import JoinedTable, Record, SpooledTable, Table
 from mlx_stable.data.values import LISTS, is_number
@@ -107,7 +107,7 @@ def cells(record: Record, image_column: str | None, added: Collection[str]) -> d
     values = record.values if isinstance(record.values, Mapping) else {}
     if record.file == _PHOTOS:
         return {"file": str(values["image"])}
-    own = {"file": "; ".join(_image_names(values, image_column))}
+    own = {"file": BETWEEN_PHOTOS.join(_image_names(values, image_column))}
     for name, value in values.items():
         if name != "file" or value != own["file"]:
             name = str(name)

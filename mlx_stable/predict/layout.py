@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from mlx_stable.data.predictions.written import RESULT_COLUMNS, task_column
 from mlx_stable.evaluation.review import Review, rounded
 from mlx_stable.predict import inputs
-from mlx_stable.predict.inputs import RESULT_COLUMNS, REVIEW
+from mlx_stable.predict.inputs import REVIEW
 from mlx_stable.tasks.base import Answer, Doubt, Task
 
 
@@ -35,7 +36,7 @@ class Layout:
     @cached_property
     def results(self) -> list[str]:
         """The columns that hold the answer. To change one of these cells is to correct the row."""
-        return [*RESULT_COLUMNS, *map(inputs.task_column, self.task.columns)]
+        return [*RESULT_COLUMNS, *map(task_column, self.task.columns)]
 
     @cached_property
     def bookkeeping(self) -> dict[str, str]:
@@ -57,12 +58,10 @@ class Layout:
     def of_answer(self, answer: Answer, review: Review) -> Outcome:
         parsed = self.task.cells(answer)
         cells = {
-            **{
-                "answer": answer.answer,
-                "confidence": rounded(math.exp(answer.log_probability)),
-                "error": None,
-            },
-            **{inputs.task_column(name): parsed.get(name) for name in self.task.columns},
+            "answer": answer.answer,
+            "confidence": rounded(math.exp(answer.log_probability)),
+            "error": None,
+            **{task_column(name): parsed.get(name) for name in self.task.columns},
             self.review: review.words,
             **{self.bookkeeping[name]: review.figures.get(name) for name in self.figures},
         }
@@ -77,4 +76,4 @@ class Layout:
         name = max(holders, key=len, default=None) if doubt.field else None
         if name is None or (name in self.task.item_fields and not parsed.get(name)):  # No item can show it.
             return [self.review, "answer"]
-        return [inputs.task_column(name)]
+        return [task_column(name)]

@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_stable.predict.answer_file import AnswerFile, Row, plain
+from mlx_stable.data.predictions.written import plain
+from mlx_stable.predict.answer_file import AnswerFile, Row
 from mlx_stable.predict.ledger import Entry, Subject
 
 

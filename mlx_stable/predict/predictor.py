@@ -17,6 +17,7 @@ from mlx_stable.core.options import ProcessingOptions
 from mlx_stable.core.wording import plural
 from mlx_stable.data.example import ImageSource
 from mlx_stable.data.image_index import ImageIndex
+from mlx_stable.data.predictions.written import BETWEEN_PHOTOS
 from mlx_stable.data.tables import ChosenRows, Table
 from mlx_stable.data.values import as_json
 from mlx_stable.evaluation.review import Reviewer
@@ -150,7 +151,7 @@ class Predictor:
         """A name for photos that have none, or that share theirs with another photo of the input."""
         paths = [str(one.content) for one in sources if isinstance(one.content, Path)]
         record = self._table[index]
-        return "; ".join(paths) or f"{Path(record.file).name}, row {record.row}"
+        return BETWEEN_PHOTOS.join(paths) or f"{Path(record.file).name}, row {record.row}"
 
     def _cells(self, index: int) -> dict[str, Any]:
         return inputs.cells(self._table[index], self._image_column, self._layout.columns)

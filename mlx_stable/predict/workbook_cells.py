@@ -2,20 +2,18 @@
 
 import re
 from contextlib import suppress
-from datetime import date, datetime, time
+from datetime import date
 from decimal import Decimal
 from typing import Any
 
 from openpyxl.styles import PatternFill
 from openpyxl.styles.numbers import is_date_format
-from openpyxl.utils.escape import unescape
 
+from mlx_stable.data.cell_text import DIGITS, FIXED, stored
+from mlx_stable.data.predictions.written import decoded, encodable, plain
 from mlx_stable.data.values import Number, as_text, is_number
-from mlx_stable.predict.answer_file import plain
 
 MOST_CHARACTERS = 32_767
-_DIGITS = 15
-"""Excel keeps this many digits of a number."""
 _GENERAL_DIGITS = 11
 """The General format shows a longer whole number with an exponent. In text, such a number is an id."""
 _FIRST_DATE = date(1900, 3, 1)
@@ -24,7 +22,6 @@ _LONGEST_IN_TEXT_FORMAT = 255
 """Some versions of Excel show longer text as #### in the Text format."""
 
 _GENERAL, _TEXT, _ISO_DATE = "General", "@", "yyyy-mm-dd"
-_FIXED = re.compile(r"0(?:\.(0+))?")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(?:\.([0-9]+))?")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 _NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
@@ -42,7 +39,7 @@ def write(cell: Any, value: Any, as_typed: bool = False) -> None:
         code = code if len(held) <= _LONGEST_IN_TEXT_FORMAT else _GENERAL
     if cell.quotePrefix != (is_like_formula := isinstance(held, str) and held[0] in "=+-@"):
         cell.quotePrefix = is_like_formula  # The cell stays text when the user edits it.
-    is_ours = before in (_GENERAL, _TEXT, _ISO_DATE) or _FIXED.fullmatch(before)
+    is_ours = before in (_GENERAL, _TEXT, _ISO_DATE) or FIXED.fullmatch(before)
     if is_ours or (held is not None and is_date_format(before) != isinstance(held, date)):
         cell.number_format = _GENERAL if held is None else code
 
@@ -52,26 +49,15 @@ def read(cell: Any) -> Any:
     value = cell.value
     if cell.data_type == "f":
         return str(getattr(value, "text", value))
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, int | float):
-        fixed = _FIXED.fullmatch(cell.number_format)
-        digits = f"{value:.{len(fixed[1] or '')}f}" if fixed else None
-        return Number(digits if digits and float(digits) == value else f"{value:.{_DIGITS}g}")
-    if isinstance(value, datetime) and value.time() == time():
-        return value.date().isoformat()
-    return unescape(str(value))
+    return value if value is None or isinstance(value, bool) else stored(cell)
 
 
 def comparable(value: Any) -> str:
     """A text that is the same for a value and for its cell, however that has been formatted or saved."""
     if real := _real(value):
-        return f"{real[0]:.{_DIGITS}g}" if is_number(real[0]) else as_text(real[0], "a cell")
-    text = _fitted(value)
+        return f"{real[0]:.{DIGITS}g}" if is_number(real[0]) else as_text(real[0], "a cell")
     # openpyxl drops the mark of text that only looks like an escape, so such text is decoded on both sides.
-    while (decoded := unescape(text)) != text:
-        text = decoded
-    return plain(text)
+    return plain(decoded(_fitted(value)))
 
 
 def is_too_long(value: Any) -> bool:
@@ -99,7 +85,7 @@ def _real(value: Any) -> tuple[bool | float | date, str] | None:
         return value, _GENERAL
     text = as_text(value, "a cell")
     if text and is_number(value):
-        if Decimal(f"{float(text):.{_DIGITS}g}") != Decimal(text) or abs(float(text)) >= 10**_DIGITS:
+        if Decimal(f"{float(text):.{DIGITS}g}") != Decimal(text) or abs(float(text)) >= 10**DIGITS:
             return None
         is_long = abs(number := float(text)) >= 10**_GENERAL_DIGITS and number.is_integer()
         # A number of the input keeps the zeros that it was written with.
@@ -108,7 +94,7 @@ def _real(value: Any) -> tuple[bool | float | date, str] | None:
     if found := _NUMBER.fullmatch(text):
         whole, decimals = found[1], found[2] or ""
         is_negative_zero = text.startswith("-") and not float(text)
-        if len(whole) <= _GENERAL_DIGITS and len(whole + decimals) <= _DIGITS and not is_negative_zero:
+        if len(whole) <= _GENERAL_DIGITS and len(whole + decimals) <= DIGITS and not is_negative_zero:
             return float(text), f"0.{'0' * len(decimals)}" if decimals else _GENERAL
     if _DATE.fullmatch(text):
         with suppress(ValueError):
@@ -118,8 +104,7 @@ def _real(value: Any) -> tuple[bool | float | date, str] | None:
 
 def _escaped(value: Any) -> str:
     """The value's text, with the workbook's escapes for the characters that XML cannot hold."""
-    text = as_text(value, "a cell").encode(errors="backslashreplace").decode()
-    return _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+    return _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", encodable(value))
 
 
 def _fitted(value: Any) -> str:

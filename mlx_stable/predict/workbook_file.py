@@ -10,17 +10,19 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from pathlib import Path
 from typing import Any
 
 from mlx_stable.core import events, storage
 from mlx_stable.core.errors import InputError
 from mlx_stable.data import workbooks
+from mlx_stable.data.item_sheets import telling_columns
+from mlx_stable.data.predictions.written import ANSWERS_SHEET, plain
 from mlx_stable.predict import workbook_archive, workbook_cells
-from mlx_stable.predict.answer_file import AnswerFile, Row, plain
+from mlx_stable.predict.answer_file import AnswerFile, Row
 from mlx_stable.predict.workbook_grid import NOTED, Grid
-from mlx_stable.predict.workbook_items import ANSWERS, ItemFields, Placed, by_owner, item_sheets
+from mlx_stable.predict.workbook_items import ItemFields, Placed, by_owner, item_sheets
 
 
 @dataclass
@@ -49,7 +51,7 @@ class WorkbookAnswerFile(AnswerFile):
         super().__init__(path, written)
         self._item_fields, self._lists_before = item_fields, lists_before
         self._lists = item_sheets(item_fields, lists_before)
-        self._content, self._title = b"", ANSWERS
+        self._content, self._title = b"", ANSWERS_SHEET
         self._results: workbook_archive.Results = {}
         self._origins: dict[int, _Origin] = {}
         self._discarded: list[str] = []
@@ -62,7 +64,7 @@ class WorkbookAnswerFile(AnswerFile):
         if not self._content:
             return
         try:
-            workbooks._require_modest_size(self.path)
+            workbooks.require_modest_size(self.path)
             book = workbook_archive.read(self._content)
             answers, lists = self._find_answers(book), self._find_lists(book)
             sheets = [grid.sheet for grid in (answers, *lists.values())]
@@ -109,13 +111,14 @@ class WorkbookAnswerFile(AnswerFile):
         gists = sorted(map(sheet.gist, sheet.rows_for(value)))
         return repr(gists) if gists else ""
 
-    def left_over(self, name: Any) -> Row:
-        found = {column: sheet.unclaimed.get(plain(name)) for column, sheet in self._lists.items()}
+    def left_over(self, cells: Row) -> Row:
+        found = {column: sheet.left_for(cells) for column, sheet in self._lists.items()}
         return {column: self._lists[column].items_in(rows) for column, rows in found.items() if rows}
 
     def append(self, cells: Row) -> None:
-        origin = _Origin(self.as_row(cells), cells=self.left_over(cells["file"]))
-        origin.items = {name: self._lists[name].unclaimed.pop(plain(cells["file"])) for name in origin.cells}
+        origin = _Origin(self.as_row(cells), cells=self.left_over(cells))
+        for name in origin.cells:
+            origin.items[name] = self._lists[name].take(self._lists[name].left_for(cells), cells)
         self._origins[id(origin.row)] = origin
         self.rows.append(origin.row)
         self.is_unsaved = True
@@ -186,6 +189,12 @@ class WorkbookAnswerFile(AnswerFile):
             link = self._results.get(place)
             yield number, row | ({"file": link.value} if link and link.value else {})
 
+    def _by_file(self) -> dict[str, list[Row]]:
+        namesakes = defaultdict(list)
+        for row in self.rows:
+            namesakes[plain(row.get("file"))].append(row)
+        return namesakes
+
     def _read_items(self, column: str, grid: Grid) -> None:
         sheet = self._lists[column]
         sheet.title, sheet.is_found = grid.sheet.title, True
@@ -196,13 +205,10 @@ class WorkbookAnswerFile(AnswerFile):
             for key, title in zip(sheet.keys, sheet.columns, strict=True)
             if title in grid.columns or key not in before
         ]
-        namesakes = defaultdict(list)
-        for row in self.rows:
-            namesakes[plain(row["file"])].append(row)
+        namesakes = self._by_file()
         sheet.unclaimed |= by_owner(self._rows_of(grid), namesakes)
-        for name, rows in namesakes.items():
-            shares = sheet.share_out(sheet.unclaimed.pop(name, {}), rows)
-            for row, share in zip(rows, shares, strict=True):
+        for rows in namesakes.values():
+            for row, share in zip(rows, sheet.claim(rows), strict=True):
                 self._origins[id(row)].items[column] = share
                 row[column] = sheet.items_in(share)
                 row |= {NOTED: True} if sheet.is_noted(share) else {}
@@ -211,7 +217,7 @@ class WorkbookAnswerFile(AnswerFile):
         for title in self._discarded:
             book.remove(book[title])
         is_new = self._discarded or not self._content
-        answers = Grid.create(book, ANSWERS, 0) if is_new else self._find_answers(book)
+        answers = Grid.create(book, ANSWERS_SHEET, 0) if is_new else self._find_answers(book)
         answers.add_columns(name for name in self.titles if name not in self._lists)
         kept = set(map(id, self.rows))
         for key, origin in self._origins.items():
@@ -220,13 +226,16 @@ class WorkbookAnswerFile(AnswerFile):
             elif origin.number:
                 answers.remove(origin.number)
         grids = [answers]
+        inputs = list(takewhile(lambda name: name != "answer", self.titles))
+        telling = [name for name in telling_columns(self._by_file().values()) if name in inputs]
         for column, sheet in self._lists.items():
             if column in self.titles:
                 grid = Grid.find(book[sheet.title], ["file"], sheet.columns) if sheet.is_found else None
                 grids.append(grid := grid or Grid.create(book, sheet.title))
-                grid.add_columns(["file", *sheet.columns])
+                marks = [name for name in telling if name not in sheet.columns]
+                grid.add_columns(["file", *sheet.columns, *marks])
                 for key, origin in self._origins.items():
-                    self._write_items(grid, column, origin, origin.row if key in kept else {})
+                    self._write_items(grid, column, origin, origin.row if key in kept else {}, marks)
         # openpyxl does not adjust a formula when the cells that it names move.
         may_move_rows = not workbook_archive.has_formulas(book)
         for grid in grids:
@@ -241,7 +250,7 @@ class WorkbookAnswerFile(AnswerFile):
         if origin.doubtful is not None:
             grid.shade(number, origin.doubtful, grid.columns if origin.number else origin.doubtful)
 
-    def _write_items(self, grid: Grid, column: str, origin: _Origin, row: Row) -> None:
+    def _write_items(self, grid: Grid, column: str, origin: _Origin, row: Row, marks: list[str]) -> None:
         sheet, placed = self._lists[column], origin.items.get(column, {})
         columns = sheet.columns
         numbers = list(placed)
@@ -261,6 +270,8 @@ class WorkbookAnswerFile(AnswerFile):
         for number in numbers:
             if row and (number not in placed or is_renamed):
                 grid.write(number, {"file": row["file"]})
+            typed = placed.get(number, {})
+            grid.write(number, {name: row[name] for name in marks if name in row and name not in typed})
             if origin.doubtful is not None:
                 grid.shade(number, columns if column in origin.doubtful else (), columns)
 

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import openpyxl
 
+from mlx_stable.data.answer_columns import nested
 from mlx_stable.evaluation.review import Review
 from mlx_stable.predict import workbook_cells
 from mlx_stable.predict.answer_sheet import Settings, open_sheet
 from mlx_stable.predict.layout import Layout
 from mlx_stable.predict.ledger import Subject
 from mlx_stable.predict.matching import Question
+from mlx_stable.tasks import schemas
 from mlx_stable.tasks.base import Answer
 from mlx_stable.tasks.json_fields import JsonFields
 
@@ -30,7 +32,11 @@ def receipt(number, items=2):
 
 
 def task_with(columns, lists):
-    return type("Planted", (JsonFields,), {"item_fields": lists})(columns, "{}")
+    """`lists` has the keys of each list's items."""
+    example = {
+        name: [nested((key, "a") for key in lists[name])] if name in lists else "a" for name in columns
+    }
+    return JsonFields(columns, "{}", schema=schemas.infer([example]))
 
 
 RECEIPTS = task_with(("shop", "date", "total", "items"), {"items": ("name", "price.net")})
@@ -38,7 +44,7 @@ RECEIPTS = task_with(("shop", "date", "total", "items"), {"items": ("name", "pri
 
 @dataclass
 class Job:
-    """`answers` and `doubts` are by a photo's name. A second question about a photo is named `0.png#2`."""
+    """`answers`, `doubts` and `asked` are by a photo's name. Its second question is named `0.png#2`."""
 
     answers: dict
     doubts: dict = field(default_factory=dict)
@@ -49,6 +55,7 @@ class Job:
     settings: str = "first"
     photos: dict = field(default_factory=dict)
     own: dict = field(default_factory=dict)
+    asked: dict = field(default_factory=dict)
 
     @classmethod
     def of(cls, count, **options):
@@ -70,7 +77,10 @@ class Job:
 
     def _question(self, name):
         file = name.partition("#")[0]
-        return Question({"file": file} | self.own, Subject(file, self.photos.get(file, file), name))
+        return Question(
+            {"file": file} | self.own | self.asked.get(name, {}),
+            Subject(file, self.photos.get(file, file), name),
+        )
 
 
 @contextmanager

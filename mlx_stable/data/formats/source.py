@@ -132,12 +132,12 @@ class Source:
             fix = "Mend it, or name its encoding with --encoding."
             raise BadRow(f"the XML is not valid ({error}). {fix}") from error
 
-    def records(self, file: Path) -> Records:
+    def records(self, file: Path, as_stored: bool = False) -> Records:
+        """With `as_stored`, a workbook's cells are read by their values, and not as they are shown."""
         if file.suffix.lower() == ".xlsx":
             hints = self.hints
-            offers_sheets = hints.needs_answers and not hints.answer_columns
-            joining = workbooks.Joining(hints.answer_columns, hints.image_column, offers_sheets)
-            return workbooks.read_records(file, self.remarks, joining)
+            joining = workbooks.Joining(hints.answer_columns, hints.image_column, hints.needs_answers)
+            return workbooks.read_records(file, self.remarks, joining, as_stored)
         return text_files.read_records(file, self.hints.encoding)
 
     def tables(self, files: Iterable[Path]) -> Iterator[tuple[Path, dict[str, Any]]]:

@@ -1,6 +1,5 @@
 """Decides what each row of an answer file teaches: the model's answer, or the user's correction of it."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,8 @@ from mlx_stable.data.predictions import fields
 from mlx_stable.data.predictions.fields import FieldColumns, ItemColumns
 from mlx_stable.data.predictions.layout import BOXES, LABELS, LIKELIEST, PROBABILITIES, ColumnRoles
 from mlx_stable.data.predictions.originals import Original
-from mlx_stable.data.predictions.resaving import Column, as_decimal, is_same, plain
+from mlx_stable.data.predictions.resaving import Column, as_decimal, is_same
+from mlx_stable.data.predictions.written import plain
 from mlx_stable.data.reasoning import final_answer
 from mlx_stable.data.values import as_list, as_text, is_blank, unpacked
 
@@ -61,12 +61,9 @@ class Corrections:
         self._box_sheet = ItemColumns(BOXES, boxes) if is_sheet else None
 
     @property
-    def unknown_item_columns(self) -> dict[str, list[str]]:
-        found = defaultdict[str, list[str]](list)
-        for name, column in self._fields.columns.items():
-            if isinstance(column, ItemColumns):
-                found[name] += column.unknown
-        return found
+    def item_sheets(self) -> dict[str, ItemColumns]:
+        columns = {**self._fields.columns, **({BOXES: self._box_sheet} if self._box_sheet else {})}
+        return {name: column for name, column in columns.items() if isinstance(column, ItemColumns)}
 
     def lesson(self, line: Line) -> Lesson:
         """The answer is empty for a row that has none."""

@@ -5,15 +5,15 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import compress, count
+from itertools import count
 from typing import Any
 
 from mlx_stable.core.errors import BadRow
 from mlx_stable.core.wording import excerpt
 from mlx_stable.data.answer_columns import nested
-from mlx_stable.data.item_sheets import ItemRows
-from mlx_stable.data.predictions.resaving import Column, is_same, plain
-from mlx_stable.data.predictions.written import item_column
+from mlx_stable.data.item_sheets import ItemRows, is_mark, share_out
+from mlx_stable.data.predictions.resaving import Column, is_same
+from mlx_stable.data.predictions.written import item_column, plain
 from mlx_stable.data.reasoning import final_answer
 from mlx_stable.data.values import FENCE, as_json, is_blank, is_empty, is_too_deep, parse_json
 
@@ -72,36 +72,37 @@ class ItemColumns:
     """Reads a sheet of items as lists like those that were written."""
 
     def __init__(self, name: str, rows: Sequence[tuple[Mapping[str, Any], Any]]) -> None:
-        """`rows` has each row's cells, with its items under `name`, and the list that was written."""
+        """`rows` has each row's cells, with its items under `name`, and the list that was written.
+
+        Each row comes with all the items of its file, and is left with its own.
+        """
         lists = [(cells[name], _listed(then)) for cells, then in rows]
         found = (place for _, then in lists for item in then if item for place in places(item))
         self._keys = {item_column(key): keys for key, keys in found}
         both = [pair for items, then in lists for pair in zip(items, then, strict=False)]
         headings = dict.fromkeys(key for items, _ in lists for row in items for key in row)
-        self.unknown = [key for key in headings if self._keys and key not in self._keys]
+        marks = [key for key in headings if is_mark(key) and key not in self._keys]
+        self.unknown = [key for key in headings if self._keys and key not in (*self._keys, *marks)]
         """The sheet's columns that no item of any answer has, such as the user's notes."""
         self._columns = {
             key: Column(f"{name}.{key}", [(row.get(key), self._of(item, key)) for row, item in both], False)
             for key in headings
-            if key not in self.unknown
+            if key not in (*self.unknown, *marks)
         }
+        self.strays: list[str] = []
+        """The files with an item that belongs to none of their rows."""
         namesakes = defaultdict(list)
-        for (cells, _), (items, then) in zip(rows, lists, strict=True):
-            items[:] = [row for row in items if any(row.get(key) for key in self._columns)]
-            namesakes[plain(cells.get("file"))].append((items, then))
-        for group in namesakes.values():
-            if len(group) > 1:
-                self._share_out(group)
-
-    def _share_out(self, group: list[tuple[ItemRows, list[Any]]]) -> None:
-        """Rows about one file each get the items that they listed. The rest go to one that misses some."""
-        left, short = list(group[0][0]), []
-        for items, then in group:
-            own = [place is not None for place in self._places(left, then)]
-            items[:] = compress(left, own)
-            left = [row for row, is_own in zip(left, own, strict=True) if not is_own]
-            short += [items] if len(items) < len(then) else []
-        (short or [group[0][0]])[0].extend(left)
+        for cells, then in rows:
+            namesakes[plain(cells.get("file"))].append((cells, _listed(then)))
+        for file, group in namesakes.items():
+            owning, written = zip(*group, strict=True)
+            items = [item for item in owning[0][name] if any(item.get(key) for key in self._columns)]
+            owners = share_out(
+                items, owning, [key for key in marks if key in owning[0]], written, self._is_item
+            )
+            for place, cells in enumerate(owning):
+                cells[name][:] = [item for item, owner in zip(items, owners, strict=True) if owner == place]
+            self.strays += [file] if None in owners else []
 
     def is_unchanged(self, rows: ItemRows, then: Any) -> bool:
         """The order does not count, since sorting the sheet corrects nothing."""
@@ -146,6 +147,8 @@ class ItemColumns:
             return nested(cells.items())
         item = None
         for key, keys in self._keys.items():
+            if key not in cells and self._of(before, key) is not None:  # The user has deleted its column.
+                cells[key] = self._of(before, key)
             if key in cells and not isinstance(value_at(item, keys), dict):
                 item = _with_value(item, keys, cells[key])
         return item
@@ -214,9 +217,8 @@ class FieldColumns:
                     f"{_quoted(other)}. Make them agree."
                 )
             answer = _with_value(answer, keys, value)
-        if (
-            isinstance(answer, dict) and answer.keys() != had
-        ):  # A key that the model left out goes in its place.
+        # A key that the model left out goes in its place.
+        if isinstance(answer, dict) and answer.keys() != had:
             order = [keys[0] for keys in self._fields.values() if keys and keys[0] in answer]
             answer = dict.fromkeys(order) | answer
         return answer

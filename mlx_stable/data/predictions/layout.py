@@ -7,8 +7,8 @@ from typing import Any
 from mlx_stable.data.predictions import fields
 from mlx_stable.data.predictions.fields import Keys
 from mlx_stable.data.predictions.originals import Original
-from mlx_stable.data.predictions.resaving import is_same, plain
-from mlx_stable.data.predictions.written import BOOKKEEPING, RESULT_COLUMNS, task_column
+from mlx_stable.data.predictions.resaving import is_same
+from mlx_stable.data.predictions.written import BOOKKEEPING, RESULT_COLUMNS, plain, task_column
 
 LIKELIEST, PROBABILITIES, LABELS, BOXES = "likeliest", "probabilities", "predicted_labels", "boxes"
 

@@ -12,7 +12,8 @@ from typing import Any
 from mlx_stable.core import events
 from mlx_stable.core.errors import InputError
 from mlx_stable.data.predictions import written
-from mlx_stable.data.predictions.resaving import as_decimal, plain
+from mlx_stable.data.predictions.resaving import as_decimal
+from mlx_stable.data.predictions.written import plain
 
 Row = Mapping[str, Any]
 

@@ -8,10 +8,8 @@ from pathlib import Path
 
 from mlx_stable.data import media
 from mlx_stable.data.formats.source import Source
-from mlx_stable.data.predictions.written import place_of
+from mlx_stable.data.predictions.written import BETWEEN_PHOTOS, place_of
 from mlx_stable.data.values import composed
-
-_SEPARATOR = "; "
 
 
 class PhotoFinder:
@@ -23,7 +21,7 @@ class PhotoFinder:
 
     def paths(self, cell: str, place: str | None) -> list[str]:
         """The photos that a `file` cell names. `place` is the ledger's hash of where they were."""
-        pieces = cell.split(_SEPARATOR)
+        pieces = cell.split(BETWEEN_PHOTOS)
         names = pieces if all(media.is_image(one) or media.is_url(one) for one in pieces) else [cell]
         if self._source.hints.image_root or any(map(media.is_url, names)):
             return names

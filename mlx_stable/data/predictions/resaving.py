@@ -12,7 +12,8 @@ from typing import Any
 from mlx_stable.core.errors import BadRow
 from mlx_stable.core.wording import excerpt
 from mlx_stable.data.answer_columns import as_kind, kind_of
-from mlx_stable.data.values import JSON_NUMBER, Number, Shown, as_text, composed, is_blank, is_number
+from mlx_stable.data.predictions.written import decoded, plain
+from mlx_stable.data.values import JSON_NUMBER, Number, Stored, is_blank, is_number
 
 _ISO = "%Y-%m-%d"
 _EXCELS_OWN = "%d-%b-%y"
@@ -46,11 +47,6 @@ _EXACT_DIGITS = 15
 _LONG_CELL = 16_000
 
 
-def plain(value: Any) -> str:
-    """A cell's text, apart from its line ends, its accents' form and a leading apostrophe."""
-    return re.sub(r"\r\n?", "\n", composed(as_text(value, "a cell"))).lstrip("'").strip()
-
-
 def as_decimal(text: str) -> Decimal | None:
     """The number that the text spells, with a decimal point or comma, or as a percentage."""
     if not _DECIMAL.fullmatch(text):
@@ -80,6 +76,7 @@ class Column:
         self._kind = kinds.pop() if len(kinds) == 1 else None
         texts = [(cell, plain(then)) for cell, then in pairs if kind_of(then) == "text" and not is_exact]
         self._dates = _date_formats(texts)
+        self._date_format = _shared_format(then for _, then in texts)
         fragile = [plain(cell) == then for cell, then in texts if _LOSES_ZEROS.fullmatch(then)]
         self._has_lost_zeros = bool(fragile) and not any(fragile)
         places = {
@@ -91,14 +88,15 @@ class Column:
     def is_unchanged(self, cell: Any, then: Any) -> bool:
         if is_same(cell, then) or (is_blank(cell) and then in ([], {})):
             return True
+        if isinstance(cell, Stored) and _has_value(cell, plain(then)):
+            return True
         kind, text = kind_of(then), plain(cell)
         if kind == "number":
             return any(is_same(number, then) for number in _numbers_in(cell)) or _is_rounded(text, str(then))
         if kind != "text":
             return is_same(as_kind(cell, kind), then)
-        if (
-            text.endswith("\u2026") and len(text) > _LONG_CELL
-        ):  # predict shortens text that a cell cannot hold.
+        # predict shortens text that a cell cannot hold.
+        if text.endswith("\u2026") and len(text) > _LONG_CELL:
             return plain(then).startswith(text[:-1])
         return not self._is_exact and self._is_resaved(plain(as_kind(cell, "text")), plain(then))
 
@@ -116,13 +114,15 @@ class Column:
                 f"the column {excerpt(self._name)} holds {excerpt(str(cell))}. Make it {wanted[kind]}, as in "
                 "the other rows, or empty."
             )
-        has_lost_zeros = self._has_lost_zeros or isinstance(cell, Shown)
+        if isinstance(cell, Stored) and self._date_format and (moments := _moments(cell)):
+            return next(iter(moments.values())).strftime(self._date_format)
+        has_lost_zeros = self._has_lost_zeros or isinstance(cell, Stored)
         return self._as_written(value, has_lost_zeros) if kind_of(value) == "text" else value
 
     def _is_resaved(self, text: str, then: str) -> bool:
         if text == then or (then.lower() in ("true", "false") and text == then.upper()):
             return True
-        if "_x" in text and _decoded(text) == _decoded(then):
+        if "_x" in text + then and plain(decoded(text)) == plain(decoded(then)):
             return True
         if (number := as_decimal(then)) is not None:
             only_its_mark = text.replace(",", ".") == then.removeprefix("+")
@@ -142,19 +142,34 @@ class Column:
         if self._dates and (moment := _moments(text).get(self._dates[1])):
             return moment.strftime(self._dates[0])
         pointed = text if _GROUPED.fullmatch(text) else text.replace(",", ".")
-        if self._places and has_lost_zeros and JSON_NUMBER.fullmatch(pointed):
+        if self._places and has_lost_zeros and JSON_NUMBER.fullmatch(pointed) and "e" not in pointed.lower():
             whole, _, decimals = pointed.partition(".")
-            return f"{whole}.{decimals.ljust(self._places, '0')}"
+            return f"{whole}.{decimals.rstrip('0').ljust(self._places, '0')}"
         return text
 
 
-def _decoded(text: str) -> str:
-    """The text without a workbook's escapes, such as `_x0001_`. Programs differ in how often they decode."""
-    from openpyxl.utils.escape import unescape  # Importing openpyxl at the top would slow every command.
+def _has_value(cell: Stored, then: str) -> bool:
+    """Whether a real number or date is the one that the text spells."""
+    from openpyxl.utils.datetime import from_excel  # Importing openpyxl at the top would slow every command.
 
-    while (decoded := unescape(text)) != text:
-        text = decoded
-    return text.strip()
+    if (number := as_decimal(then)) is None:
+        return not set(_moments(cell).values()).isdisjoint(_moments(then).values())
+    if is_number(cell.meaning):
+        return number == as_decimal(cell)
+    with suppress(OverflowError, ValueError):  # A date's format makes a number read as a date.
+        return str(from_excel(float(number))) in (cell, f"{cell} 00:00:00")
+    return False
+
+
+def _shared_format(texts: Iterable[str]) -> str | None:
+    """The one format that spells all the dates or times among the texts."""
+    found = [
+        {form for form, moment in moments.items() if moment.strftime(form) == text}
+        for text in texts
+        if (moments := _moments(text))
+    ]
+    shared = set.intersection(*found) if found else set()
+    return shared.pop() if len(shared) == 1 else None
 
 
 def _numbers_in(cell: Any) -> list[Number]:
@@ -207,9 +222,8 @@ def _date_formats(pairs: Iterable[tuple[Any, str]]) -> tuple[str, str] | None:
             kept += 1
             continue
         for new, moment in _moments(text).items():
-            if new != _ISO or isinstance(
-                cell, Shown
-            ):  # ISO text in place of another form is a person's doing.
+            # ISO text in place of another form is a person's doing.
+            if new != _ISO or isinstance(cell, Stored):
                 changed.update((old, new) for old, one in before.items() if _is_same_moment(moment, one, new))
     forms, count = changed.most_common(1)[0] if changed else (None, 0)
     # Dropping the zero of 03/20/2026 leaves 10/20/2026 as it was.

@@ -13,14 +13,14 @@ from mlx_stable.data import answer_columns, chats, columns, media, objects, text
 from mlx_stable.data.boxes import Annotation
 from mlx_stable.data.fields import Ledger
 from mlx_stable.data.formats.source import Source
-from mlx_stable.data.item_sheets import ItemRows
+from mlx_stable.data.item_sheets import ItemRows, stray_remark
 from mlx_stable.data.predictions import fields, originals, written
 from mlx_stable.data.predictions.corrections import Corrections, Lesson, Line
 from mlx_stable.data.predictions.layout import BOXES, LABELS, ColumnRoles
 from mlx_stable.data.predictions.photos import PhotoFinder
-from mlx_stable.data.predictions.resaving import plain
+from mlx_stable.data.predictions.written import plain
 from mlx_stable.data.tables import SpooledTable, Table
-from mlx_stable.data.values import LISTS, is_blank, is_empty, unpacked
+from mlx_stable.data.values import LISTS, Stored, is_blank, is_empty, unpacked
 
 LAYOUT = "the output of predict"
 _EMBEDDED = re.compile(r"(.+), row \d+")
@@ -55,7 +55,7 @@ def _records(
             cells[written.unescaped(name) if is_csv else name] = written.unescaped(cell) if is_csv else cell
         return cells
 
-    return [(number, restored(row)) for number, row in reader.records(path)], reader.remarks
+    return [(number, restored(row)) for number, row in reader.records(path, as_stored=True)], reader.remarks
 
 
 class _AnswerFile:
@@ -129,10 +129,12 @@ class _AnswerFile:
             )
 
     def _unused(self) -> list[str]:
-        found = [
-            f"the column {excerpt(key)} of the sheet {sheet!r} is not used, since no answer has such a field."
-            for sheet, keys in self._corrections.unknown_item_columns.items()
-            for key in keys
+        sheets = self._corrections.item_sheets
+        found = [stray_remark(name, file) for name, sheet in sheets.items() for file in sheet.strays]
+        found += [
+            f"the column {excerpt(key)} of the sheet {name!r} is not used, since no answer has such a field."
+            for name, sheet in sheets.items()
+            for key in sheet.unknown
             if not written.BOOKKEEPING.fullmatch(key) and columns.canonical(key) not in self._hints.ignored
         ]
         return found + [
@@ -156,12 +158,12 @@ class _AnswerFile:
     def _row(self, number: int, line: Line) -> dict[str, Any] | BadRow:
         try:
             names = set(self._roles.own).difference(self._displaced())
-            own = {name: cell for name, cell in line.cells.items() if name in names}
+            own = {name: _as_shown(cell) for name, cell in line.cells.items() if name in names}
             if self._learns_own:
                 return self._with_photos(own, line)
             lesson = self._lesson(line)
             self._corrected += lesson.is_corrected
-            is_outdated = "photo changed" in plain(line.cells.get(self._roles.review or ""))
+            is_outdated = written.PHOTO_CHANGED in plain(line.cells.get(self._roles.review or ""))
             outdated = (
                 "the photo has changed since this answer was corrected. Check it, and empty its review."
             )
@@ -248,6 +250,11 @@ class _AnswerFile:
         others = {key: cell for key, cell in own.items() if not repeats_file(columns.canonical(key), cell)}
         paths = self._photos.paths(name, line.original.place if line.original else None)
         return dict.fromkeys(asked) | {asked[0]: paths} | others
+
+
+def _as_shown(cell: Any) -> Any:
+    """The user's own columns are read as in any other workbook."""
+    return cell.shown if isinstance(cell, Stored) else cell
 
 
 def _as_question(row: dict[str, Any]) -> dict[str, Any]:

@@ -10,10 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from mlx_stable.core import storage
-from mlx_stable.data.values import composed, parse_json
+from mlx_stable.data.values import as_text, composed, parse_json
 
 RESULT_COLUMNS = ("answer", "confidence", "error")
 LEDGER_VERSION = 2
+ANSWERS_SHEET = "answers"
+PHOTO_CHANGED = "photo changed"
+BETWEEN_PHOTOS = "; "
+"""Separates the names in a `file` cell."""
 FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 """The start of text that a spreadsheet would run. In a CSV file it gets an apostrophe before it."""
 BOOKKEEPING = re.compile(r"(?:predict_)*(review|calibrated_confidence|confidence\..+)", re.S)
@@ -34,7 +38,7 @@ def item_column(key: str) -> str:
 
 def sheet_titles(fields: Iterable[str]) -> dict[str, str]:
     """The title of each list's sheet, which is the field's name as far as Excel allows that."""
-    titles, taken = {}, {"answers", "history"}  # Excel reserves "History".
+    titles, taken = {}, {ANSWERS_SHEET, "history"}  # Excel reserves "History".
     for name in fields:
         stem = _NOT_IN_A_TITLE.sub("_", name[:_LONGEST_TITLE]) or "_"
         endings = (f" {number}" if number > 1 else "" for number in count(1))
@@ -42,6 +46,25 @@ def sheet_titles(fields: Iterable[str]) -> dict[str, str]:
         titles[name] = next(title for title in choices if title.lower() not in taken)
         taken.add(titles[name].lower())
     return titles
+
+
+def encodable(value: Any) -> str:
+    """A value as text that any file can hold. A lone surrogate is spelled out."""
+    return as_text(value, "a cell").encode(errors="backslashreplace").decode()
+
+
+def plain(value: Any) -> str:
+    """A cell's text, apart from its line ends, its accents' form and a leading apostrophe."""
+    return re.sub(r"\r\n?", "\n", composed(encodable(value))).lstrip("'").strip()
+
+
+def decoded(text: str) -> str:
+    """The text without a workbook's escapes, such as `_x0001_`. Programs differ in how often they decode."""
+    from openpyxl.utils.escape import unescape  # Importing openpyxl at the top would slow every command.
+
+    while (shorter := unescape(text)) != text:
+        text = shorter
+    return text
 
 
 def unescaped(cell: Any) -> Any:
