@@ -8,6 +8,7 @@ import numpy as np
 
 from mlx_stable.core.wording import excerpt
 from mlx_stable.evaluation import ridge
+from mlx_stable.evaluation.familiarity import MOST_PHOTOS
 from mlx_stable.evaluation.ridge import Ridge
 from mlx_stable.evaluation.verdict import paired_gain
 from mlx_stable.processing.answer_key import unanswered
@@ -67,6 +68,9 @@ def audit(task: Task, loaders: Mapping[str, Loader], only_cached: bool) -> Audit
     if isinstance(task, Label) or len(loaders) > 1:
         for role, loader in loaders.items():
             result.vectors[role] = pooled_features(loader, loader.split.stats.spread(MOST_ROWS), only_cached)
+    elif only_cached:  # A run keeps these to know its photos by.
+        rows = splits["train"].stats.spread(MOST_PHOTOS)
+        result.vectors["train"] = pooled_features(loaders["train"], rows, only_cached)
     if not (train := result.vectors.get("train")):
         return result
     if isinstance(task, Label):

@@ -1,11 +1,14 @@
-"""baseline.classifier: a run's ridge classifier, kept so that `eval` needs no training rows.
+"""The files of what a run fits beside its adapter, so that `eval` and `predict` need no training rows.
 
-It is a safetensors file under another name, since mlx-vlm loads every .safetensors file as weights.
+Each is a safetensors file under another name, since mlx-vlm loads every .safetensors file as weights. No
+export copies them. Each names what it was fitted on, and is used with nothing else.
 """
 
 import json
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors
@@ -19,30 +22,62 @@ from mlx_stable.training.checkpointing.run_folder import CLASSIFIER_FILE
 
 FORMAT_VERSION = 1
 
+_Fitted = TypeVar("_Fitted")
 
-def features_id(session: Session) -> str:
-    """Identifies the vision tower and image settings. A classifier is valid only for its own."""
+
+@dataclass(frozen=True)
+class Unusable:
+    cause: str
+    """Why a file cannot be used, as words that follow its name."""
+    fix: str = ""
+    """A sentence, where writing the file again would not help."""
+
+
+MISSING = Unusable("is missing")
+_OTHER_FEATURES = Unusable("is for another base model or other image settings", "Use those of training.")
+
+
+def features_id(session: Session, fingerprint: str | None = None) -> str:
+    """Identifies the vision tower and image settings. `fingerprint` stands in for the session's model's."""
     settings = tuple(getattr(session.options, name) for name in IMAGE_SETTINGS)
-    return storage.digest_values(session.folder.fingerprint, settings)
+    return storage.digest_values(fingerprint or session.folder.fingerprint, settings)
+
+
+def write(path: Path, features: str, arrays: Mapping[str, np.ndarray], **details: object) -> None:
+    header = {"format_version": FORMAT_VERSION, "features": features, **details}
+    content = safetensors.numpy.save(
+        {name: np.ascontiguousarray(value) for name, value in arrays.items()},
+        {ownership.CLASSIFIER_SIGNATURE: json.dumps(header)},
+    )
+    ownership.write(path, content)
+
+
+def read(path: Path, features: str, build: Callable[[Mapping[str, Any]], _Fitted]) -> _Fitted | Unusable:
+    """`build` gets the arrays and details that were written, by name."""
+    if not path.exists():
+        return MISSING
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            header = json.loads(file.metadata()[ownership.CLASSIFIER_SIGNATURE])
+            if header["format_version"] != FORMAT_VERSION:
+                return Unusable("was written by a later release", "Upgrade mlx_stable.")
+            if header["features"] != features:
+                return _OTHER_FEATURES
+            return build(header | {name: file.get_tensor(name) for name in file.offset_keys()})
+    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError):
+        return Unusable("is damaged", "Restore it, or delete it and run mlx-stable lora --resume.")
 
 
 def save(folder: Path, ridge: Ridge, features: str) -> None:
-    tensors = {"weights": ridge.weights, "bias": ridge.bias}
-    header = {"format_version": FORMAT_VERSION, "features": features, "classes": ridge.classes}
-    content = safetensors.numpy.save(
-        {name: np.ascontiguousarray(value, np.float32) for name, value in tensors.items()},
-        {ownership.CLASSIFIER_SIGNATURE: json.dumps(header)},
-    )
-    ownership.write(folder / CLASSIFIER_FILE, content)
+    arrays = {"weights": ridge.weights.astype(np.float32), "bias": ridge.bias.astype(np.float32)}
+    write(folder / CLASSIFIER_FILE, features, arrays, classes=ridge.classes)
 
 
 def load(folder: Path, features: str) -> Ridge | None:
     """The folder's classifier, or None if it is missing, damaged or fitted on other features."""
-    with (
-        suppress(OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError),
-        safetensors.safe_open(folder / CLASSIFIER_FILE, "np") as file,
-    ):
-        header = json.loads(file.metadata()[ownership.CLASSIFIER_SIGNATURE])
-        if (header["format_version"], header["features"]) == (FORMAT_VERSION, features):
-            return Ridge(tuple(header["classes"]), file.get_tensor("weights"), file.get_tensor("bias"))
-    return None
+
+    def build(saved: Mapping[str, Any]) -> Ridge:
+        return Ridge(tuple(saved["classes"]), saved["weights"], saved["bias"])
+
+    found = read(folder / CLASSIFIER_FILE, features, build)
+    return None if isinstance(found, Unusable) else found

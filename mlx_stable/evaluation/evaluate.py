@@ -9,13 +9,24 @@ from mlx_stable.core.wording import plural
 from mlx_stable.evaluation import classifier_file
 from mlx_stable.evaluation.assessment import Assessment
 from mlx_stable.evaluation.audit import audit
+from mlx_stable.evaluation.reviewing import reviewer_for
 from mlx_stable.evaluation.scored_task import task_to_score
 from mlx_stable.processing import pooling
+from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.validate import ValidatedData, validate
 from mlx_stable.session.session import Session
 from mlx_stable.tasks import describe_task
+from mlx_stable.tasks.base import Answer
 from mlx_stable.training.objectives import OBJECTIVES, supervision_of
 from mlx_stable.training.scorer import mean_metrics
+
+
+def _with_features(answers: list[Answer], loader: Loader) -> list[Answer]:
+    """An answer from the result cache comes without its photo's features."""
+    if not (lacking := [row.index for row in answers if row.features is None and row.images]):
+        return answers
+    vectors = pooling.pooled_features(loader, lacking)
+    return [replace(row, features=vectors.get(row.index, row.features)) for row in answers]
 
 
 def score_model(session: Session) -> tuple[Assessment, ValidatedData]:
@@ -30,6 +41,7 @@ def score_model(session: Session) -> tuple[Assessment, ValidatedData]:
     events.note(describe_task(found.task, options.task, session.form))
     if cut := int((split.stats.rows["answer_tokens"] > limit).sum()):
         events.warn(f"The right answers of {plural(cut, 'row')} are over --max-new-tokens. Raise it.")
+    found.reviewer = reviewer_for(session, found.task)
     adapter = session.adapter
     loader, rows = session.loader(split), split.stats.by_length()
     sides = {"base": adapter.base, "adapter": adapter.installed} if adapter else {"base": None}
@@ -38,17 +50,21 @@ def score_model(session: Session) -> tuple[Assessment, ValidatedData]:
     answered, classifier = [index for index in rows if split.examples[index].has_answer], None
     if session.saved and found.task.choices and pooling.is_possible(loader):
         classifier = classifier_file.load(session.saved.path.parent, classifier_file.features_id(session))
+    needs_features = bool(classifier or found.reviewer.familiarity)
     with session.planned_for(split):
         session.check_precision(lambda: [loader.load(rows[:1])])
         session.memory.encode_first([(loader, rows)])
         for side, weights in sides.items():
             with adapter.using(weights) if adapter else nullcontext():
-                found.ask(side, session, split, sorted(rows), limit)
+                found.ask(side, session, split, sorted(rows), limit, needs_features and side == "adapter")
                 loss = found.answers_loss(side, answered) if objective.loss_is_likelihood else None
                 found.losses[side] = {"loss": loss}
                 if answered and loss is None:
                     found.losses[side] = mean_metrics(objective, loader, answered, f"Scoring ({side})")
-        found.add_baselines(classifier, pooling.pooled_features(loader, rows) if classifier else {})
+        if needs_features:
+            found.answers[found.subject] = _with_features(found.answers[found.subject], loader)
+    vectors = {row.index: row.features for row in found.answers[found.subject] if row.features is not None}
+    found.add_baselines(classifier, vectors)
     found.conclude(split.stats.rows, data.seen_in_training("train"), limit)
     return found, data
 
