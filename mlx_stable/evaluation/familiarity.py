@@ -62,14 +62,16 @@ def fit(vectors: np.ndarray) -> Familiarity | None:
     # A photo's own part in the spread would make it seem nearer than a new photo, most of all in a small set.
     without_each = (variance - np.square(centred) / (count - 1)) * count / (count - 1)
     distances = _distances(centred, 1 / (np.maximum(without_each, 0) + floor))
-    if len(distinct := _without_duplicates(distances)) < 2:
-        return None
+    # Photos in a few tight groups, as from a fixed camera, are no bursts: a new one falls in a group too.
+    if len(distinct := _without_duplicates(distances)) < LEAST_PHOTOS:
+        distinct = list(range(count))
     np.fill_diagonal(distances, np.inf)
     nearest = np.sort(distances[np.ix_(distinct, distinct)].min(1))
     rank = min(math.ceil(_FAMILIAR_SHARE * (len(nearest) + 1)), len(nearest))
+    limit = max(float(nearest[rank - 1]), _DUPLICATE)
     step = np.maximum(np.abs(centred[distinct]).max(0), np.finfo(np.float16).tiny) / 127
     codes = np.rint(centred[distinct] / step).astype(np.int8)
-    return Familiarity(codes, centre, step, np.sqrt(variance + floor), float(nearest[rank - 1]))
+    return Familiarity(codes, centre, step, np.sqrt(variance + floor), limit)
 
 
 def _distances(vectors: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -38,7 +38,9 @@ def _line(level: Unchecked, rows: int) -> list[str]:
 
 
 def _source(fitted: int, shared: int, rows: int) -> str:
-    source = f"The thresholds are those of predict --min-precision, from the run's {fitted:,} validation rows."
+    source = (
+        f"The thresholds are those of predict --min-precision, from the run's {fitted:,} validation rows."
+    )
     if not shared:
         return f"{source} None of those is among these rows."
     which = "These are rows" if shared == rows else f"{shared:,} of these {rows:,} are rows"

@@ -41,6 +41,14 @@ def test_copies_and_bursts_do_not_make_new_photos_unfamiliar(noise):
     assert flagged(known, bursts) == 0
 
 
+def test_a_few_tight_groups_are_familiar_and_a_new_group_is_not():
+    random = np.random.default_rng(4)
+    kinds = photos(random, 4)
+    shots = kinds[:, None] + 0.05 * kinds.std(0) * random.normal(size=(4, 40, WIDTH))
+    known = familiarity.fit(shots[:3, :20].reshape(-1, WIDTH))
+    assert [flagged(known, own[20:]) for own in shots] == [0, 0, 0, 1]
+
+
 def test_too_few_different_photos_give_no_judgement():
     assert familiarity.fit(np.repeat(photos(np.random.default_rng(0), 9), 5, axis=0)) is None
 
