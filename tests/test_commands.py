@@ -35,6 +35,7 @@ def test_a_run_writes_what_the_design_promises(usual, capsys):
         "run.json",
         "checkpoints",
         "baseline.classifier",
+        "familiar.photos",
         "report.html",
         "metrics.jsonl",
     }

@@ -19,6 +19,7 @@ from mlx_stable.core.options import (
     DEFAULT_BETA,
     CheckOptions,
     ExportOptions,
+    PredictOptions,
     ProbeOptions,
     StrPath,
     TrainOptions,
@@ -31,7 +32,7 @@ HOLDOUT_RULE = 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TrainOptions, CheckOptions, ProbeOptions, ExportOptions):
+class Options(TrainOptions, CheckOptions, ProbeOptions, PredictOptions, ExportOptions):
     """The options of all commands. An option that a command does not take keeps its default."""
 
     holdout_rule: int = field(default=HOLDOUT_RULE, metadata={"free_on_resume": False})

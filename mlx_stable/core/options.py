@@ -251,6 +251,13 @@ class ProbeOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PredictOptions:
+    min_precision: float | None = _option(
+        None, "mark labels as unsure until this share of the rest is right, as in 0.95", above=0, below=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExportOptions:
     format: Literal["peft", "merged", "transformers", "gguf"] | None = _option(None, "what to write")
     merged_precision: Literal["auto", "quantized", "float16", "bfloat16", "float32"] = _option(
@@ -263,7 +270,15 @@ class ExportOptions:
 
 
 GROUPS = (
-    *(ModelOptions, DataOptions, ExportOptions, CheckOptions, ProbeOptions, ProcessingOptions),
+    *(
+        ModelOptions,
+        DataOptions,
+        ExportOptions,
+        CheckOptions,
+        ProbeOptions,
+        PredictOptions,
+        ProcessingOptions,
+    ),
     *(TrainingOptions, OptimizerOptions, AdapterOptions, ObjectiveOptions, RewardOptions),
     *(ValidationOptions, ScoringOptions, MemoryOptions, CacheOptions, RunOptions),
 )

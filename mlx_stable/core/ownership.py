@@ -161,7 +161,9 @@ _SIGNATURES: dict[str, Callable[[Path], bool]] = {
     r"adapters\.safetensors": _is_adapter,
     r"metrics\.jsonl": _is_log,
     r"predictions\.jsonl": _is_predictions,
-    r"baseline\.classifier": lambda path: CLASSIFIER_SIGNATURE.encode() in _head(path)[:100],
+    r"baseline\.classifier|labels\.calibration|familiar\.photos": lambda path: (
+        CLASSIFIER_SIGNATURE.encode() in _head(path)[:100]
+    ),
     r"sweep\.json": lambda path: _has_keys(path, "trials"),
     r"(report|suspects)\.html": lambda path: _REPORT_POLICY in _head(path)[:300],
     r"export\.json": lambda path: _has_keys(path, "exported_files"),

@@ -84,7 +84,31 @@ class Scores(TypedDict):
     count_error: NotRequired[float | None]
 
 
-class EvalResult(Scores):
+class Unchecked(TypedDict):
+    """The answers that `predict --min-precision` would not mark as unsure."""
+
+    min_precision: float
+    threshold: float | None
+    """Their least calibrated confidence. None if the validation rows cannot show this precision."""
+    rows: int
+    share: float
+    precision: float | None
+    """The share of them that is right, on these rows."""
+    rows_needed: int
+    """The fewest validation rows that can show this precision."""
+
+
+class Trust(TypedDict):
+    """A part is None if the adapter has no calibration, or no record of its photos."""
+
+    unchecked: list[Unchecked] | None
+    calibration_rows: int | None
+    seen_in_calibration: int | None
+    """Rows that the thresholds were chosen on."""
+    unfamiliar: int | None
+
+
+class EvalResult(Scores, Trust):
     """The scores at the top level are the adapter's, or the base model's if there is no adapter."""
 
     rows: int

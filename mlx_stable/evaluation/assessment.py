@@ -8,6 +8,7 @@ import numpy as np
 
 from mlx_stable.core.results import Verdict
 from mlx_stable.evaluation.audit import Audit, Vectors
+from mlx_stable.evaluation.review import Reviewer
 from mlx_stable.evaluation.ridge import Ridge
 from mlx_stable.evaluation.swap import Swap, swap_images
 from mlx_stable.evaluation.verdict import Comparison
@@ -26,6 +27,7 @@ class Assessment:
     swap: Swap | None = None
     verdict: Verdict | None = None
     audit: Audit = field(default_factory=Audit)
+    reviewer: Reviewer | None = None
 
     @property
     def subject(self) -> str:
@@ -40,9 +42,17 @@ class Assessment:
             for side, rows in self.answers.items()
         }
 
-    def ask(self, side: str, session: Session, split: Split, rows: list[int], limit: int) -> None:
+    def ask(
+        self,
+        side: str,
+        session: Session,
+        split: Split,
+        rows: list[int],
+        limit: int,
+        pools_features: bool = False,
+    ) -> None:
         """Answer the rows with the weights that are installed, and record the answers as `side`."""
-        request = Request(limit, self.task.choices, scores_expected=True)
+        request = Request(limit, self.task.choices, scores_expected=True, pools_features=pools_features)
         answers = session.answer_all(split, rows, request, f"Answering ({side})")
         # `exact_match` is of the free answer, which differs only where a token was overruled.
         forced = [row.index for row in answers if row.is_forced and row.expected is not None]

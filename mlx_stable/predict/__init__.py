@@ -22,7 +22,7 @@ NAMES = [
         "schema",
         "unconstrained",
     ),
-    *("workers", "max_memory_gb", "cache_dir", "no_feature_cache"),
+    *("workers", "max_memory_gb", "cache_dir", "no_feature_cache", "min_precision"),
 ]
 
 

@@ -19,7 +19,7 @@ from mlx_stable.data.example import ImageSource
 from mlx_stable.data.image_index import ImageIndex
 from mlx_stable.data.tables import ChosenRows, Table
 from mlx_stable.data.values import as_json
-from mlx_stable.evaluation.review import Reviewer
+from mlx_stable.evaluation.reviewing import OTHER_QUESTION, reviewer_for
 from mlx_stable.models.precision import resolve_dtype
 from mlx_stable.predict import inputs
 from mlx_stable.predict.answer_sheet import Settings, open_sheet
@@ -43,7 +43,8 @@ class Predictor:
         self._examples = session.questions(table)
         self._image_column = session.options.image_column or session.record.columns.get("image_column")
         self._task = session.record.task or Text((), "")
-        self._reviewer = Reviewer(self._task)
+        self._reviewer = reviewer_for(session, self._task, session.options.min_precision)
+        self._has_other_questions = False
         own = {name for index in range(len(table)) for name in inputs.cells(table[index], None, ())}
         self._layout = Layout(self._task, self._reviewer.columns, own)
         self.errors: list[str] = []
@@ -113,7 +114,10 @@ class Predictor:
             if usable:
                 session.features.keep_nothing()
                 stack.enter_context(session.planned_for(split))
-                request = Request(session.answer_limit, self._task.choices, on_text=on_text)
+                pools = self._reviewer.familiarity is not None
+                request = Request(
+                    session.answer_limit, self._task.choices, on_text=on_text, pools_features=pools
+                )
                 answers = stack.enter_context(closing(session.answer(split, usable, request, tolerant=True)))
             for place in range(len(rows)) if on_text else events.track(range(len(rows)), "Answering"):
                 answer = Answer(error=faults[place].message) if place in faults else next(answers)
@@ -127,6 +131,9 @@ class Predictor:
             if len(self.errors) < _SHOWN_ERRORS:
                 self.errors.append(f"{cells['file']}: {answer.error}" if len(cells) == 1 else str(problem))
             return self._layout.of_error(answer.error)
+        if not self._has_other_questions and self._reviewer.asks_another_question(answer):
+            self._has_other_questions = True
+            events.warn(OTHER_QUESTION)
         return self._layout.of_answer(answer, self._reviewer.review(answer))
 
     def _questions(self) -> list[Question]:
@@ -167,5 +174,6 @@ class Predictor:
             (as_version_1, session.folder.settings_digest, session.saved and session.saved.fixed_options),
             (resolve_dtype(options.dtype), record.usual_prompt, self._task.name, self._task.classes),
             *([session.form.grammar()] if session.form else []),
+            *self._reviewer.settings,
         )
         return Settings(digest, as_version_1, session.answer_limit)

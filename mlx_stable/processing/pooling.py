@@ -6,9 +6,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_stable.core import events
+from mlx_stable.processing.batch import Batch
 from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.sampler import in_batches
-from mlx_stable.processing.tokens import PlacedImage
+from mlx_stable.processing.tokens import PlacedImage, TokenizedRow
 
 MOST_ROWS = 20_000
 
@@ -29,12 +30,19 @@ def pooled_features(loader: Loader, rows: list[int], only_cached: bool = False) 
     with closing(batches), events.phase("Reading image features", len(wanted)) as bar:
         for batch in map(loader.assemble, batches):
             for index, row in zip(batch.indices, batch.rows, strict=True):
-                means = [_mean(batch.images[placed.image.identity]) for placed in row.images]
-                by_group[group_of[index]] = np.mean(means, axis=0)
+                by_group[group_of[index]] = pooled(batch, row)
             bar.advance(len(batch.rows))
     loader.features.hits = hits
     pairs = zip(stats["index"].tolist(), stats["group"].tolist(), strict=True)
-    return {i: by_group[g] for i, g in pairs if g in by_group and np.isfinite(by_group[g]).all()}
+    return {index: vector for index, group in pairs if (vector := by_group.get(group)) is not None}
+
+
+def pooled(batch: Batch, row: TokenizedRow) -> np.ndarray | None:
+    """The vector of one of the batch's rows. None if the batch holds no finite features for it."""
+    if not (row.images and batch.images and batch.is_encoded):
+        return None
+    vector = np.mean([_mean(batch.images[placed.image.identity]) for placed in row.images], axis=0)
+    return vector if np.isfinite(vector).all() else None
 
 
 def _mean(features: mx.array) -> np.ndarray:

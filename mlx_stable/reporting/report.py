@@ -17,6 +17,7 @@ from mlx_stable.reporting.charts import Series, chart
 from mlx_stable.reporting.gallery import Gallery
 from mlx_stable.reporting.pictures import Thumbnails
 from mlx_stable.reporting.scores import Table, tables
+from mlx_stable.reporting.trust import TrustSection
 from mlx_stable.tasks.base import Task
 
 Records = list[dict[str, Any]]
@@ -49,6 +50,7 @@ def page(
     thumbnails: Thumbnails,
     records: Records,
     task: Task | None = None,
+    trust: TrustSection | None = None,
 ) -> str:
     """The report's HTML. Until there is an assessment, it shows the log's samples, read as `task`."""
 
@@ -77,6 +79,7 @@ def page(
         gallery=gallery,
         whole_prompt=Markup.escape(printable(gallery.prompt or "")),
         row_count=len(rows),
+        trust=trust,
         audit=found and found.audit,
         most_listed=MOST_LISTED,
         thumbnails=thumbnails,

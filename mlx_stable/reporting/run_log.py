@@ -13,9 +13,9 @@ from mlx_stable.core.events import Event, LogLine
 from mlx_stable.core.options import Names, split_names
 from mlx_stable.core.results import TrainResult
 from mlx_stable.core.wording import excerpt, install_hint
-from mlx_stable.evaluation import classifier_file
 from mlx_stable.evaluation.assessment import Assessment
 from mlx_stable.evaluation.evaluate import assess_run
+from mlx_stable.evaluation.trust_files import save_fitted
 from mlx_stable.evaluation.verdict import NO_ANSWERS, NO_VALIDATION
 from mlx_stable.reporting import final_scores, report, suspects
 from mlx_stable.reporting.pictures import Thumbnails
@@ -63,10 +63,8 @@ def train_and_assess(
             weights = trainer.divergence.start_weights, trainer.state.adapter_weights()[0]
             limit = trainer.validator.answer_limit if trainer.validator else 0
             writer.assessment = found = assess_run(session, trainer.data, *weights, limit)
-            if found.audit.classifier:
-                features = classifier_file.features_id(session)
-                with writer.folder.writing():
-                    classifier_file.save(run.path, found.audit.classifier, features)
+            with writer.folder.writing():
+                save_fitted(run.path, session, trainer.data, found)
             unjudged = NO_ANSWERS if found.answers else NO_VALIDATION
             message = found.verdict["message"] if found.verdict else unjudged
             scored = final_scores.for_log(found, trainer.data)

@@ -9,6 +9,7 @@ from mlx_stable.memory.plan import Strategy
 from mlx_stable.processing.answer_key import unanswered
 from mlx_stable.processing.batch import Batch
 from mlx_stable.processing.loader import FetchedBatch, Loader
+from mlx_stable.processing.pooling import pooled
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.tokens import TokenizedRow
 from mlx_stable.session.constraint import Constraint
@@ -37,6 +38,8 @@ class Request:
     """Receives an answer's text each time that the text grows."""
     unconstrained: bool = False
     """Whether answers may leave the session's form."""
+    pools_features: bool = False
+    """Whether each answer comes with its images' pooled features."""
 
     def limit_for(self, row: TokenizedRow) -> int:
         return min(self.limit, self.shorten(row)) if self.shorten else self.limit
@@ -89,7 +92,8 @@ def answer_batches(
                 errors.setdefault(index, "the row is plain text, which has no question.")
                 continue
             expected = _only_answer(row) if request.scores_expected and blank.expected is not None else ()
-            blanks[index] = replace(blank, expected_tokens=len(expected))
+            features = pooled(batch, row) if request.pools_features else None
+            blanks[index] = replace(blank, expected_tokens=len(expected), features=features)
             prompt = Prompt.of(model, batch, index, request.limit_for(row))
             guide = constraint.guide_for(blank.question) if constraint else None
             prompt = replace(prompt, choices=weighed, expected=expected, guide=guide)

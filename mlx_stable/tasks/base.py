@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
+
 from mlx_stable.data.boxes import Box, Size
 from mlx_stable.data.example import Example
 from mlx_stable.data.label_case import variants
@@ -68,6 +70,8 @@ class Answer:
     """The answer token by token, if its log-probability was wanted. The stop token has no text."""
     free_answer: str | None = None
     """The answer without the constraint, where a token was overruled and the row is scored."""
+    features: np.ndarray | None = field(default=None, compare=False)
+    """The pooled features of the row's images, if they were asked for. The result cache drops them."""
 
     def answered(self, text: str) -> "Answer":
         """The same row with a baseline's answer in place of the model's."""
