@@ -194,6 +194,8 @@ class Forecast:
         held_out, limit = self._held_out, self._validator.answer_limit
         # An untrained model may stop at the right length, or ramble up to the limit.
         base = self._answering(self._validator.split, rows, (held_out.answer_tokens + limit) / 2, limit)
+        if self._session.form:  # It answers under the constraint first, and is mostly overruled.
+            base += self._trained_answers(rows)
         # With --best-by score, validation has left the answers of the start and of the adapter in the cache.
         is_answered = self._options.best_by == "score" and not self._options.full_fine_tuning
         adapters = 0 if is_answered else 1 + bool(self._session.saved)
