@@ -17,9 +17,10 @@ from mlx_stable.core.options import ProcessingOptions
 from mlx_stable.core.wording import plural
 from mlx_stable.data.example import ImageSource
 from mlx_stable.data.image_index import ImageIndex
+from mlx_stable.data.predictions.written import BETWEEN_PHOTOS
 from mlx_stable.data.tables import ChosenRows, Table
 from mlx_stable.data.values import as_json
-from mlx_stable.evaluation.review import Reviewer
+from mlx_stable.evaluation.reviewing import OTHER_QUESTION, reviewer_for
 from mlx_stable.models.precision import resolve_dtype
 from mlx_stable.predict import inputs
 from mlx_stable.predict.answer_sheet import Settings, open_sheet
@@ -43,7 +44,8 @@ class Predictor:
         self._examples = session.questions(table)
         self._image_column = session.options.image_column or session.record.columns.get("image_column")
         self._task = session.record.task or Text((), "")
-        self._reviewer = Reviewer(self._task)
+        self._reviewer = reviewer_for(session, self._task, session.options.min_precision)
+        self._has_other_questions = False
         own = {name for index in range(len(table)) for name in inputs.cells(table[index], None, ())}
         self._layout = Layout(self._task, self._reviewer.columns, own)
         self.errors: list[str] = []
@@ -113,7 +115,10 @@ class Predictor:
             if usable:
                 session.features.keep_nothing()
                 stack.enter_context(session.planned_for(split))
-                request = Request(session.answer_limit, self._task.choices, on_text=on_text)
+                pools = self._reviewer.familiarity is not None
+                request = Request(
+                    session.answer_limit, self._task.choices, on_text=on_text, pools_features=pools
+                )
                 answers = stack.enter_context(closing(session.answer(split, usable, request, tolerant=True)))
             for place in range(len(rows)) if on_text else events.track(range(len(rows)), "Answering"):
                 answer = Answer(error=faults[place].message) if place in faults else next(answers)
@@ -127,6 +132,9 @@ class Predictor:
             if len(self.errors) < _SHOWN_ERRORS:
                 self.errors.append(f"{cells['file']}: {answer.error}" if len(cells) == 1 else str(problem))
             return self._layout.of_error(answer.error)
+        if not self._has_other_questions and self._reviewer.asks_another_question(answer):
+            self._has_other_questions = True
+            events.warn(OTHER_QUESTION)
         return self._layout.of_answer(answer, self._reviewer.review(answer))
 
     def _questions(self) -> list[Question]:
@@ -150,7 +158,7 @@ class Predictor:
         """A name for photos that have none, or that share theirs with another photo of the input."""
         paths = [str(one.content) for one in sources if isinstance(one.content, Path)]
         record = self._table[index]
-        return "; ".join(paths) or f"{Path(record.file).name}, row {record.row}"
+        return BETWEEN_PHOTOS.join(paths) or f"{Path(record.file).name}, row {record.row}"
 
     def _cells(self, index: int) -> dict[str, Any]:
         return inputs.cells(self._table[index], self._image_column, self._layout.columns)
@@ -167,5 +175,6 @@ class Predictor:
             (as_version_1, session.folder.settings_digest, session.saved and session.saved.fixed_options),
             (resolve_dtype(options.dtype), record.usual_prompt, self._task.name, self._task.classes),
             *([session.form.grammar()] if session.form else []),
+            *self._reviewer.settings,
         )
         return Settings(digest, as_version_1, session.answer_limit)

@@ -10,6 +10,7 @@ from mlx_stable.models.base import Model
 from mlx_stable.processing.answer_key import unanswered
 from mlx_stable.processing.batch import Batch
 from mlx_stable.processing.loader import FetchedBatch, Loader
+from mlx_stable.processing.pooling import pooled
 from mlx_stable.processing.split import Split
 from mlx_stable.processing.tokens import RowTokenizer, TokenizedRow
 from mlx_stable.session.constraint import Constraint
@@ -38,6 +39,8 @@ class Request:
     """Receives an answer's text each time that the text grows."""
     unconstrained: bool = False
     """Whether answers may leave the session's form."""
+    pools_features: bool = False
+    """Whether each answer comes with its images' pooled features."""
 
     def limit_for(self, row: TokenizedRow) -> int:
         return min(self.limit, self.shorten(row)) if self.shorten else self.limit
@@ -73,7 +76,8 @@ def pose(
     if blank is None:
         raise BadRow("the row is plain text, which has no question.")
     expected = _only_answer(row) if request.scores_expected and blank.expected is not None else ()
-    blank = replace(blank, expected_tokens=len(expected))
+    features = pooled(batch, row) if request.pools_features else None
+    blank = replace(blank, expected_tokens=len(expected), features=features)
     prompt = Prompt.of(model, batch, index, request.limit_for(row))
     guide = constraint.guide_for(blank.question) if constraint else None
     return replace(prompt, choices=weighed, expected=expected, guide=guide), blank
