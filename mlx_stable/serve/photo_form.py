@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from mlx_stable.core.wording import excerpt
+from mlx_stable.data.predictions.written import BETWEEN_PHOTOS
 from mlx_stable.serve.refusal import Refusal
 from mlx_stable.serve.served import MOST_IMAGES, Message, Question
 
@@ -52,4 +53,4 @@ class PhotoForm:
             raise Refusal(400, f"The form has no image. {_HOW}", "image")
         model, prompt = fields.pop("model", None), fields.pop("prompt", "")
         question = Question([Message("user", [*photos, prompt])], fields)
-        return cls(model, question, {"file": "; ".join(names)} | fields)
+        return cls(model, question, {"file": BETWEEN_PHOTOS.join(names)} | fields)

@@ -28,8 +28,9 @@ class Refusal(Exception):
 
 
 def json_response(content: Any, status: int = 200) -> Response:
-    """In ASCII, since a message may quote a lone surrogate, which UTF-8 cannot hold."""
-    return Response(json.dumps(content) + "\n", status, _HEADERS.get(status), "application/json")
+    # A message may quote a lone surrogate, which UTF-8 cannot hold. Its escape is valid JSON.
+    body = f"{json.dumps(content, ensure_ascii=False)}\n".encode(errors="backslashreplace")
+    return Response(body, status, _HEADERS.get(status), "application/json")
 
 
 def of_row(cause: str) -> Refusal:

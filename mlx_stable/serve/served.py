@@ -13,7 +13,7 @@ from mlx_stable.core.wording import did_you_mean, excerpt
 from mlx_stable.data.columns import PROMPT_FIELD, canonical
 from mlx_stable.data.dataset import Examples
 from mlx_stable.data.tables import SequenceTable
-from mlx_stable.evaluation.review import Reviewer
+from mlx_stable.evaluation.reviewing import reviewer_for
 from mlx_stable.predict.layout import Layout
 from mlx_stable.processing.answer_key import unanswered
 from mlx_stable.processing.split import Split
@@ -88,7 +88,7 @@ class Served:
         self.tokenizer = session.tokenizer
         session.features.cache = None  # Uploaded photos never reach the disk.
         self._task = session.record.task or Text((), "")
-        self._reviewer = Reviewer(self._task)
+        self._reviewer = reviewer_for(session, self._task, session.options.min_precision)
         row_format = session.questions(SequenceTable("", Path(), [])).row_format
         self._row_format = replace(row_format, locator=UploadLocator(), ignored=())
         self.prompt = row_format.prompt or row_format.saved.get("prompt") or ""
@@ -135,7 +135,7 @@ class Served:
 
     def request_for_row(self, limit: int) -> Request:
         """What `row_for` needs of an answer."""
-        return Request(limit, self._task.choices)
+        return Request(limit, self._task.choices, pools_features=self._reviewer.familiarity is not None)
 
     def row_for(self, answer: Answer, own: Mapping[str, str]) -> dict[str, Any]:
         """The row that `predict` writes, after the caller's `own` cells."""

@@ -3,14 +3,15 @@ import json
 import pytest
 
 import mlx_stable
-from tests.helpers import COLOURS, picture
+from tests.helpers import COLOURS, picture, write_colours
 from tests.serve.clients import running
 
 
 @pytest.fixture(scope="session")
-def adapters(smol, colours, tmp_path_factory):
+def adapters(smol, tmp_path_factory):
     """One for labels, and one for fields that has other image settings and changes the projector too."""
     folder = tmp_path_factory.mktemp("served")
+    colours = write_colours(folder / "colours", 48)
     shared = {
         "model_path": smol.path,
         "cache_dir": folder / "cache",
@@ -18,7 +19,12 @@ def adapters(smol, colours, tmp_path_factory):
         "dtype": "float32",
     }
     mlx_stable.train(
-        **shared, dataset=colours, output_path=folder / "labels", steps=12, no_image_splitting=True
+        **shared,
+        dataset=colours,
+        output_path=folder / "labels",
+        steps=12,
+        validation_fraction=0.25,
+        no_image_splitting=True,
     )
     rows = [
         {"image": picture(seed, colour=colour), "answer": json.dumps({"colour": name, "good": seed < 3})}

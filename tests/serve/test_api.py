@@ -37,6 +37,11 @@ def test_every_way_of_asking_gives_predicts_answer(server, adapters, place, mode
     assert len({reply.usage.prompt_tokens for reply in replies}) == 1
 
 
+def test_a_row_is_calibrated_and_marks_an_unfamiliar_photo(server):
+    row = server.predict(png(colour=(215, 215, 45)), model="labels").json()
+    assert "unfamiliar" in row["review"] and 0 < row["calibrated_confidence"] < 1
+
+
 def test_a_chat_and_a_seeded_draw_are_those_of_generate(server, adapters):
     model = mlx_stable.load_model(adapters[0], dtype="float32")
     chat = [
