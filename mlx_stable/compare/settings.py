@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from mlx_stable.adapters.files import SavedAdapter
 from mlx_stable.adapters.record import COLUMNS, INHERITED
 from mlx_stable.compare.candidates import Candidate
 from mlx_stable.core import config
@@ -52,6 +53,8 @@ def _settings_of(candidate: Candidate) -> Settings:
     if run := candidate.run:
         found = _of_run(run.get("options", {}) | run.get("resolved", {}))
         found["training_rows"] = run.get("rows", {}).get("train")
+        if not isinstance(saved, SavedAdapter):
+            found |= dict.fromkeys(("lora_rank", "lora_alpha"))
     elif "preprocessing" in saved.config:
         defaults = Options().to_json()
         found |= {name: defaults[name] for name in (*INHERITED, *COLUMNS)}
@@ -77,8 +80,6 @@ def _of_run(recorded: Mapping[str, object]) -> Settings:
         for name, default in defaults.items()
         if name in _INPUTS or not config.FIELDS[name].metadata["free_on_resume"]
     }
-    if found["full_fine_tuning"]:
-        found |= dict.fromkeys(("lora_rank", "lora_alpha"))
     if not found["steps"]:
         found["epochs"] = float(str(found["epochs"] or DEFAULT_EPOCHS))
     return found

@@ -29,10 +29,10 @@ def answered(monkeypatch):
 def test_eval_reuses_what_lora_scored_and_another_adapter_reuses_only_the_base(train, colours, answered):
     def evaluate(adapter, **options):
         answered.clear()
-        given = {"dataset": colours, "max_new_tokens": 4} | options
+        given = {"dataset": colours, "max_new_tokens": 4, "unconstrained": True} | options
         return mlx_stable.evaluate(adapter_path=adapter, **given)
 
-    train(steps=6, validation_dataset=colours, max_new_tokens=4)
+    train(steps=6, validation_dataset=colours, max_new_tokens=4, unconstrained=True)
     reused = evaluate("run")
     assert answered == []
     fresh = evaluate("run", cache_dir="empty")
@@ -43,6 +43,11 @@ def test_eval_reuses_what_lora_scored_and_another_adapter_reuses_only_the_base(t
     train(steps=1, output_path="other")
     assert evaluate("other")["adapter"]["loss"] != reused["adapter"]["loss"]
     assert len(answered) == 12
+    # Constrained answers are others, but the free ones that exact match needs are known after one time.
+    evaluate("run", unconstrained=False)
+    assert len(answered) >= 24
+    evaluate("run", unconstrained=False)
+    assert answered == []
 
 
 def test_an_answer_is_not_reused_for_another_photo_limit_or_dtype(smol, answered):

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from mlx_stable.adapters.inherit import trainable_class
+from mlx_stable.adapters.lora_adapter import LoraAdapter
 from mlx_stable.core.config import Options
 from mlx_stable.core.errors import InputError
 from mlx_stable.core.ranks import ProcessGroup
@@ -57,20 +59,20 @@ MODELS = (
     ),
     Candidate(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "This text model is small enough for a CPU, little memory or full fine-tuning.",
+        "This text model is small enough for a CPU, or for little memory.",
         is_text_only=True,
     ),
     Candidate(
         "HuggingFaceTB/SmolVLM-256M-Instruct",
-        "It is small enough for a CPU, little memory or full fine-tuning.",
+        "It is small enough for a CPU, or for little memory.",
     ),
 )
 """The first model that suits the data and fits the machine is chosen."""
 
 
 def choose_model(survey: Survey, machine: Machine, options: Options) -> Choice:
-    # The larger models are in 4 bits, which full fine-tuning cannot train.
-    room = machine.memory_gb if machine.has_gpu and not options.full_fine_tuning else 0.0
+    # The larger models are in 4 bits, and only an adapter can be trained on those.
+    room = machine.memory_gb if machine.has_gpu and trainable_class(options) is LoraAdapter else 0.0
     model = next(
         model
         for model in MODELS

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
+from mlx_stable.adapters.inherit import trainable_class
+from mlx_stable.adapters.lora_adapter import LoraAdapter
 from mlx_stable.adapters.record import IMAGE_SETTINGS
 from mlx_stable.core import events
 from mlx_stable.core.config import Options
@@ -61,7 +63,7 @@ class Situation:
     @property
     def is_supervised_lora(self) -> bool:
         """The rate and the length were found for this kind of training. Others keep their defaults."""
-        return self.options.objective == "sft" and not self.options.full_fine_tuning
+        return self.options.objective == "sft" and trainable_class(self.options) is LoraAdapter
 
 
 def hold_out(case: Situation) -> Iterator[Choice]:

@@ -197,7 +197,9 @@ class Forecast:
         if self._session.form:  # It answers under the constraint first, and is mostly overruled.
             base += self._trained_answers(rows)
         # With --best-by score, validation has left the answers of the start and of the adapter in the cache.
-        is_answered = self._options.best_by == "score" and not self._options.full_fine_tuning
+        is_answered = (
+            self._options.best_by == "score" and not self._session.require_adapter().is_updated_in_place
+        )
         adapters = 0 if is_answered else 1 + bool(self._session.saved)
         return adapters * self._trained_answers(rows) + (1 - self.rates.known_base_share) * base
 
