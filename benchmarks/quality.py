@@ -94,6 +94,47 @@ def suspects(data: Path, output: Path) -> None:
     common.show(["seed", "of 20, among the 40 most suspect"], ([seed, found(seed)] for seed in range(3)))
 
 
+def augmentation(data: Path, output: Path) -> None:
+    """The first ten photos of each class, with and without two views of each, on three seeds."""
+    photos = list(csv.DictReader((data / "train.csv").read_text().splitlines()))
+    rows = [
+        {"image": data / row["image"], "label": label}
+        for label in LABELS
+        for row in [row for row in photos if row["label"] == label][:10]
+    ]
+    options = {"prompt": TRASH_PROMPT, "learning_rate": 1e-3, "epochs": 6, "freeze_image_tokens": True}
+
+    def right(seed: int, augment: str) -> str:
+        mlx_stable.train(**USUAL, **options, dataset=rows, seed=seed, augment=augment, output_path=output)
+        scores = mlx_stable.evaluate(adapter_path=output, dataset=data, max_new_tokens=4)
+        return f"{round(scores['accuracy'] * scores['rows'])}, loss {scores['loss']:.3f}"
+
+    lines = [[seed, right(seed, "none"), right(seed, "flip,crop,colour,rotate")] for seed in range(3)]
+    common.show(["seed", "right of 60, untouched", "with views"], lines)
+
+
+def unfamiliar(data: Path, output: Path) -> None:
+    """`output` holds an adapter from `lora TRASHNET --auto`. Other sets give 50 evenly spaced images."""
+
+    def spread(folder: str) -> list[Path]:
+        found = sorted(file for file in (data.parent / folder).iterdir() if file.suffix.lower() == ".jpg")
+        return found[:: round(len(found) / 50)][:50]
+
+    validation = csv.DictReader((data / "validation.csv").read_text().splitlines())
+    sets = {
+        "TrashNet's validation photos": [data / row["image"] for row in validation],
+        "playing cards": spread("cards/train"),
+        "VQA-RAD": spread("vqa-rad/images"),
+    }
+
+    def marked(photos: list[Path]) -> str:
+        words = [sys.executable, "-m", "mlx_stable.predict", "--json", "--adapter-path", output, *photos]
+        rows = json.loads(common.timed(words, output / "predict.log").output)["predictions"]
+        return f"{sum('unfamiliar' in (row['review'] or '') for row in rows)} of {len(rows)}"
+
+    common.show(["", "unfamiliar"], ([name, marked(photos)] for name, photos in sets.items()))
+
+
 def preference(data: Path, output: Path) -> None:
     """The right label against a wrong one, on 104 photos with the defaults."""
 
@@ -166,10 +207,11 @@ def float16(data: Path, output: Path) -> None:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (labels, agreement, suspects, preference, grpo, float16)}
+    known = labels, agreement, suspects, augmentation, unfamiliar, preference, grpo, float16
+    cases = {case.__name__: case for case in known}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
-    parser.add_argument("data", type=Path, help="a folder with trashnet/ and vqa-rad/")
+    parser.add_argument("data", type=Path, help="a folder with trashnet/, vqa-rad/ and cards/")
     parser.add_argument("output", type=Path, help="a folder for the runs")
     arguments = parser.parse_args()
     cases[arguments.case](arguments.data.resolve() / "trashnet", arguments.output)

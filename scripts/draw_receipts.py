@@ -1,7 +1,8 @@
 """Draws receipts, and a workbook of their true values: draw_receipts.py FOLDER TRAINING NEW.
 
 FOLDER/train.xlsx and FOLDER/new.xlsx have a row for each receipt, and a second sheet of line items. No shop
-is in both. The layout, the type, the way that dates are printed and the sharpness all vary.
+is in both. The layout, the type, the way that dates are printed and the sharpness all vary, and
+every third new receipt is more blurred than training's are.
 """
 
 import random
@@ -52,7 +53,7 @@ class Receipt:
         body = [*((name, f"{price:.2f}") for name, price in self.items), ("", ""), *sums]
         return [*day, ("", ""), *body] if chance.random() < 0.6 else [*body, ("", ""), *day]
 
-    def draw(self, chance: random.Random) -> Image.Image:
+    def draw(self, chance: random.Random, shake: float) -> Image.Image:
         page = Image.new("L", (SIDE, SIDE), paper := chance.randint(215, 255))
         pen, ink, size = ImageDraw.Draw(page), chance.randint(0, 90), chance.randint(17, 28)
         left, right, top = chance.randint(30, 90), SIDE - chance.randint(30, 90), chance.randint(20, 50)
@@ -64,7 +65,7 @@ class Receipt:
             pen.text((left, height), name, ink, font)
             pen.text((right, height), value, ink, font, "ra")
         page = page.rotate(chance.uniform(-3, 3), Image.Resampling.BICUBIC, fillcolor=paper)
-        return page.filter(ImageFilter.GaussianBlur(chance.uniform(0, 1.6)))
+        return page.filter(ImageFilter.GaussianBlur(chance.uniform(0, 1.6) + shake))
 
 
 def write(folder: Path, split: str, count: int) -> None:
@@ -76,7 +77,8 @@ def write(folder: Path, split: str, count: int) -> None:
     (folder / split).mkdir(parents=True, exist_ok=True)
     for number in range(count):
         receipt, name = Receipt.made_up(split, chance), f"{split}/{number:03}.png"
-        receipt.draw(chance).save(folder / name)
+        shake = 1.0 if split == "new" and number % 3 == 0 else 0.0
+        receipt.draw(chance, shake).save(folder / name)
         receipts.append([name, receipt.shop, receipt.day, receipt.total])
         for item in receipt.items:
             items.append([name, *item])

@@ -17,11 +17,11 @@ _SAMPLE_ANSWER = "0"
 class Guide:
     """One answer's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
+        self._matcher, self._tokenizer = matcher, tokenizer
 
     def copy(self) -> "Guide":
-        return Guide(self._matcher.deep_copy())
+        return Guide(self._matcher.deep_copy(), self._tokenizer)
 
     @property
     def has_failed(self) -> bool:
@@ -38,6 +38,13 @@ class Guide:
         forced = self._matcher.compute_ff_tokens()[: min(room, _MOST_FORCED)]
         self._matcher.consume_tokens(forced)
         return forced
+
+    def guess(self) -> int | None:
+        """The token of any text that is forced, but that a longer token could also begin with.
+
+        The quote that opens a string is forced, for one, yet a tokenizer joins it to a `$` that follows.
+        """
+        return next(iter(self._tokenizer.tokenize_bytes(self._matcher.compute_ff_bytes())), None)
 
 
 class Vocabulary:
@@ -67,7 +74,7 @@ class Constraint:
         if matcher.is_error():
             cause = matcher.get_error().splitlines()[0]
             raise InputError(f"Answers cannot be constrained ({cause}). Pass --unconstrained.")
-        self._start = Guide(matcher)
+        self._start = Guide(matcher, tokens)
 
     def guide_for(self, question: str) -> Guide | None:
         """A guide at the start of an answer, to be copied. None for a question that is not the form's."""

@@ -71,6 +71,13 @@ class Decoding(Protocol):
     def step(self, tokens: mx.array, counts: np.ndarray) -> LogitsAfter:
         """Add `counts` tokens to each slot. `tokens` has them end to end."""
 
+    @property
+    def can_take_back(self) -> bool:
+        """A recurrent state cannot return to the token before."""
+
+    def take_back(self, slots: list[int]) -> None:
+        """Remove the last token of these slots."""
+
     def keep(self, slots: list[int]) -> None:
         """Drop every slot that is not in `slots`."""
 
@@ -146,6 +153,13 @@ class _Cached:
         hidden = model.hidden_states(inputs, layout=layout)
         return autograd.no_grad()(lambda places: model.project(_taken(hidden, places)))
 
+    @property
+    def can_take_back(self) -> bool:
+        return Past(self._cache.arrays, 0, 0).can_be_cut
+
+    def take_back(self, slots: list[int]) -> None:
+        self._cache.take_back(slots)
+
     def keep(self, slots: list[int]) -> None:
         self._cache.keep(slots)
 
@@ -179,6 +193,14 @@ class _Uncached:
         self._rows = {slot: _extended(row, own) for (slot, row), own in rows}
         logits = map(self._logits, self._rows.values(), counts.tolist())
         return partial(_taken, mx.concatenate(list(logits)))
+
+    can_take_back = True
+
+    def take_back(self, slots: list[int]) -> None:
+        for slot in slots:
+            length = len((row := self._rows[slot]).token_ids)
+            extras = resized_extras(row.extras, length, length - 1, 0)
+            self._rows[slot] = replace(row, token_ids=row.token_ids[:-1], extras=extras)
 
     def keep(self, slots: list[int]) -> None:
         self._rows = dict(enumerate(self._rows[slot] for slot in slots))

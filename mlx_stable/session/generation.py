@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, takewhile
+from typing import cast
 
 import mlx.core as mx
 import numpy as np
@@ -157,23 +158,48 @@ class _Picker:
         return following
 
     def guided_step(self, decoding: Decoding, rows: list[Completion], picks: _Picks) -> _Picks:
-        """Runs each row's token together with those that its grammar forces next."""
+        """Runs each row's token with those that its grammar forces next, and any guess after them."""
         self.give(rows, picks)
-        runs = []
-        for row in rows:
-            token = row.all_token_ids[-1]
-            runs.append([token, *(row.guide.advance(token, row.room) if row.guide and row.room else ())])
+        runs, guesses = [], {}
+        for slot, row in enumerate(rows):
+            runs.append(run := row.all_token_ids[-1:])
+            if row.guide and row.room:
+                run += row.guide.advance(run[0], row.room)
+                if (
+                    decoding.can_take_back
+                    and len(run) <= row.room
+                    and (guess := row.guide.guess()) is not None
+                ):
+                    guesses[slot] = guess
         if not any(row.room for row in rows):
             return _Picks.blank(len(rows))
-        tokens, counts = mx.array(list(chain.from_iterable(runs)), mx.int32), np.array(list(map(len, runs)))
-        logits_after, lasts = decoding.step(tokens, counts), counts.cumsum() - 1
-        mx.async_eval(logits := logits_after(lasts))
+        fed = [[*run, guesses[slot]] if slot in guesses else run for slot, run in enumerate(runs)]
+        tokens, counts = mx.array(list(chain.from_iterable(fed)), mx.int32), np.array(list(map(len, fed)))
+        logits_after, starts = decoding.step(tokens, counts), counts.cumsum() - counts
         owners = [row for row, run in zip(rows, runs, strict=True) for _ in run[1:]]
-        places = np.delete(np.arange(len(tokens)), lasts)
+        places = np.array(
+            [start + n for start, run in zip(starts, runs, strict=True) for n in range(len(run) - 1)]
+        )
         for start in range(0, len(places), size := max(len(rows), _LEAST_SCORED_AT_ONCE)):
             some = slice(start, start + size)
             self.give(owners[some], self._forced(logits_after, tokens, places[some], owners[some]))
-        return self.pick(logits, rows)
+        lasts = starts + counts - 1
+        if guesses:
+            wrong = self._check_guesses(logits_after(lasts[list(guesses)] - 1), rows, guesses)
+            decoding.take_back(wrong)
+            lasts[wrong] -= 1
+        return self.pick(logits_after(lasts), rows)
+
+    def _check_guesses(self, logits: mx.array, rows: list[Completion], guesses: dict[int, int]) -> list[int]:
+        """Gives each row its guess if the model picks that token itself. Returns the other rows' slots."""
+        slots = list(guesses)
+        picks = self.pick(logits, [rows[slot] for slot in slots])
+        right = [place for place, (token, *_) in enumerate(picks.read()) if token == guesses[slots[place]]]
+        for slot in (slots[place] for place in right):
+            cast(Guide, rows[slot].guide).advance(guesses[slot], 0)
+        if right:
+            self.give([rows[slots[place]] for place in right], picks.only(right))
+        return [slot for place, slot in enumerate(slots) if place not in right]
 
     def _forced(
         self, logits_after: LogitsAfter, tokens: mx.array, places: np.ndarray, owners: list[Completion]

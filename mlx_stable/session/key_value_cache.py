@@ -69,6 +69,11 @@ class KeyValueCache:
         self._positions += counts
         return layout
 
+    def take_back(self, slots: list[int]) -> None:
+        """Forget the last token of these slots, whose keys and values the next step writes over."""
+        self._lengths[slots] -= 1
+        self._positions[slots] -= 1
+
     def _reserve(self, name: str, size: int) -> None:
         if size > self.arrays[name].shape[2]:
             room = min(size + _GROWTH, int(self._limits.max())) if is_by_token(name) else size

@@ -221,3 +221,25 @@ def test_keys_that_are_spelled_with_escapes_drop_the_schema_with_the_fix():
     found = succeed("check", dataset=write_jsonl(Path("rows.jsonl"), rows))
     assert found["schema"] is None
     assert "in place of \\u escapes" in found["warnings"][0]["message"]
+
+
+@pytest.mark.parametrize("name", ["idefics3", "gemma3", *list(OUTSIDERS)[:1]])
+def test_guesses_save_steps_and_change_no_answer(models, name, monkeypatch):
+    """The tokenizer has " red" and " green", so the space before each word is forced, but no whole token."""
+    words = [f"{a} {b} {c}" for a in "ab" for b in ("red", "green", "q", "z") for c in ("is", "x", "y")]
+    session, steps = session_of(models(name)), []
+    kind = type(decoding.decoding_for(session.model, 1))
+    step, take_back = kind.step, kind.take_back
+    monkeypatch.setattr(kind, "step", lambda *given: steps.append(len(given[2])) or step(*given))
+    monkeypatch.setattr(kind, "take_back", lambda *given: wrong.extend(given[1]) or take_back(*given))
+    found, wrong = [], []
+    for can_take_back in (True, False):
+        monkeypatch.setattr(kind, "can_take_back", can_take_back)
+        steps.clear()
+        rows = answers(session, Label(tuple(words), ""), 8, sampling=Sampling(2.0))
+        found.append((sum(steps), [row.token_ids for row in rows], [row.log_probability for row in rows]))
+    with_guesses, without = found
+    assert wrong
+    assert with_guesses[0] < without[0]
+    assert with_guesses[1] == without[1]
+    assert_close(with_guesses[2], without[2])
