@@ -1,0 +1,3 @@
+from mlx_stable.studio import main
+
+raise SystemExit(main())
