@@ -1,5 +1,6 @@
 """Label photos, train, review and try an adapter, on a page in your browser."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from mlx_stable.terminal import command
 
 EXAMPLE = "mlx-stable studio photos/"
 DEFAULT_PORT = 8765
+_SWITCH_SECONDS = 0.0005
 NAMES = [
     *("model_path", "trust_remote_code", "quantize", "dtype", "dataset", "split", "prompt", "task"),
     *("answer_column", "image_column", "box_format", "box_frame", "ignore_columns", "encoding", "image_root"),
@@ -64,5 +66,7 @@ def _run(flags: dict[str, Any]) -> command.Result:
         print(f"The studio is at {address}", flush=True)  # The display would wrap a long address.
         if opens_browser:  # Some browsers do not return until they are closed.
             threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
+        # A request gives up Python's lock at each read and write, and would wait 5 ms to get it back.
+        sys.setswitchinterval(_SWITCH_SECONDS)
         listening.run(app, listener, studio.model.stop)
     return command.Result({})

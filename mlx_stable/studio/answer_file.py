@@ -90,6 +90,13 @@ class AnswerFile:
         with self.lock:
             return dict(self._entries)
 
+    def present(self) -> list[Entry]:
+        """The entries of the data's photos, without most of the blank ones."""
+        with self.lock:
+            if not self._missing:
+                return list(self._entries.values())
+            return [entry for key, entry in self._entries.items() if key not in self._missing]
+
     def confirmed(self) -> dict[str, Entry]:
         found = self.everything()
         return {key: found[key] for key in self.photos if found.get(key, BLANK).status == CONFIRMED}

@@ -71,6 +71,8 @@ class Background:
         self._lock = threading.Lock()
         self._is_queued = False
         self._chunk = 1
+        self._left = 0
+        """How many photos were pending at the last count, which a request for the state need not repeat."""
         self._checked_for: Task | None = None
         """The task of the answerer whose precision was last checked. Holding that would hold the model."""
         self._mixed = sorted(answers.photos)
@@ -78,7 +80,10 @@ class Background:
     def wake(self) -> None:
         """Go on with the work, if there is any and nothing stands in its way."""
         with self._lock:
-            if self._is_queued or self._failure or self._model.must_wait or not self._pending():
+            if self._is_queued or self._failure or self._model.must_wait:
+                return
+            self._left = len(self._pending())
+            if not self._left:
                 return
             self._is_queued = True
         with suppress(RuntimeError):  # The studio is closing.
@@ -97,7 +102,7 @@ class Background:
         if self._model.is_loading:
             doing = f"{phase.label}." if (phase := self._model.phase) else "Loading the model."
             return Activity("loading", f"{doing} You can start labelling meanwhile.")
-        if not ((kind := self._answers.kind) and (left := len(self._pending()))):
+        if not ((kind := self._answers.kind) and (left := self._left)):
             return Activity("idle", "")
         total = len(self._answers.photos)
         doing = "Reading photos" if kind.uses_classifier else f"Filling in answers with {self._who(kind)}"
@@ -107,7 +112,6 @@ class Background:
         return run.name if (run := self._runs.latest(kind)) else f"the {BASE_MODEL}"
 
     def _pending(self) -> list[str]:
-        """First the photos that the classifier learns from, then those on screen."""
         answers, kind = self._answers, self._answers.kind
         if kind is None:
             return []
@@ -117,9 +121,12 @@ class Background:
         else:
             source = run.name if (run := self._runs.latest(kind)) else BASE_MODEL
             left = [key for key in answers.photos if answers[key].is_open and answers[key].source != source]
+        return [key for key in left if key not in self.faults]
+
+    def _in_order(self, keys: list[str]) -> list[str]:
+        """First the photos that the classifier learns from, then those on screen."""
         shown = set(self.on_screen)
-        left = [key for key in left if key not in self.faults]
-        return sorted(left, key=lambda key: (answers[key].status != CONFIRMED, key not in shown))
+        return sorted(keys, key=lambda key: (self._answers[key].status != CONFIRMED, key not in shown))
 
     def _after_step(self, step: Future[None]) -> None:
         error = Cancelled() if step.cancelled() else step.exception()
@@ -132,7 +139,7 @@ class Background:
             self.wake()
 
     def _step(self) -> None:
-        kind, keys = self._answers.require_kind(), self._pending()
+        kind, keys = self._answers.require_kind(), self._in_order(self._pending())
         if keys and kind.uses_classifier:
             self._encode(keys[: self._chunk], kind)
         elif keys:

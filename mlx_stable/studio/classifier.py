@@ -20,6 +20,8 @@ _PATIENCE_SECONDS = 0.5
 _SCALES = np.geomspace(2, 16, 13)
 """The factors that may turn scores into logits. They are bounded, since a few photos prove little."""
 _SCORED_AT_ONCE = 2048
+_GROWTH = 1.25
+"""While confirmed photos are being read, a fit waits until there are this many times those of the last."""
 
 
 @dataclass(frozen=True)
@@ -79,12 +81,14 @@ class Classifier:
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="classifier")
         self._fitting: Future[None] | None = None
+        self._fitted_on = 0
         self._era = 0
         """Rises at each `forget`, which voids a fit that is under way."""
 
     def refit(self, answers: Mapping[str, Value]) -> None:
         with self._lock:
-            if answers != self._answers:
+            is_behind = len(answers.keys() & self.vectors.keys()) != self._fitted_on
+            if is_behind or answers != self._answers:
                 self._answers = answers
                 self._start_fit()
             fitting = self._fitting
@@ -97,7 +101,9 @@ class Classifier:
                 self.suggestions |= self._fit.suggestions(vectors)
                 self.version += 1
             if not self._answers.keys().isdisjoint(vectors):
-                self._start_fit()
+                usable = len(self._answers.keys() & self.vectors.keys())
+                if usable >= min(_GROWTH * self._fitted_on, len(self._answers)):
+                    self._start_fit()
 
     def forget(self) -> None:
         """Drop the fit, whose classes may be gone. The features stay."""
@@ -112,6 +118,7 @@ class Classifier:
         self._pool.shutdown(cancel_futures=True)
 
     def _start_fit(self) -> None:
+        self._fitted_on = len(self._answers.keys() & self.vectors.keys())
         if self._fitting:
             self._fitting.cancel()  # A fit that has not begun is out of date already.
         self._fitting = self._pool.submit(partial(self._fit_now, self._answers, self._era))

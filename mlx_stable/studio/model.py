@@ -136,6 +136,8 @@ class Model:
             events.note("Everything is saved. Waiting for the model to end its step.")
         while wait([freed], 0.05).not_done:
             self._cancel()
+        # Left to the thread's own end, MLX's clean-up races with Python's exit, and can abort the process.
+        self._thread.submit(mx.clear_streams).result()
         self._thread.close()
 
     def base(self, kind: Kind) -> Answerer:
@@ -185,7 +187,7 @@ class Model:
         survey = Survey(task, rows=0, independent_rows=0, validation_rows=None, has_images=True)
         machine = Machine.weakest(options, ProcessGroup(alone=True))
         if options.model_path is None:
-            options = replace(options, model_path=choose_model(survey, machine, options).value)
+            options = replace(options, model_path=str(choose_model(survey, machine, options).value))
         folder = ModelFolder.from_options(options)
         if folder.image_recipe(options) is None and not folder.config.get("vision_config"):
             raise InputError(

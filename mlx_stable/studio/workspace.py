@@ -83,7 +83,7 @@ class Studio:
         self.background.wake()
         with self.answers.lock:
             kind, history = self.answers.kind, self.editor.history
-            found = [self.answers[key] for key in self.answers.photos]
+            found = self.answers.present()
             undo, redo = history.to_undo, history.to_redo
         statuses = Counter(entry.status for entry in found)
         confirmed = (entry.answer for entry in found if entry.status == CONFIRMED)
@@ -102,9 +102,9 @@ class Studio:
             "field_types": [{"type": name, "title": title} for name, title in fields.TYPES.items()],
             "can_change_kind": self.editor.can_change_kind,
             "counts": {
-                "photos": len(found),
+                "photos": len(self.answers.photos),
                 "confirmed": statuses[CONFIRMED],
-                "todo": len(found) - statuses[CONFIRMED] - statuses[SKIPPED],
+                "todo": len(self.answers.photos) - statuses[CONFIRMED] - statuses[SKIPPED],
                 "skipped": statuses[SKIPPED],
             },
             "class_counts": {name: classes[name] for name in (kind.goal.classes if kind else ())},
@@ -199,5 +199,6 @@ def _require_same_data(folder: Path, options: Options) -> None:
     others = [place for place in gone if Path(place).exists() or not Path(place).is_absolute()]
     if others and saved["goal"]:
         raise InputError(
-            f"{folder} holds the answers for {others[0]}. Open that data, or choose another --output-path."
+            f"{folder} holds the answers for {others[0]}, and not for {now[0]}. "
+            "Check the data's path, or choose another --output-path."
         )

@@ -154,14 +154,16 @@ def test_tables_and_chats_teach_the_same_through_the_studio():
     with opened("data.jsonl") as page:
         assert [photo["question"] for photo in page.photos()] == [row["question"] for row in rows]
         assert page.http.get(page.photos()[0]["thumbnail"]).status_code == 200
-    assert [(r["learned"], r["context"]) for r in dump(ANSWERS)[0]] == [
-        (r["learned"], r["context"]) for r in dump("data.jsonl")[0]
+    assert [(r["learned"], r["prompt"]) for r in dump(ANSWERS)[0]] == [
+        (r["learned"], r["prompt"]) for r in dump("data.jsonl")[0]
     ]
 
     Path("t.csv").write_text("image,shop,total\nphotos/red-0.png,Aldi,1.5\nphotos/blue-1.png,Lidl,2\n")
     with opened("t.csv", "table") as page:
-        assert [one["type"] for one in page.get("state")["setup"]["fields"]] == ["text", "number"]
         assert page.photos()[0]["answer"] == {"shop": "Aldi", "total": "1.5"}
+        page.send("confirm", page.photos())
+    direct = dump("t.csv", answer_column="shop,total", prompt="?")[0]
+    assert [row["learned"] for row in dump("table/answers.jsonl")[0]] == [row["learned"] for row in direct]
 
     objects = [{"category": "dot", "bbox": [4, 3, 16, 12]}]
     write_jsonl(Path("boxes.jsonl"), [{"image": "photos/red-0.png", "objects": objects}])
