@@ -127,7 +127,7 @@ def grid(given: argparse.Namespace, flags: list[str]) -> None:
     rounds = min(20, given.photos // 60)
     with studio(folder, list(_CLASSES), flags) as page:
         print(
-            f"| {given.photos:,} photos, {given.width} pixels wide | what | median | slowest |\n|---|---|---|---|"
+            f"| {given.photos:,} photos, {given.width} px wide | what | median | slowest |\n|---|---|---|---|"
         )
         time_pages(page, "from the start", rounds)
         while page.call("GET", "state")["counts"]["todo"] > 24 * rounds + 100:
