@@ -7,7 +7,7 @@ from mlx_stable import __version__, lora
 from mlx_stable.core.wording import did_you_mean
 from mlx_stable.terminal import command
 
-COMMANDS = ("lora", "sweep", "check", "probe", "eval", "compare", "predict", "export", "doctor")
+COMMANDS = ("lora", "sweep", "check", "probe", "eval", "compare", "predict", "export", "studio", "doctor")
 
 
 def main() -> int:

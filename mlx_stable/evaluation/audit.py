@@ -53,6 +53,14 @@ class NearDuplicate:
 
 
 @dataclass
+class Judgement:
+    classifier: Ridge
+    doubted: list[tuple[int, str, float]] = field(default_factory=list)
+    """Each doubted label's place, the label that it looks like, and the doubt, the greatest first."""
+    unjudged: str = ""
+
+
+@dataclass
 class Audit:
     vectors: dict[str, Vectors] = field(default_factory=dict)
     classifier: Ridge | None = None
@@ -91,8 +99,16 @@ def _classify(task: Label, splits: Mapping[str, Split], result: Audit) -> None:
     labels = [task.class_of(row.expected or "") for row in rows]
     if len({row.question for row in rows}) != 1 or not 1 < len(set(labels)) < len(labels):
         return
-    result.classifier, scores = ridge.fit(np.stack([vectors[row.index] for row in rows]), labels)
-    classes, counts = result.classifier.classes, Counter(labels)
+    found = judge_labels(np.stack([vectors[row.index] for row in rows]), labels)
+    result.classifier, result.unjudged = found.classifier, found.unjudged
+    for at, other, doubt in found.doubted[:MOST_LISTED]:
+        result.suspects.append(Suspect(_photo(splits, "train", rows[at].index), labels[at], other, doubt))
+
+
+def judge_labels(features: np.ndarray, labels: list[str]) -> Judgement:
+    classifier, scores = ridge.fit(features, labels)
+    result = Judgement(classifier)
+    classes, counts = classifier.classes, Counter(labels)
     is_own = np.array(labels)[:, None] == np.array(classes)
     others = np.where(is_own, -np.inf, scores)
     doubts = others.max(1) - scores[is_own]
@@ -105,11 +121,10 @@ def _classify(task: Label, splits: Mapping[str, Split], result: Audit) -> None:
         result.unjudged = (
             "A classifier on these photos is no better than a constant answer, so no label can be judged."
         )
-        return
+        return result
     ranked = [at for at in np.argsort(-doubts, kind="stable") if doubts[at] > 0 and labels[at] not in small]
-    for at in ranked[:MOST_LISTED]:
-        photo = _photo(splits, "train", rows[at].index)
-        result.suspects.append(Suspect(photo, labels[at], classes[others[at].argmax()], float(doubts[at])))
+    result.doubted = [(int(at), classes[others[at].argmax()], float(doubts[at])) for at in ranked]
+    return result
 
 
 def _beats_a_constant(is_right: np.ndarray, labels: list[str]) -> bool:

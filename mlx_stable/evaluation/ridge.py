@@ -22,7 +22,13 @@ class Ridge:
 def fit(features: np.ndarray, labels: Sequence[str]) -> tuple[Ridge, np.ndarray]:
     """The classifier, and each row's leave-one-out scores. Leave-one-out error chooses the penalty."""
     classes, codes = np.unique(labels, return_inverse=True)
-    targets = np.eye(len(classes))[codes]
+    return fit_targets(features, np.eye(len(classes))[codes], classes.tolist())
+
+
+def fit_targets(
+    features: np.ndarray, targets: np.ndarray, classes: Sequence[str]
+) -> tuple[Ridge, np.ndarray]:
+    """`targets` has a column of 0 and 1 for each class, so a row may have several classes."""
     prior = targets.mean(0)
     centre, spread = features.mean(0), features.std(0) + 1e-12
     standard = (features - centre).astype(float) / spread
@@ -37,7 +43,7 @@ def fit(features: np.ndarray, labels: Sequence[str]) -> tuple[Ridge, np.ndarray]
 
     penalty = min(_PENALTIES * features.shape[1], key=lambda value: np.square(residuals(value)).sum())
     weights = standard.T @ (basis @ (projected / (variances + penalty)[:, None])) / spread[:, None]
-    return Ridge(tuple(classes.tolist()), weights, prior - centre @ weights), targets - residuals(penalty)
+    return Ridge(tuple(classes), weights, prior - centre @ weights), targets - residuals(penalty)
 
 
 def _principal_components(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

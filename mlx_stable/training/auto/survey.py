@@ -54,7 +54,7 @@ class Survey:
 def survey_data(options: Options) -> Survey:
     examples = _open(options)
     reading: list[Choice] = []
-    if names := _answer_columns(examples["train"]):
+    if names := answer_columns(examples["train"]):
         options = replace(options, answer_column=",".join(names))
         examples = _open(options)
         learned = "these are learned as one JSON answer" if names[1:] else "the only other one is learned"
@@ -94,7 +94,7 @@ def _open(options: Options) -> dict[str, Examples]:
     return open_examples(options, None, "train", supervision_of(options))
 
 
-def _answer_columns(examples: Examples) -> list[str]:
+def answer_columns(examples: Examples) -> list[str]:
     """The columns that nothing else explains, if the rows have images and no answer."""
     if several := examples.suggested_answer_columns():
         return several
