@@ -4,7 +4,10 @@ import asyncio
 import contextvars
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
+from weakref import WeakSet
+
+import mlx.core as mx
 
 _Result = TypeVar("_Result")
 
@@ -15,10 +18,12 @@ class ModelThread:
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="model")
         self._context = contextvars.copy_context()  # Jobs send their events to the maker's listeners.
+        self._jobs = WeakSet[Future[Any]]()
 
     def submit(self, job: Callable[[], _Result]) -> Future[_Result]:
         """Queue a job, from any thread."""
-        return self._pool.submit(self._context.run, job)
+        self._jobs.add(future := self._pool.submit(self._context.run, job))
+        return future
 
     async def run(self, job: Callable[[], _Result]) -> _Result:
         """Await a job. If the caller is cancelled before the job starts, it never runs."""
@@ -26,7 +31,11 @@ class ModelThread:
 
     def close(self) -> None:
         """Drop the jobs that wait, and let the running one end. `Session.cancel` hastens an answer's end."""
-        self._pool.shutdown(cancel_futures=True)
+        for job in list(self._jobs):
+            job.cancel()
+        # Left to the thread's own end, MLX's clean-up races with Python's exit, and can abort the process.
+        self._pool.submit(mx.clear_streams)
+        self._pool.shutdown()
 
     def __enter__(self) -> Self:
         return self
