@@ -14,7 +14,7 @@ addEventListener("beforeunload", (event) => {
   if (holds.size) event.preventDefault();
 });
 
-/** Takes in photos from a reply. One with an unsaved change keeps its revision, so that a clash is noticed. */
+/** Takes in photos from a reply. One with an unsaved change keeps its revision, so a clash is noticed. */
 export function adopt(photos) {
   const adopted = photos.map((fresh) => {
     const photo = known.get(fresh.id) ?? fresh;

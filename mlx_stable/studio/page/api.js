@@ -1,8 +1,8 @@
 // Requests to the studio. A failure is thrown as a Refusal, whose message is ready to show.
 
 const UNREACHABLE =
-  "The studio does not answer. If you stopped it, run mlx-stable studio again and open the address that it prints. " +
-  "Your saved answers are safe, and a run goes on without it.";
+  "The studio does not answer. If you stopped it, run mlx-stable studio again and open the address " +
+  "that it prints. Your saved answers are safe, and a run goes on without it.";
 
 export class Refusal extends Error {
   constructor({ message, field = null, photos = [] }) {
@@ -17,7 +17,11 @@ export function get(path, query = {}) {
 }
 
 export function post(path, body = {}, method = "POST") {
-  return request(address(path), { method, headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) });
+  return request(address(path), {
+    method,
+    headers: { "Content-Type": "application/json" },
+    body: JSON.stringify(body),
+  });
 }
 
 export function upload(path, query, file) {
@@ -35,7 +39,8 @@ export function latestOnly(send) {
 }
 
 function address(path, query = {}) {
-  const search = new URLSearchParams(Object.entries(query).filter(([, value]) => (value ?? "") !== "")).toString();
+  const given = Object.entries(query).filter(([, value]) => (value ?? "") !== "");
+  const search = new URLSearchParams(given).toString();
   return `/api/${path}${search && "?"}${search}`;
 }
 

@@ -1,7 +1,7 @@
 // Shows the screen that the address names, hands it the keys, and polls the studio.
 //
-// A screen is a function that returns `{ element, load, poll?, render?, onKey? }`. `load` fetches what it shows,
-// `poll` runs each second, and `render` runs whenever the state or a photo changes.
+// A screen is a function that returns `{ element, load, poll?, render?, onKey? }`. `load` fetches what it
+// shows, `poll` runs each second, and `render` runs whenever the state or a photo changes.
 
 import { changes } from "./answers.js";
 import { Refusal } from "./api.js";
@@ -52,7 +52,14 @@ async function open(name) {
     if (!(error instanceof Refusal)) throw error;
     if (screen !== opened) return;
     screen = null;
-    fill(main, h("div.page", {}, emptyState("This screen did not load", error.message, button("Try again", () => open(name)))));
+    fill(
+      main,
+      h(
+        "div.page",
+        {},
+        emptyState("This screen did not load", error.message, button("Try again", () => open(name))),
+      ),
+    );
   }
 }
 

@@ -25,7 +25,12 @@ function stretched({ left, top, right, bottom }, across, down) {
 }
 
 function between(a, b) {
-  return { left: Math.min(a.x, b.x), top: Math.min(a.y, b.y), right: Math.max(a.x, b.x), bottom: Math.max(a.y, b.y) };
+  return {
+    left: Math.min(a.x, b.x),
+    top: Math.min(a.y, b.y),
+    right: Math.max(a.x, b.x),
+    bottom: Math.max(a.y, b.y),
+  };
 }
 
 export function boxesForm({ photo, layer, onEdit }) {
@@ -43,17 +48,41 @@ export function boxesForm({ photo, layer, onEdit }) {
   function draw() {
     outlines.clear();
     for (const [at, box] of boxes.entries()) {
-      const outline = boxOutline(box, { tabindex: 0, role: "group", "aria-label": `Box ${at + 1}: ${box.label}`, onfocus: () => choose(box) });
+      const outline = boxOutline(box, {
+        tabindex: 0,
+        role: "group",
+        "aria-label": `Box ${at + 1}: ${box.label}`,
+        onfocus: () => choose(box),
+      });
       outline.append(...CORNERS.map((sides) => h("span.handle", { class: sides.join(" ") })));
       outlines.set(box, outline);
     }
     fill(layer, [...outlines.values()]);
-    fill(rows, boxes.length ? boxes.map(row) : h("p.quiet", {}, "Drag on the photo to draw a box. If it shows none of the classes, confirm it as it is."));
+    fill(
+      rows,
+      boxes.length
+        ? boxes.map(row)
+        : h(
+          "p.quiet",
+          {},
+          "Drag on the photo to draw a box. If it shows none of the classes, confirm it as it is.",
+        ),
+    );
   }
 
   function row(box, at) {
-    const chooser = h("button.row.grow", { type: "button", onclick: () => focus(box) }, h("span.quiet", {}, at + 1), tag(box.label));
-    return h("div.bar", {}, chooser, button("×", () => remove(box), { class: "plain", "aria-label": `Remove box ${at + 1}` }));
+    const chooser = h(
+      "button.row.grow",
+      { type: "button", onclick: () => focus(box) },
+      h("span.quiet", {}, at + 1),
+      tag(box.label),
+    );
+    return h(
+      "div.bar",
+      {},
+      chooser,
+      button("×", () => remove(box), { class: "plain", "aria-label": `Remove box ${at + 1}` }),
+    );
   }
 
   function choose(box) {
@@ -100,7 +129,10 @@ export function boxesForm({ photo, layer, onEdit }) {
     const before = { ...box };
     const grip = press.target.classList;
     if (!grip.contains("handle")) return (point) => moved(before, point.x - start.x, point.y - start.y);
-    const anchor = { x: grip.contains("left") ? box.right : box.left, y: grip.contains("top") ? box.bottom : box.top };
+    const anchor = {
+      x: grip.contains("left") ? box.right : box.left,
+      y: grip.contains("top") ? box.bottom : box.top,
+    };
     return (point) => between(anchor, point);
   }
 
@@ -113,7 +145,8 @@ export function boxesForm({ photo, layer, onEdit }) {
     focus(box);
     layer.setPointerCapture(press.pointerId);
     layer.onpointermove = (event) => {
-      hasMoved ||= Math.hypot(event.clientX - press.clientX, event.clientY - press.clientY) >= LEAST_DRAG_PIXELS;
+      const distance = Math.hypot(event.clientX - press.clientX, event.clientY - press.clientY);
+      hasMoved ||= distance >= LEAST_DRAG_PIXELS;
       if (!hasMoved) return;
       const sides = shape(pointOf(event));
       if (sides.left === sides.right || sides.top === sides.bottom) return;
@@ -138,7 +171,12 @@ export function boxesForm({ photo, layer, onEdit }) {
   layer.tabIndex = -1;
   layer.onpointerdown = onPress;
   draw();
-  const heading = h("div.bar", {}, h("h3.grow", {}, "Boxes"), button("Add a box", () => commit(add()), { class: "plain", hint: "N" }));
+  const heading = h(
+    "div.bar",
+    {},
+    h("h3.grow", {}, "Boxes"),
+    button("Add a box", () => commit(add()), { class: "plain", hint: "N" }),
+  );
   const element = h("div.stack", {}, h("h3", {}, "Class"), classes.element, heading, rows);
   return { element, answer: () => boxes, focus, onKey, render: classes.render };
 }

@@ -28,7 +28,13 @@ export function toggled(names, name) {
 /** `chosen` gives the names that are on. Where the keys do not reach every class, a search box does. */
 export function classList({ chosen, onChoose }) {
   const list = h("div.class-list");
-  const search = h("input", { type: "search", placeholder: "Find a class  /", "aria-label": "Find a class", oninput: render, onkeydown });
+  const search = h("input", {
+    type: "search",
+    placeholder: "Find a class  /",
+    "aria-label": "Find a class",
+    oninput: render,
+    onkeydown,
+  });
 
   function matches() {
     const wanted = search.value.toLowerCase();
@@ -52,7 +58,14 @@ export function classList({ chosen, onChoose }) {
     const photos = Object.hasOwn(state.class_counts, name) ? state.class_counts[name] : 0;
     return h(
       "button.row",
-      { type: "button", class: hue(name), title: name, "data-key": `class ${name}`, "aria-pressed": chosen().includes(name), onclick: () => choose(name) },
+      {
+        type: "button",
+        class: hue(name),
+        title: name,
+        "data-key": `class ${name}`,
+        "aria-pressed": chosen().includes(name),
+        onclick: () => choose(name),
+      },
       h("kbd", {}, key ?? "·"),
       h("span.line.grow", {}, name),
       h("span.quiet", { title: "Confirmed photos" }, count(photos)),
@@ -62,7 +75,9 @@ export function classList({ chosen, onChoose }) {
   function render() {
     search.hidden = state.setup.classes.length <= KEYED_CLASSES;
     const found = matches();
-    paint(list, [found, chosen(), state.class_counts], () => (found.length ? found.map(row) : h("p.quiet", {}, "No class matches.")));
+    paint(list, [found, chosen(), state.class_counts], () =>
+      found.length ? found.map(row) : h("p.quiet", {}, "No class matches."),
+    );
   }
 
   return { element: h("div.classes", {}, search, list), render, find: () => search.focus() };

@@ -1,6 +1,6 @@
 // The enlarged photo, with its answer beside it. Each change is saved, and Enter confirms and goes on.
 //
-// A form is `{ element, answer, focus, onKey?, render? }`. It edits its own copy of the answer, and calls `onEdit`.
+// A form is `{ element, answer, focus, onKey?, render? }`. It edits a copy of the answer, and calls `onEdit`.
 
 import { hold, save, travel } from "../answers.js";
 import { Refusal } from "../api.js";
@@ -14,8 +14,19 @@ import { picture } from "./picture.js";
 import { tell } from "./toast.js";
 import { button } from "./widgets.js";
 
-const FORMS = { label: labelsForm, multilabel: labelsForm, text: textForm, fields: fieldsForm, boxes: boxesForm };
-const STATUSES = { empty: "No answer yet", edited: "Saved, not confirmed yet", confirmed: "✓ Confirmed", skipped: "Skipped" };
+const FORMS = {
+  label: labelsForm,
+  multilabel: labelsForm,
+  text: textForm,
+  fields: fieldsForm,
+  boxes: boxesForm,
+};
+const STATUSES = {
+  empty: "No answer yet",
+  edited: "Saved, not confirmed yet",
+  confirmed: "✓ Confirmed",
+  skipped: "Skipped",
+};
 const PAUSE_MILLISECONDS = 700;
 
 /** `onClose` gets the index of the photo that was open last. */
@@ -38,7 +49,9 @@ export function openEditor(photos, start, onClose) {
     layer = main.layer;
     fill(stage, main.element, photo.more_images.map((address) => picture(address, photo.name).element));
     stage.classList.remove("zoomed");
-    fill(heading, h("h2.line", {}, photo.name), h("span.quiet.whole", {}, `${index + 1} of ${photos.length}`));
+    fill(
+      heading, h("h2.line", {}, photo.name), h("span.quiet.whole", {}, `${index + 1} of ${photos.length}`),
+    );
     build();
     form.focus();
     if (photos[index + 1]) new Image().src = photos[index + 1].image;
@@ -48,7 +61,11 @@ export function openEditor(photos, start, onClose) {
     builtFrom = JSON.stringify(photo.answer);
     keepingFocus(element, () => {
       form = FORMS[state.setup.kind]({ photo, layer, onEdit, onDone: confirm });
-      fill(body, h("p.question", {}, photo.question ?? (state.setup.kind === "text" ? state.setup.question : "")), form.element);
+      fill(
+        body,
+        h("p.question", {}, photo.question ?? (state.setup.kind === "text" ? state.setup.question : "")),
+        form.element,
+      );
     });
     if (!element.contains(document.activeElement)) element.focus();
     showFault(null);
@@ -58,7 +75,10 @@ export function openEditor(photos, start, onClose) {
   function render() {
     if (builtFrom !== null && builtFrom !== JSON.stringify(photo.answer)) return build();
     const text = release ? "Editing…" : (STATUSES[photo.status] ?? `Suggested by ${photo.source}`);
-    paint(status, [text, photo.note], () => [h("p.quiet", {}, text), photo.note && h("p.doubt", {}, photo.note)]);
+    paint(status, [text, photo.note], () => [
+      h("p.quiet", {}, text),
+      photo.note && h("p.doubt", {}, photo.note),
+    ]);
     form.render?.();
   }
 
@@ -99,10 +119,15 @@ export function openEditor(photos, start, onClose) {
     isBusy = true;
     const isSaved = await finish().finally(() => (isBusy = false));
     saving = Promise.resolve(true);
-    if (!isSaved) return body.querySelector("[aria-invalid=true]")?.focus();
+    if (!isSaved) return stay();
     if (photos[to]) return go(to);
     close();
     onClose(index);
+  }
+
+  function stay() {
+    body.querySelector("[aria-invalid=true]")?.focus();
+    tell("This change is not saved. Correct it, or press Esc to give it up.");
   }
 
   function confirm() {
@@ -143,11 +168,21 @@ export function openEditor(photos, start, onClose) {
     button("Zoom", zoom, { class: "plain" }),
     button("Close", dismiss, { class: "plain", hint: "Esc" }),
   ];
-  const actions = h("div.bar", {}, button("Skip", skip), button("Confirm", confirm, { class: "primary grow", hint: "↵" }));
+  const actions = h(
+    "div.bar", {}, button("Skip", skip), button("Confirm", confirm, { class: "primary grow", hint: "↵" }),
+  );
   const side = h("div.side", {}, body, h("footer", {}, fault, status, actions));
-  const element = h("div.editor.panel", { "data-kind": state.setup.kind }, h("div.bar.top", {}, heading, tools), stage, side);
+  const element = h(
+    "div.editor.panel", { "data-kind": state.setup.kind }, h("div.bar.top", {}, heading, tools), stage, side,
+  );
   if (state.setup.kind !== "boxes") stage.addEventListener("click", (event) => zoomAt(event, stage, zoom));
-  const close = openOverlay({ element, title: "The photo and its answer", onKey, onDismiss: dismiss, render });
+  const close = openOverlay({
+    element,
+    title: "The photo and its answer",
+    onKey,
+    onDismiss: dismiss,
+    render,
+  });
   go(start);
 }
 

@@ -1,4 +1,4 @@
-// The editor's form for fields, with a table for line items. Values are sent as typed, and the studio parses them.
+// The editor's form for fields, with a table for line items. The studio parses what is typed.
 
 import { byKey, fill, h } from "../dom.js";
 import { state } from "../store.js";
@@ -14,8 +14,15 @@ export function fieldsForm({ photo, onEdit }) {
     const isDoubtful = photo.doubtful.includes(field.name);
     const name = h("span.name", {}, field.name, isDoubtful && h("span.doubt", {}, "check this"));
     const isTable = field.type === "items";
-    const editor = isTable ? items(field, answer[field.name], onEdit) : control(field, answer, field.name, onEdit);
-    return h(isTable ? "div.field" : "label.field", { class: isDoubtful ? "doubtful" : "", "data-field": field.name }, name, editor);
+    const editor = isTable
+      ? items(field, answer[field.name], onEdit)
+      : control(field, answer, field.name, onEdit);
+    return h(
+      isTable ? "div.field" : "label.field",
+      { class: isDoubtful ? "doubtful" : "", "data-field": field.name },
+      name,
+      editor,
+    );
   }
 
   function focus() {
@@ -31,7 +38,9 @@ export function fieldsForm({ photo, onEdit }) {
 /** Marks the controls of the field that the studio has refused, and clears any other's mark. */
 export function markFault(form, name) {
   for (const field of form.querySelectorAll("[data-field]")) {
-    for (const one of field.querySelectorAll("textarea, select")) one.setAttribute("aria-invalid", field.dataset.field === name);
+    for (const one of field.querySelectorAll("textarea, select")) {
+      one.setAttribute("aria-invalid", field.dataset.field === name);
+    }
   }
 }
 
@@ -52,7 +61,15 @@ function control({ name, type }, values, title, onEdit) {
     sizer.dataset.text = box.value;
   }
   const value = values[name] ?? "";
-  const box = h("textarea", { value, rows: 1, class: type, spellcheck: "false", "aria-label": title, "data-key": title, oninput });
+  const box = h("textarea", {
+    value,
+    rows: 1,
+    class: type,
+    spellcheck: "false",
+    "aria-label": title,
+    "data-key": title,
+    oninput,
+  });
   const sizer = h("div.sizer", { class: type, "data-text": value }, box);
   return sizer;
 }
@@ -60,10 +77,18 @@ function control({ name, type }, values, title, onEdit) {
 function items({ name, columns }, rows, onEdit) {
   const body = h("tbody");
   const titleOf = (at, column) => `${name} ${at + 1} ${column.name}`;
-  const adder = button("+ Add a row", add, { class: "plain", "data-key": `Add to ${name}`, "aria-label": `Add a row to ${name}` });
+  const adder = button("+ Add a row", add, {
+    class: "plain",
+    "data-key": `Add to ${name}`,
+    "aria-label": `Add a row to ${name}`,
+  });
 
   function line(row, at) {
-    const remover = button("×", () => remove(at), { class: "plain", "aria-label": `Remove ${name} ${at + 1}`, title: "Remove this row" });
+    const remover = button("×", () => remove(at), {
+      class: "plain",
+      "aria-label": `Remove ${name} ${at + 1}`,
+      title: "Remove this row",
+    });
     const cells = columns.map((column) => h("td", {}, control(column, row, titleOf(at, column), onEdit)));
     return h("tr", {}, cells, h("td.tool", {}, remover));
   }
@@ -82,6 +107,11 @@ function items({ name, columns }, rows, onEdit) {
   }
 
   fill(body, rows.map(line));
-  const head = h("tr", {}, columns.map((column) => h("th", { scope: "col", class: column.type }, column.name)), h("td.tool"));
+  const head = h(
+    "tr",
+    {},
+    columns.map((column) => h("th", { scope: "col", class: column.type }, column.name)),
+    h("td.tool"),
+  );
   return h("div", {}, h("table.items", {}, h("thead", {}, head), body), adder);
 }

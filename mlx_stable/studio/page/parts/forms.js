@@ -26,7 +26,13 @@ export function labelsForm({ photo, onEdit, onDone }) {
 }
 
 export function textForm({ photo, onEdit }) {
-  const box = h("textarea.free", { value: photo.answer ?? "", "aria-label": "Answer", "data-key": "answer", placeholder: "Type the answer", oninput: onEdit });
+  const box = h("textarea.free", {
+    value: photo.answer ?? "",
+    "aria-label": "Answer",
+    "data-key": "answer",
+    placeholder: "Type the answer",
+    oninput: onEdit,
+  });
   const element = h("div.stack", {}, box, h("p.quiet", {}, "Shift and Enter start a new line."));
   return { element, answer: () => box.value, focus: () => box.focus() };
 }

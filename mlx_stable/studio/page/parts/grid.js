@@ -26,8 +26,16 @@ export function photoGrid({ title, caption = answerLine, onMove = () => {} }) {
     const card = { photo, layer, mark: h("div"), text: h("div.caption") };
     const onfocusin = () => choose(cards.indexOf(card));
     // With classes, a click only chooses the photo, since the next click is on a class.
-    const opening = { [hasClasses() ? "ondblclick" : "onclick"]: (event) => !event.target.closest("button") && open() };
-    card.element = h("li.card", { title: photo.name, "aria-label": photo.name, onfocusin, ...opening }, image, card.mark, card.text);
+    const opening = {
+      [hasClasses() ? "ondblclick" : "onclick"]: (event) => !event.target.closest("button") && open(),
+    };
+    card.element = h(
+      "li.card",
+      { title: photo.name, "aria-label": photo.name, onfocusin, ...opening },
+      image,
+      card.mark,
+      card.text,
+    );
     return card;
   }
 
@@ -49,7 +57,9 @@ export function photoGrid({ title, caption = answerLine, onMove = () => {} }) {
       card.setAttribute("aria-current", at === index);
       paint(mark, photo.status, (status) => MARKS[status] && h("span.mark", {}, MARKS[status]));
       paint(text, [photo, state.setup.classes], () => caption(photo));
-      if (state.setup.kind === "boxes") paint(layer, photo.answer ?? [], (boxes) => boxes.map((box) => boxOutline(box)));
+      if (state.setup.kind === "boxes") {
+        paint(layer, photo.answer ?? [], (boxes) => boxes.map((box) => boxOutline(box)));
+      }
     }
   }
 
@@ -99,14 +109,20 @@ export function photoGrid({ title, caption = answerLine, onMove = () => {} }) {
 
 export function answerLine(photo) {
   const isSuggested = photo.status === "suggested";
-  const sureness = isSuggested && photo.confidence !== null && h("span.quiet", { title: `Suggested by ${photo.source}` }, percent(photo.confidence));
-  return [h("div.bar", {}, h("div.answer.grow", {}, answerText(photo)), sureness), photo.note && h("p.doubt.line", { title: photo.note }, photo.note)];
+  const sureness = isSuggested && photo.confidence !== null &&
+    h("span.quiet", { title: `Suggested by ${photo.source}` }, percent(photo.confidence));
+  return [
+    h("div.bar", {}, h("div.answer.grow", {}, answerText(photo)), sureness),
+    photo.note && h("p.doubt.line", { title: photo.note }, photo.note),
+  ];
 }
 
 export function answerText({ answer, text }) {
   const { kind } = state.setup;
   if (answer === null) return h("span.quiet", {}, "No answer yet");
   if (kind === "label") return tag(answer);
-  if (kind === "multilabel") return answer.length ? answer.map(tag) : h("span.quiet", {}, "None of the classes");
+  if (kind === "multilabel") {
+    return answer.length ? answer.map(tag) : h("span.quiet", {}, "None of the classes");
+  }
   return h("span.summary", {}, text);
 }

@@ -22,7 +22,9 @@ export function showHeader(step) {
   }
   paint(document.querySelector("#data"), data, () => h("span", { title: data }, data));
   paint(document.querySelector("#activity"), activity, () => !hasFailed && activityLine(activity));
-  paint(failure, hasFailed && activity.message, (message) => message && banner(message, button("Try again", retry)));
+  paint(failure, hasFailed && activity.message, (message) =>
+    message && banner(message, button("Try again", retry)),
+  );
   paint(notes, state.notes, noteList);
 }
 
@@ -37,7 +39,9 @@ export async function retry() {
 
 function activityLine({ state: doing, message, done, total }) {
   const isBusy = doing === "loading" || doing === "working";
-  const sign = total ? h("progress", { max: total, value: done ?? 0, "aria-label": message }) : h("span.spinner");
+  const sign = total
+    ? h("progress", { max: total, value: done ?? 0, "aria-label": message })
+    : h("span.spinner");
   return [isBusy && sign, h("span.line", { title: message }, message)];
 }
 
@@ -47,5 +51,7 @@ function banner(message, action) {
 
 function noteList(texts) {
   const title = texts.length === 1 ? "A note on your data" : `${texts.length} notes on your data`;
-  return texts.length > 0 && h("details.banner", {}, h("summary", {}, title), texts.map((text) => h("p", {}, text)));
+  return texts.length > 0 && h(
+    "details.banner", {}, h("summary", {}, title), texts.map((text) => h("p", {}, text)),
+  );
 }

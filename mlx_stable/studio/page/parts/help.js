@@ -37,8 +37,20 @@ const GROUPS = {
 
 export function showKeys() {
   if (topOverlay()?.title === TITLE) return topOverlay().close();
-  const groups = Object.entries(GROUPS).map(([title, keys]) => h("section", {}, h("h3", {}, title), keyList(keys)));
+  const groups = Object.entries(GROUPS).map(([title, keys]) =>
+    h("section", {}, h("h3", {}, title), keyList(keys)),
+  );
   const onDismiss = () => close();
-  const element = h("div.help.panel", {}, h("div.bar", {}, h("h2.grow", {}, TITLE), button("Close", onDismiss, { hint: "Esc" })), h("div.columns", {}, groups));
-  const close = openOverlay({ element, title: TITLE, onDismiss, onKey: (key) => key === "Escape" && onDismiss() });
+  const element = h(
+    "div.help.panel",
+    {},
+    h("div.bar", {}, h("h2.grow", {}, TITLE), button("Close", onDismiss, { hint: "Esc" })),
+    h("div.columns", {}, groups),
+  );
+  const close = openOverlay({
+    element,
+    title: TITLE,
+    onDismiss,
+    onKey: (key) => key === "Escape" && onDismiss(),
+  });
 }

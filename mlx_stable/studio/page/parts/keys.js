@@ -19,5 +19,8 @@ export function keyOf(event) {
   if (key === "z" && !event.altKey) return shiftKey ? "redo" : "undo";
   if (isCommand || event.altKey) return null;
   if (key === " ") return target.matches("button, summary, input") ? null : "Space";
-  return /^Digit(\d)$/.exec(event.code)?.[1] ?? key; // By position, since French keyboards shift their digits.
+  if (event.repeat && !key.startsWith("Arrow")) return null; // A held key must not label a whole page.
+  if (key === "/" || key === "?") return key;
+  // Digits go by their place, since a French keyboard needs Shift for them.
+  return /^Digit(\d)$/.exec(event.code)?.[1] ?? key;
 }

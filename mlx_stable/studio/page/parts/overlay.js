@@ -9,12 +9,16 @@ export function topOverlay() {
   return stack.at(-1);
 }
 
-/** `overlay` has `element`, `title`, `onKey` and `onDismiss`, and may have `render`. Returns what closes it. */
+/** `overlay` is `{ element, title, onKey, onDismiss, render? }`. Returns what closes it. */
 export function openOverlay(overlay) {
   const opener = document.activeElement;
   const beneath = topOverlay()?.backdrop ?? app;
   const onpointerdown = (event) => event.target === backdrop && overlay.onDismiss();
-  const backdrop = h("div.backdrop", { role: "dialog", "aria-modal": true, "aria-label": overlay.title, onpointerdown }, overlay.element);
+  const backdrop = h(
+    "div.backdrop",
+    { role: "dialog", "aria-modal": true, "aria-label": overlay.title, onpointerdown },
+    overlay.element,
+  );
   const entry = { ...overlay, backdrop, close };
 
   function close() {

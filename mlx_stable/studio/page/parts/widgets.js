@@ -18,7 +18,9 @@ export function link(text, screen, look = "") {
 
 /** `choices` are pairs of a value and its title. */
 export function menu(name, choices, value, onChoose, attributes = {}) {
-  const options = choices.map(([choice, title]) => h("option", { value: choice, selected: choice === value }, title));
+  const options = choices.map(([choice, title]) =>
+    h("option", { value: choice, selected: choice === value }, title),
+  );
   const onchange = (event) => onChoose(event.target.value);
   return h("select", { "aria-label": name, "data-key": name, onchange, ...attributes }, options);
 }
@@ -42,7 +44,11 @@ export function command(text, title = "The same from a terminal") {
       complain("This browser does not let the page copy. Select the command, and copy it yourself.");
     }
   }
-  const copier = button("Copy", copy, { class: "plain", "data-key": `Copy ${title}`, "aria-label": `Copy: ${title}` });
+  const copier = button("Copy", copy, {
+    class: "plain",
+    "data-key": `Copy ${title}`,
+    "aria-label": `Copy: ${title}`,
+  });
   return h("div.command", {}, h("div.bar", {}, h("span.quiet.grow", {}, title), copier), h("code", {}, text));
 }
 
@@ -56,13 +62,23 @@ export function working(message) {
 
 export function pager({ page, pages }, turn) {
   const turner = (text, name, to) =>
-    button(text, () => turn(to), { class: "plain", "aria-label": name, title: name, disabled: to < 1 || to > pages });
+    button(text, () => turn(to), {
+      class: "plain",
+      "aria-label": name,
+      title: name,
+      disabled: to < 1 || to > pages,
+    });
   const place = h("span.quiet", {}, `Page ${count(page)} of ${count(pages)}`);
-  return pages > 1 && h("div.pager", {}, turner("‹", "Previous page", page - 1), place, turner("›", "Next page", page + 1));
+  return pages > 1 && h(
+    "div.pager", {}, turner("‹", "Previous page", page - 1), place, turner("›", "Next page", page + 1),
+  );
 }
 
 /** `keys` are pairs of keys, with spaces between them, and what they do. */
 export function keyList(keys) {
-  const row = ([names, effect]) => [h("dt", {}, names.split(" ").map((name) => h("kbd", {}, name))), h("dd", {}, effect)];
+  const row = ([names, effect]) => [
+    h("dt", {}, names.split(" ").map((name) => h("kbd", {}, name))),
+    h("dd", {}, effect),
+  ];
   return h("dl.keys", {}, keys.map(row));
 }

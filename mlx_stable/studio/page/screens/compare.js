@@ -20,18 +20,34 @@ export function compareScreen() {
   async function load() {
     ({ runs } = await get("try"));
     if (runs.length > 1) return compare({ a: runs[1], b: runs[0] });
-    paint(outcome, null, () => emptyState("Nothing to compare yet", "A comparison needs two runs.", link("Go to Train", "train", "primary")));
+    paint(outcome, null, () =>
+      emptyState(
+        "Nothing to compare yet", "A comparison needs two runs.", link("Go to Train", "train", "primary"),
+      ),
+    );
   }
 
   async function compare(change = {}) {
     Object.assign(pair, change);
-    paint(top, pair, () => [h("h1", {}, "Compare"), chooser("First run", "a", "b"), "with", chooser("Second run", "b", "a"), h("span.grow"), link("Back to Review", "review")]);
+    paint(top, pair, () => [
+      h("h1", {}, "Compare"),
+      chooser("First run", "a", "b"),
+      "with",
+      chooser("Second run", "b", "a"),
+      h("span.grow"),
+      link("Back to Review", "review"),
+    ]);
     const reply = await fetchComparison();
     if (!reply) return;
     status = reply.status;
     paint(outcome, [status, reply.message], () => progressOf(reply, compare));
     paint(details, [reply.blocks, reply.command, reply.photos.length], () => [
-      h("section.panel.stack", {}, reply.blocks.map((block) => (block.table ? table(block.table) : h("p.printed", {}, block.text))), command(reply.command)),
+      h(
+        "section.panel.stack",
+        {},
+        reply.blocks.map((block) => (block.table ? table(block.table) : h("p.printed", {}, block.text))),
+        command(reply.command),
+      ),
       reply.photos.length > 0 && h("h2", {}, "Where they differ"),
     ]);
     grid.show(adopt(reply.photos));
@@ -39,12 +55,19 @@ export function compareScreen() {
 
   // Choosing the run that is on the other side swaps the two.
   function chooser(title, side, other) {
-    return runMenu(title, runs, pair[side], (name) => compare({ [side]: name, [other]: name === pair[other] ? pair[side] : pair[other] }));
+    return runMenu(title, runs, pair[side], (name) =>
+      compare({ [side]: name, [other]: name === pair[other] ? pair[side] : pair[other] }),
+    );
   }
 
   function caption(photo) {
-    const answer = (text, isRight) => h("span.summary", { class: isRight ? "right" : "wrong" }, `${isRight ? "✓" : "✗"} ${text}`);
-    return [said("You", answerText(photo)), said(pair.a, answer(photo.a_text, photo.a_is_right)), said(pair.b, answer(photo.b_text, photo.b_is_right))];
+    const answer = (text, isRight) =>
+      h("span.summary", { class: isRight ? "right" : "wrong" }, `${isRight ? "✓" : "✗"} ${text}`);
+    return [
+      said("You", answerText(photo)),
+      said(pair.a, answer(photo.a_text, photo.a_is_right)),
+      said(pair.b, answer(photo.b_text, photo.b_is_right)),
+    ];
   }
 
   return {

@@ -84,11 +84,20 @@ export function labelScreen() {
     const row = ([show, title]) =>
       h(
         "button.row",
-        { type: "button", "data-key": show, "aria-pressed": show === query.show, onclick: () => load({ show, page: 1 }) },
+        {
+          type: "button",
+          "data-key": show,
+          "aria-pressed": show === query.show,
+          onclick: () => load({ show, page: 1 }),
+        },
         h("span.grow", {}, title),
         h("span.quiet", {}, count(counts[show] ?? counts.photos)),
       );
-    const progress = h("progress", { max: counts.photos, value: counts.photos - counts.todo, "aria-label": "Photos done" });
+    const progress = h("progress", {
+      max: counts.photos,
+      value: counts.photos - counts.todo,
+      "aria-label": "Photos done",
+    });
     return [h("div", {}, Object.entries(VIEWS).map(row)), progress];
   }
 
@@ -96,10 +105,16 @@ export function labelScreen() {
     const choices = [["", "Every class"], ...state.setup.classes.map(({ name }) => [name, name])];
     return [
       h("h1", {}, VIEWS[query.show]),
-      choices.length > 1 && menu("Show one class", choices, query.class, (name) => load({ class: name, page: 1 })),
+      choices.length > 1 &&
+        menu("Show one class", choices, query.class, (name) => load({ class: name, page: 1 })),
       listing && pager(listing, turn),
       h("span.grow"),
-      button("Undo", () => undo("undo"), { class: "plain", hint: "Z", disabled: !state.undo, title: state.undo }),
+      button("Undo", () => undo("undo"), {
+        class: "plain",
+        hint: "Z",
+        disabled: !state.undo,
+        title: state.undo,
+      }),
       button("Redo", () => undo("redo"), { class: "plain", disabled: !state.redo, title: state.redo }),
       button("Accept page", acceptPage, { class: "primary", hint: "↵", disabled: !grid.photos().length }),
     ];
@@ -107,7 +122,9 @@ export function labelScreen() {
 
   function nothingHere() {
     const isDone = query.show === "todo" && state.counts.todo === 0;
-    const onward = isDone ? link("Go to Train", "train", "primary") : button("Show what is to do", () => load({ show: "todo", class: "", page: 1 }));
+    const onward = isDone
+      ? link("Go to Train", "train", "primary")
+      : button("Show what is to do", () => load({ show: "todo", class: "", page: 1 }));
     return emptyState(isDone ? "All done" : "No photos here", listing.empty, onward);
   }
 
@@ -121,16 +138,34 @@ export function labelScreen() {
     paint(empty, [isEmpty, listing?.empty, query, state.counts.todo], () => isEmpty && nothingHere());
   }
 
-  const hints = [hasClasses && ["1 2 3", "Set the class"], ["Space", hasClasses ? "Enlarge" : "Open and edit"], ["Enter", "Accept the page"], ["S", "Skip"]];
+  const hints = [
+    hasClasses && ["1 2 3", "Set the class"],
+    ["Space", hasClasses ? "Enlarge" : "Open and edit"],
+    ["Enter", "Accept the page"],
+    ["S", "Skip"],
+  ];
   const side = h(
     "aside",
     {},
     views,
     h("div.bar", {}, h("h3.grow", {}, SETTINGS[kind] ?? "Classes"), link("Edit", "setup", "plain")),
-    hasClasses ? classes.element : h("div.class-list", {}, whatIsLearned().map((text) => h("p.learned", {}, text))),
-    h("div.hints", {}, keyList(hints.filter(Boolean)), button("All keys", showKeys, { class: "plain", hint: "?" })),
+    hasClasses
+      ? classes.element
+      : h("div.class-list", {}, whatIsLearned().map((text) => h("p.learned", {}, text))),
+    h(
+      "div.hints",
+      {},
+      keyList(hints.filter(Boolean)),
+      button("All keys", showKeys, { class: "plain", hint: "?" }),
+    ),
   );
-  return { element: h("div.labelling", {}, side, h("section", {}, tools, grid.element, empty)), load, poll, render, onKey };
+  return {
+    element: h("div.labelling", {}, side, h("section", {}, tools, grid.element, empty)),
+    load,
+    poll,
+    render,
+    onKey,
+  };
 }
 
 function whatIsLearned() {

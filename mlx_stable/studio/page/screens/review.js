@@ -36,27 +36,49 @@ export function reviewScreen() {
     review = reply;
     mistakes.show(adopt(review.photos));
     suspects.show(adopt(review.suspects));
-    const { run, runs, status, message, scores, confusion, title, page, pages, suspects_message: about } = review;
+    const { run, runs, status, message, scores, confusion, title, page, pages } = review;
+    const about = review.suspects_message;
     paint(top, [run, runs], () => [
       h("h1", {}, "Review"),
       run && runMenu("Run", runs, run, (name) => load({ run: name, expected: null, given: null, page: 1 })),
       h("span.grow"),
       runs.length > 1 && link("Compare two runs", "compare"),
     ]);
-    paint(outcome, [status, message], () => (status === "none" ? emptyState("No run to review yet", message, link("Go to Train", "train", "primary")) : progressOf(review, load)));
+    paint(outcome, [status, message], () =>
+      status === "none"
+        ? emptyState("No run to review yet", message, link("Go to Train", "train", "primary"))
+        : progressOf(review, load),
+    );
     paint(figures, [scores, confusion, query], () => [
       scores && h("section.panel", {}, h("h3", {}, "Scores"), table(scores)),
-      confusion && h("section.panel", {}, h("h3", {}, "Confusion: choose a number to see its photos"), confusionTable(confusion, query, filter)),
+      confusion && h(
+        "section.panel",
+        {},
+        h("h3", {}, "Confusion: choose a number to see its photos"),
+        confusionTable(confusion, query, filter),
+      ),
     ]);
-    paint(mistakesTop, [status, title, page, pages, query, review.total], () => status === "ready" && mistakesHeading());
+    paint(mistakesTop, [status, title, page, pages, query, review.total], () =>
+      status === "ready" && mistakesHeading(),
+    );
     paint(suspectsTop, about, () => about && [h("h2", {}, "Suspect labels"), h("p.quiet", {}, about)]);
   }
 
   function mistakesHeading() {
-    const clear = query.expected !== null && button("Show all mistakes", () => filter(null, null), { class: "plain" });
-    const help = state.setup.kind === "label" ? "choose the photo and press its class's key, or open it with Space" : "open the photo and correct it";
+    const clear = query.expected !== null &&
+      button("Show all mistakes", () => filter(null, null), { class: "plain" });
+    const help = state.setup.kind === "label"
+      ? "choose the photo and press its class's key, or open it with Space"
+      : "open the photo and correct it";
     return [
-      h("div.bar", {}, h("h2", {}, review.title), clear, h("span.grow"), pager(review, (page) => load({ page }))),
+      h(
+        "div.bar",
+        {},
+        h("h2", {}, review.title),
+        clear,
+        h("span.grow"),
+        pager(review, (page) => load({ page })),
+      ),
       review.total > 0 && h("p.quiet", {}, `Where your own answer is the wrong one, ${help}.`),
     ];
   }
@@ -73,13 +95,21 @@ export function reviewScreen() {
       said("You", answerText(photo)),
       said("Model", isKnown ? tag(photo.given) : h("span.summary", {}, photo.given_text)),
       photo.wrong_fields.length > 0 && h("p.doubt", {}, `Differs in ${photo.wrong_fields.join(", ")}`),
-      isKnown && photo.given !== photo.answer && button("The model is right", () => correct(photo, photo.given)),
+      isKnown && photo.given !== photo.answer &&
+        button("The model is right", () => correct(photo, photo.given)),
     ];
   }
 
   function suspectCaption(photo) {
-    const choices = [button("Keep", () => correct(photo, photo.answer), { class: "grow" }), button("Change", () => correct(photo, photo.suggested), { class: "grow" })];
-    return [said("You", answerText(photo)), said("Likelier", tag(photo.suggested)), h("div.bar", {}, choices)];
+    const choices = [
+      button("Keep", () => correct(photo, photo.answer), { class: "grow" }),
+      button("Change", () => correct(photo, photo.suggested), { class: "grow" }),
+    ];
+    return [
+      said("You", answerText(photo)),
+      said("Likelier", tag(photo.suggested)),
+      h("div.bar", {}, choices),
+    ];
   }
 
   async function undo(direction) {
@@ -95,7 +125,9 @@ export function reviewScreen() {
   }
 
   return {
-    element: h("div.page", {}, top, outcome, figures, mistakesTop, mistakes.element, suspectsTop, suspects.element),
+    element: h(
+      "div.page", {}, top, outcome, figures, mistakesTop, mistakes.element, suspectsTop, suspects.element,
+    ),
     load,
     poll: () => (isPending() || loadedAt !== moment()) && load(),
     render: () => [mistakes, suspects].forEach((grid) => grid.render()),
@@ -107,7 +139,12 @@ export function reviewScreen() {
 export function progressOf({ status, message }, reload) {
   if (status === "ready") return h("p.verdict.plain", {}, message);
   if (status !== "failed") return working(message);
-  return h("div.bar.failure", { role: "alert" }, h("span.grow", {}, message), button("Try again", () => retry().then(() => reload())));
+  return h(
+    "div.bar.failure",
+    { role: "alert" },
+    h("span.grow", {}, message),
+    button("Try again", () => retry().then(() => reload())),
+  );
 }
 
 export function said(who, what) {
@@ -119,13 +156,28 @@ function confusionTable({ expected, given, counts }, query, filter) {
     if (!photos) return h("td.quiet", {}, "·");
     const isChosen = query.expected === row && query.given === column;
     const name = `You said ${row}, the model said ${column}: ${photos}`;
-    const attributes = { class: row === column ? "right" : "wrong", "data-key": JSON.stringify([row, column]), "aria-label": name, title: name, "aria-pressed": isChosen };
-    const chooser = button(String(photos), () => (isChosen ? filter(null, null) : filter(row, column)), attributes);
+    const attributes = {
+      class: row === column ? "right" : "wrong",
+      "data-key": JSON.stringify([row, column]),
+      "aria-label": name,
+      title: name,
+      "aria-pressed": isChosen,
+    };
+    const chooser = button(
+      String(photos), () => (isChosen ? filter(null, null) : filter(row, column)), attributes,
+    );
     chooser.style.setProperty("--share", photos / most);
     return h("td", {}, chooser);
   }
   const heading = (scope) => (name) => h("th", { scope, title: name }, name);
   const head = h("tr", {}, h("td.quiet", {}, "You ↓  Model →"), given.map(heading("col")));
-  const rows = expected.map((row, at) => h("tr", {}, heading("row")(row), given.map((column, across) => cell(row, column, counts[at][across], Math.max(...counts[at])))));
+  const rows = expected.map((row, at) =>
+    h(
+      "tr",
+      {},
+      heading("row")(row),
+      given.map((column, across) => cell(row, column, counts[at][across], Math.max(...counts[at]))),
+    ),
+  );
   return h("div.scrolls", {}, h("table.confusion", {}, h("thead", {}, head), h("tbody", {}, rows)));
 }

@@ -1,4 +1,4 @@
-// Try: the answer for a photo that is dropped, pasted or chosen, and the commands that put the adapter to work.
+// Try: the answer for a photo that is dropped, pasted or chosen, and the commands that use the adapter.
 
 import { get, latestOnly, Refusal, upload } from "../api.js";
 import { fill, h, paint } from "../dom.js";
@@ -17,8 +17,18 @@ export function tryScreen() {
   const top = h("div");
   const commands = h("div");
   const preview = h("div.preview");
-  const result = h("div.stack", { "aria-live": "polite" }, h("p.quiet", {}, "The answer appears here. The photo is not kept."));
-  const input = h("input", { type: "file", accept: "image/*,.heic,.heif", hidden: true, "aria-label": "Photo", onchange });
+  const result = h(
+    "div.stack",
+    { "aria-live": "polite" },
+    h("p.quiet", {}, "The answer appears here. The photo is not kept."),
+  );
+  const input = h("input", {
+    type: "file",
+    accept: "image/*,.heic,.heif",
+    hidden: true,
+    "aria-label": "Photo",
+    onchange,
+  });
   const chooser = button("Choose a photo", () => input.click(), { class: "primary" });
   let lastFile = null;
   let loadedAt = null;
@@ -30,8 +40,18 @@ export function tryScreen() {
     const offer = await fetchOffer();
     if (!offer) return;
     chooser.disabled = !offer.can_answer;
-    paint(top, offer, ({ run, runs, message }) => [h("div.bar", {}, h("h1", {}, "Try a photo"), run && runMenu("Run", runs, run, chooseRun)), h("p.quiet", {}, message)]);
-    paint(commands, offer.commands, (all) => all.length > 0 && h("section.panel.stack", {}, h("h2", {}, "Put it to work"), all.map((one) => command(one.command, one.title))));
+    paint(top, offer, ({ run, runs, message }) => [
+      h("div.bar", {}, h("h1", {}, "Try a photo"), run && runMenu("Run", runs, run, chooseRun)),
+      h("p.quiet", {}, message),
+    ]);
+    paint(commands, offer.commands, (all) =>
+      all.length > 0 && h(
+        "section.panel.stack",
+        {},
+        h("h2", {}, "Put it to work"),
+        all.map((one) => command(one.command, one.title)),
+      ),
+    );
   }
 
   function chooseRun(run) {
@@ -65,9 +85,20 @@ export function tryScreen() {
     return ask(event.dataTransfer.files[0]);
   }
 
-  const target = h("div.target", {}, preview, h("div.bar", {}, chooser, h("span.quiet", {}, "or drop or paste one here")), input);
-  const handlers = { ondrop, ondragover: () => target.classList.add("over"), ondragleave: () => target.classList.remove("over") };
-  const element = h("div.page", handlers, top, h("div.halves", {}, target, h("section.panel.result", {}, result)), commands);
+  const target = h(
+    "div.target",
+    {},
+    preview,
+    h("div.bar", {}, chooser, h("span.quiet", {}, "or drop or paste one here")),
+    input,
+  );
+  const handlers = {
+    ondrop,
+    ondragover: () => target.classList.add("over"),
+    ondragleave: () => target.classList.remove("over"),
+  };
+  const halves = h("div.halves", {}, target, h("section.panel.result", {}, result));
+  const element = h("div.page", handlers, top, halves, commands);
   document.onpaste = (event) => void (element.isConnected && ask(event.clipboardData.files[0]));
   return { element, load, poll: () => loadedAt !== moment() && load() };
 }
@@ -79,15 +110,26 @@ function answerOf(reply) {
   const whole = h("p.printed", {}, typeof answer === "string" ? answer : text);
   return [
     h("h3", {}, `Answer of ${run ?? "the base model"}${sureness}`),
-    answer !== null && state.setup.kind === "fields" ? fieldsOf(reply) : h("div.answer.large", {}, plain ? whole : answerText(reply)),
+    answer !== null && state.setup.kind === "fields"
+      ? fieldsOf(reply)
+      : h("div.answer.large", {}, plain ? whole : answerText(reply)),
     note && h("p.doubt", {}, note),
     probabilities && h("div.shares", {}, probabilities.slice(0, MOST_CLASSES).map(share)),
-    h("details", {}, h("summary", {}, "The row that predict writes"), h("pre", {}, JSON.stringify(row, null, 2))),
+    h(
+      "details",
+      {},
+      h("summary", {}, "The row that predict writes"),
+      h("pre", {}, JSON.stringify(row, null, 2)),
+    ),
   ];
 }
 
 function share({ name, probability }) {
-  return [h("span.line", {}, name), h("progress", { class: hue(name), max: 1, value: probability, "aria-label": name }), h("span.quiet", {}, percent(probability))];
+  return [
+    h("span.line", {}, name),
+    h("progress", { class: hue(name), max: 1, value: probability, "aria-label": name }),
+    h("span.quiet", {}, percent(probability)),
+  ];
 }
 
 function fieldsOf({ answer, doubtful }) {
@@ -96,6 +138,9 @@ function fieldsOf({ answer, doubtful }) {
     const header = columns.map((column) => column.name);
     return table({ header, rows: (answer[name] ?? []).map((item) => header.map((column) => item[column])) });
   }
-  const pair = (field) => [h("dt.quiet", {}, field.name), h("dd", { class: doubtful.includes(field.name) ? "doubt" : "" }, valueOf(field))];
+  const pair = (field) => [
+    h("dt.quiet", {}, field.name),
+    h("dd", { class: doubtful.includes(field.name) ? "doubt" : "" }, valueOf(field)),
+  ];
   return h("dl.values", {}, state.setup.fields.map(pair));
 }
