@@ -33,14 +33,19 @@ const main = document.querySelector("main");
 let shown = null;
 let screen = null;
 
+/** An address such as #review/run-001 names a screen, and may name the run that it starts with. */
+function addressParts() {
+  return location.hash.slice(1).split("/");
+}
+
 function wanted() {
-  const name = location.hash.slice(1);
+  const [name] = addressParts();
   if (!state.setup) return "setup";
   return SCREENS.has(name) ? name : "label";
 }
 
 async function open(name) {
-  const opened = SCREENS.get(name).make();
+  const opened = SCREENS.get(name).make(addressParts()[1] ?? null);
   shown = name;
   screen = opened;
   closeOverlays();

@@ -113,7 +113,7 @@ export function answerLine(photo) {
     h("span.quiet", { title: `Suggested by ${photo.source}` }, percent(photo.confidence));
   return [
     h("div.bar", {}, h("div.answer.grow", {}, answerText(photo)), sureness),
-    photo.note && h("p.doubt.line", { title: photo.note }, photo.note),
+    photo.note && h("p.doubt.summary", { title: photo.note }, photo.note),
   ];
 }
 

@@ -7,13 +7,15 @@ import { button } from "./widgets.js";
 
 const connection = h("div");
 const failure = h("div");
+const pause = h("div");
 const notes = h("div");
 const steps = document.querySelector("nav");
-document.querySelector("#banners").append(connection, failure, notes);
+document.querySelector("#banners").append(connection, failure, pause, notes);
 
 export function showHeader(step) {
   const { activity, data } = state;
   const hasFailed = activity.state === "failed";
+  const isPaused = activity.state === "paused";
   document.title = `${data} · Studio`;
   steps.hidden = !state.setup;
   for (const link of steps.children) {
@@ -21,10 +23,13 @@ export function showHeader(step) {
     link.classList.toggle("live", link.hash === "#train" && state.training !== null);
   }
   paint(document.querySelector("#data"), data, () => h("span", { title: data }, data));
-  paint(document.querySelector("#activity"), activity, () => !hasFailed && activityLine(activity));
+  paint(document.querySelector("#activity"), activity, () =>
+    !hasFailed && !isPaused && activityLine(activity),
+  );
   paint(failure, hasFailed && activity.message, (message) =>
     message && banner(message, button("Try again", retry)),
   );
+  paint(pause, isPaused && activity.message, (message) => message && h("p.banner", {}, message));
   paint(notes, state.notes, noteList);
 }
 

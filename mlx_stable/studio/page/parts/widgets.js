@@ -44,12 +44,16 @@ export function command(text, title = "The same from a terminal") {
       complain("This browser does not let the page copy. Select the command, and copy it yourself.");
     }
   }
+  // A browser would otherwise break a line between a flag's hyphens.
+  const words = text.split(/(?<= )/).map((word) => h("span", {}, word));
   const copier = button("Copy", copy, {
     class: "plain",
     "data-key": `Copy ${title}`,
     "aria-label": `Copy: ${title}`,
   });
-  return h("div.command", {}, h("div.bar", {}, h("span.quiet.grow", {}, title), copier), h("code", {}, text));
+  return h(
+    "div.command", {}, h("div.bar", {}, h("span.quiet.grow", {}, title), copier), h("code", {}, words),
+  );
 }
 
 export function emptyState(title, message, ...actions) {

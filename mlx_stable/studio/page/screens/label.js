@@ -13,6 +13,11 @@ import { state } from "../store.js";
 
 const VIEWS = { todo: "To do", confirmed: "Confirmed", skipped: "Skipped", all: "All" };
 const SETTINGS = { fields: "Fields", text: "Question" };
+const FIRST_STEPS = {
+  label: "Press each photo's class key, and then Enter. From the next page on, answers are suggested.",
+  multilabel: "Switch each photo's classes on with their keys, move with the arrows, and then press Enter.",
+  other: "Open a photo with Space or a click, correct its answer, and press Enter for the next one.",
+};
 
 export function labelScreen() {
   const { kind } = state.setup;
@@ -24,6 +29,7 @@ export function labelScreen() {
   const views = h("div.stack.tight");
   const tools = h("div.bar.tools");
   const empty = h("div");
+  const advice = h("p.advice", { hidden: true }, FIRST_STEPS[kind] ?? FIRST_STEPS.other);
   let listing = null;
   let version = null;
   let isAccepting = false;
@@ -37,6 +43,7 @@ export function labelScreen() {
     query.page = reply.page;
     grid.show(adopt(reply.photos));
     grid.focus(0);
+    advice.hidden = state.counts.confirmed > 0;
     render();
   }
 
@@ -51,7 +58,9 @@ export function labelScreen() {
     if (isAccepting || !grid.photos().length) return;
     isAccepting = true;
     try {
-      tell((await accept(grid.photos())).message);
+      const isSettled = grid.photos().every(({ status }) => status === "confirmed" || status === "skipped");
+      const { message } = await accept(grid.photos());
+      if (!isSettled) tell(message);
       await load({ page: query.show === "todo" ? 1 : Math.min(query.page + 1, listing.pages) });
     } finally {
       isAccepting = false;
@@ -160,7 +169,7 @@ export function labelScreen() {
     ),
   );
   return {
-    element: h("div.labelling", {}, side, h("section", {}, tools, grid.element, empty)),
+    element: h("div.labelling", {}, side, h("section", {}, tools, advice, grid.element, empty)),
     load,
     poll,
     render,

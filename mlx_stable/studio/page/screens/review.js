@@ -11,8 +11,8 @@ import { tell } from "../parts/toast.js";
 import { button, emptyState, link, pager, runMenu, table, working } from "../parts/widgets.js";
 import { state } from "../store.js";
 
-export function reviewScreen() {
-  const query = { run: null, expected: null, given: null, page: 1 };
+export function reviewScreen(firstRun) {
+  const query = { run: firstRun, expected: null, given: null, page: 1 };
   const fetchReview = latestOnly(() => get("review", query));
   const mistakes = photoGrid({ title: "Held-out photos", caption: mistakeCaption });
   const suspects = photoGrid({ title: "Suspect labels", caption: suspectCaption });
@@ -50,11 +50,11 @@ export function reviewScreen() {
         : progressOf(review, load),
     );
     paint(figures, [scores, confusion, query], () => [
-      scores && h("section.panel", {}, h("h3", {}, "Scores"), table(scores)),
+      scores && h("section.panel.scores", {}, h("h3", {}, "Scores"), table(scores)),
       confusion && h(
         "section.panel",
         {},
-        h("h3", {}, "Confusion: choose a number to see its photos"),
+        h("h3", {}, "Confusion: a number shows its photos"),
         confusionTable(confusion, query, filter),
       ),
     ]);

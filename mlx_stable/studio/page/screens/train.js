@@ -112,7 +112,8 @@ export function trainScreen() {
     paint(actions, [run.name, run.can_stop, run.can_resume, run.has_adapter, run.is_live], () => [
       run.can_stop && button("Stop", () => act(`runs/${run.name}/stop`)),
       run.can_resume && button("Resume", () => act(`runs/${run.name}/resume`), { class: "primary" }),
-      run.has_adapter && !run.is_live && [link("Review its mistakes", "review"), link("Try a photo", "try")],
+      run.has_adapter && !run.is_live &&
+        [link("Review its mistakes", `review/${run.name}`), link("Try a photo", `try/${run.name}`)],
     ]);
     log.hidden = !run.log;
     if (printed.textContent !== run.log) fill(printed, run.log);
@@ -126,9 +127,9 @@ export function trainScreen() {
     { onsubmit },
     h("h1", {}, "Train an adapter"),
     summary,
-    settings,
-    fault,
     starter,
+    fault,
+    settings,
     equivalent,
   );
   const element = h(

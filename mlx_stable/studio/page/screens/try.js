@@ -10,8 +10,8 @@ import { state } from "../store.js";
 
 const MOST_CLASSES = 8;
 
-export function tryScreen() {
-  const query = { run: null };
+export function tryScreen(firstRun) {
+  const query = { run: firstRun };
   const fetchOffer = latestOnly(() => get("try", query));
   const fetchAnswer = latestOnly((file) => upload("try", query, file).catch((refusal) => ({ refusal })));
   const top = h("div");
@@ -114,7 +114,10 @@ function answerOf(reply) {
       ? fieldsOf(reply)
       : h("div.answer.large", {}, plain ? whole : answerText(reply)),
     note && h("p.doubt", {}, note),
-    probabilities && h("div.shares", {}, probabilities.slice(0, MOST_CLASSES).map(share)),
+    probabilities && [
+      h("h3", {}, "The model's own probabilities, before calibration"),
+      h("div.shares", {}, probabilities.slice(0, MOST_CLASSES).map(share)),
+    ],
     h(
       "details",
       {},
