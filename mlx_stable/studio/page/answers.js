@@ -81,10 +81,11 @@ function send(action, photos, revert) {
   });
 }
 
-function inTurn(task) {
+// The queue's catch marks `result` as handled, so the caller gets a new promise, whose failure is reported.
+async function inTurn(task) {
   const result = queue.then(task);
-  queue = result.catch(() => {}); // The caller hears of a failure through `result`.
-  return result;
+  queue = result.catch(() => {});
+  return await result;
 }
 
 function announce() {

@@ -39,6 +39,7 @@ export function openEditor(photos, start, onClose) {
   let index, photo, layer, form, timer;
   let builtFrom; // The answer that the form was made from, or null once the person has changed the form.
   let release = null; // Set while the form holds a change that has not been sent.
+  let revision; // The photo's revision that the form shows, or null while the form is being saved.
   let saving = Promise.resolve(true);
   let isBusy = false;
 
@@ -59,6 +60,7 @@ export function openEditor(photos, start, onClose) {
 
   function build() {
     builtFrom = JSON.stringify(photo.answer);
+    revision = photo.revision;
     keepingFocus(element, () => {
       form = FORMS[state.setup.kind]({ photo, layer, onEdit, onDone: confirm });
       fill(
@@ -73,7 +75,9 @@ export function openEditor(photos, start, onClose) {
   }
 
   function render() {
-    if (builtFrom !== null && builtFrom !== JSON.stringify(photo.answer)) return build();
+    const hasNewSuggestion = builtFrom !== null && builtFrom !== JSON.stringify(photo.answer);
+    const wasChangedElsewhere = !release && revision !== null && revision !== photo.revision;
+    if (hasNewSuggestion || wasChangedElsewhere) return build();
     const text = release ? "Editing…" : (STATUSES[photo.status] ?? `Suggested by ${photo.source}`);
     paint(status, [text, photo.note], () => [
       h("p.quiet", {}, text),
@@ -97,12 +101,16 @@ export function openEditor(photos, start, onClose) {
 
   function send(action) {
     builtFrom = null;
+    revision = null;
     const sent = save(action, photo, form.answer());
     clearTimeout(timer);
     release?.();
     release = null;
-    saving = sent.then(() => showFault(null), showFault);
-    return saving;
+    const outcome = sent.then(() => showFault(null), showFault).finally(() => {
+      if (saving === outcome) revision = photo.revision;
+    });
+    saving = outcome;
+    return outcome;
   }
 
   function showFault(refusal) {
@@ -175,7 +183,10 @@ export function openEditor(photos, start, onClose) {
   const element = h(
     "div.editor.panel", { "data-kind": state.setup.kind }, h("div.bar.top", {}, heading, tools), stage, side,
   );
-  if (state.setup.kind !== "boxes") stage.addEventListener("click", (event) => zoomAt(event, stage, zoom));
+  if (state.setup.kind !== "boxes") {
+    stage.addEventListener("mousedown", (event) => event.preventDefault()); // The field keeps the focus.
+    stage.addEventListener("click", (event) => zoomAt(event, stage, zoom));
+  }
   const close = openOverlay({
     element,
     title: "The photo and its answer",

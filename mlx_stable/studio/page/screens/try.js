@@ -113,6 +113,8 @@ function answerOf(reply) {
     answer !== null && state.setup.kind === "fields"
       ? fieldsOf(reply)
       : h("div.answer.large", {}, plain ? whole : answerText(reply)),
+    answer === null &&
+      h("p.doubt", {}, "This answer lacks the form that you set up. More training may help."),
     note && h("p.doubt", {}, note),
     probabilities && [
       h("h3", {}, "The model's own probabilities, before calibration"),
