@@ -184,7 +184,9 @@ def _time(records: Records) -> Table:
 
 def _events(records: Records) -> Table:
     rows, bad_rows = [], 0
-    for record in (record for record in records if "message" in record and record["event"] != "verdict"):
+    # The verdict leads the page, and an estimate of the end is soon outdated.
+    told = (record for record in records if "message" in record)
+    for record in (record for record in told if record["event"] not in ("verdict", "estimate")):
         event, words = record["event"], record["message"]
         bad_rows += event == "bad_row"
         if event in ("bad_row", "data_warning"):
