@@ -19,6 +19,11 @@ CHECKPOINT_FILES = ("state.json", "optimizer.safetensors", "adapters.safetensors
 CHECKPOINT_TENSORS = "tensor-[0-9][0-9][0-9][0-9][0-9].safetensors"
 CHECKPOINT_STAGING = storage.PARTIAL_SUFFIX
 EXPORT_MANIFEST = "export.json"
+CLASSIFIER_FILE = "baseline.classifier"
+CALIBRATION_FILE = "labels.calibration"
+FAMILIAR_FILE = "familiar.photos"
+FITTED_FILES = (CLASSIFIER_FILE, CALIBRATION_FILE, FAMILIAR_FILE)
+"""What a run fits beside its adapter."""
 CLASSIFIER_SIGNATURE = "mlx_stable_classifier"
 PREVIEW_SIGNATURE = ("Software", "mlx_stable")
 
@@ -161,9 +166,7 @@ _SIGNATURES: dict[str, Callable[[Path], bool]] = {
     r"adapters\.safetensors": _is_adapter,
     r"metrics\.jsonl": _is_log,
     r"predictions\.jsonl": _is_predictions,
-    r"baseline\.classifier|labels\.calibration|familiar\.photos": lambda path: (
-        CLASSIFIER_SIGNATURE.encode() in _head(path)[:100]
-    ),
+    "|".join(map(re.escape, FITTED_FILES)): lambda path: CLASSIFIER_SIGNATURE.encode() in _head(path)[:100],
     r"sweep\.json": lambda path: _has_keys(path, "trials"),
     r"(report|suspects)\.html": lambda path: _REPORT_POLICY in _head(path)[:300],
     r"export\.json": lambda path: _has_keys(path, "exported_files"),

@@ -16,9 +16,9 @@ import safetensors.numpy
 
 from mlx_stable.adapters.record import IMAGE_SETTINGS
 from mlx_stable.core import ownership, storage
+from mlx_stable.core.ownership import CLASSIFIER_FILE
 from mlx_stable.evaluation.ridge import Ridge
 from mlx_stable.session.session import Session
-from mlx_stable.training.checkpointing.run_folder import CLASSIFIER_FILE
 
 FORMAT_VERSION = 1
 

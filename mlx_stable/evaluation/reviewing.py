@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from mlx_stable.core import events
 from mlx_stable.core.errors import InputError
+from mlx_stable.core.ownership import CALIBRATION_FILE, FAMILIAR_FILE
 from mlx_stable.evaluation.classifier_file import MISSING, Unusable
 from mlx_stable.evaluation.familiarity import LEAST_PHOTOS, Familiarity
 from mlx_stable.evaluation.review import Reviewer, ValidationRows, percent, rounded
@@ -12,7 +13,6 @@ from mlx_stable.evaluation.trust_files import TrustFiles
 from mlx_stable.session.session import Session
 from mlx_stable.tasks.base import Task
 from mlx_stable.tasks.label import Label
-from mlx_stable.training.checkpointing.run_folder import CALIBRATION_FILE, FAMILIAR_FILE
 
 OTHER_QUESTION = (
     "Some rows ask another question than the validation rows did. They get no calibrated_confidence, and "

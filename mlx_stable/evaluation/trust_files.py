@@ -11,6 +11,7 @@ from mlx_stable.adapters.base import SavedWeights
 from mlx_stable.adapters.full_weights import SavedModel
 from mlx_stable.adapters.inherit import open_saved
 from mlx_stable.core import storage
+from mlx_stable.core.ownership import CALIBRATION_FILE, FAMILIAR_FILE
 from mlx_stable.evaluation import calibration, classifier_file, familiarity
 from mlx_stable.evaluation.assessment import Assessment
 from mlx_stable.evaluation.calibration import Calibration
@@ -21,7 +22,6 @@ from mlx_stable.processing.split import Split
 from mlx_stable.processing.validate import ValidatedData
 from mlx_stable.session.session import Session
 from mlx_stable.tasks.label import Label
-from mlx_stable.training.checkpointing.run_folder import CALIBRATION_FILE, FAMILIAR_FILE
 
 _OTHER_WEIGHTS = Unusable("is for the weights as they were before further training")
 _QUANTIZED = Unusable("is for the model as it was trained", "Leave out --quantize.")

@@ -173,9 +173,9 @@ def test_evals_limit_on_answers_has_room_for_long_answers(train, smol, monkeypat
     if has_adapter:
         train(dataset=rows, steps=1)
 
-    def ask_briefly(self, side, session, split, rows, limit):
+    def ask_briefly(self, side, session, split, rows, limit, *rest):
         limits.add(limit)
-        ask(self, side, session, split, rows, 1)
+        ask(self, side, session, split, rows, 1, *rest)
 
     monkeypatch.setattr(Assessment, "ask", ask_briefly)
     mlx_stable.evaluate(model_path=smol.path, adapter_path="run" if has_adapter else None, dataset=rows)

@@ -197,7 +197,7 @@ def test_the_guide_lists_every_model():
 def test_images_are_sized_for_the_task_unless_the_user_sized_them(smol, models):
     def sized(folder, task, machine, **given):
         chosen = ruled(ModelFolder.open(str(folder.path)), survey_of(task), machine, **given)
-        return {name: value for name, value in chosen.items() if "image" in name}
+        return {name: value for name, value in chosen.items() if "image" in name and "freeze" not in name}
 
     assert sized(smol, FIELDS, CPU) == sized(smol, LABELS, LARGE_MAC) == {"no_image_splitting": True}
     assert sized(smol, FIELDS, LARGE_MAC) == sized(smol, LABELS, CPU, max_image_size=64) == {}
@@ -292,3 +292,10 @@ def test_a_download_says_its_size_before_it_starts(monkeypatch):
         downloads.download("owner/name", ["*"], "", quiet=False)
     assert happened[0].startswith("Downloading 1.50 GB of owner/name")
     assert happened[1:] == ["download"]
+
+
+def test_image_tokens_are_frozen_for_labels_only_on_a_cpu(smol):
+    folder = ModelFolder.open(str(smol.path))
+    cases = (LABELS, CPU), (LABELS, LARGE_MAC), (FIELDS, CPU)
+    frozen = ["freeze_image_tokens" in ruled(folder, survey_of(task), machine) for task, machine in cases]
+    assert frozen == [True, False, False]

@@ -70,7 +70,7 @@ def machine(monkeypatch):
 
     def decoding(*arguments):
         charge(made := decoding_for(*arguments), "read", lambda prompts: machine.prompt * len(prompts))
-        charge(made, "step", lambda _: machine.token)
+        charge(made, "step", lambda *_: machine.token)
         return made
 
     monkeypatch.setattr(clock, "now", lambda: machine.now)

@@ -16,11 +16,7 @@ from mlx_stable.training.checkpointing import checkpoints
 RUN_FILE = "run.json"
 LOG_FILE = "metrics.jsonl"
 REPORT_FILE = "report.html"
-CLASSIFIER_FILE = "baseline.classifier"
-CALIBRATION_FILE = "labels.calibration"
-FAMILIAR_FILE = "familiar.photos"
-_FITTED_FILES = (CLASSIFIER_FILE, CALIBRATION_FILE, FAMILIAR_FILE)
-_OWN_FILES = (files.WEIGHTS_FILE, files.CONFIG_FILE, LOG_FILE, REPORT_FILE, *_FITTED_FILES, RUN_FILE)
+_OWN_FILES = (files.WEIGHTS_FILE, files.CONFIG_FILE, LOG_FILE, REPORT_FILE, *ownership.FITTED_FILES, RUN_FILE)
 _DERIVED = ("tensorboard/events.out.tfevents.*", "eval/predictions.jsonl", f"eval/{REPORT_FILE}")
 """Files derived from a run. Left behind, they would pass for the next run's."""
 
