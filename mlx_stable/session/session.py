@@ -281,12 +281,8 @@ class Session:
 
     def answer_all(self, split: Split, rows: Sequence[int], request: Request, label: str) -> list[Answer]:
         """Answers for scoring, which are remembered if they are greedy. Skips rows of plain text."""
-        cache = None
-        if request.sampling.temperature == 0:
-            form = None if request.unconstrained else self.form
-            grammar = storage.digest_values(form and (form.grammar(), form.prompts))
-            answerer = self._weights_digest(), self.folder.settings_digest, grammar
-            cache = AnswerCache(self.results, split, request, answerer)
+        is_greedy = request.sampling.temperature == 0
+        cache = self.answer_cache(split, request, self._weights_digest()) if is_greedy else None
         answers = {index: known for index in rows if cache and (known := cache.get(index))}
         left = [index for index in rows if index not in answers]
         # Rows that share images are answered together, to encode them once.
@@ -297,6 +293,13 @@ class Session:
             if cache:
                 cache.put(answer)
         return [answers[index] for index in rows if not answers[index].error]
+
+    def answer_cache(self, split: Split, request: Request, weights: str) -> AnswerCache:
+        """The remembered answers of the trained weights with this digest."""
+        form = None if request.unconstrained else self.form
+        grammar = storage.digest_values(form and (form.grammar(), form.prompts))
+        answerer = weights, self.folder.settings_digest, grammar
+        return AnswerCache(self.results, split, request, answerer)
 
     def answer_loaded(
         self, loader: Loader, rows: Sequence[int], batches: Iterable[Batch], request: Request

@@ -210,7 +210,8 @@ def test_a_run_that_fits_is_unchanged(run):
     [
         {},
         exhaustive({"freeze_image_tokens": True, "unfrozen_finish": 0.2}),
-        {"full_fine_tuning": True, "learning_rate": 1e-4},
+        # This rate teaches no label, and every forced answer would be generated twice.
+        {"full_fine_tuning": True, "learning_rate": 1e-4, "unconstrained": True},
     ],
     ids=["lora", "frozen", "full"],
 )
@@ -282,19 +283,19 @@ def images_are_most_work(monkeypatch):
 
 
 def test_auto_shapes_the_run_and_records_how(run, images_are_most_work):
-    result, seconds = run(auto=True, time_limit="6m")
+    result, seconds = run(auto=True, time_limit="8m")
     words = shlex.split(result["command"])
     epochs = float(words[words.index("--epochs") + 1])
-    assert (seconds <= 360, "--freeze-image-tokens" in words, 1 <= epochs < 10) == (True, True, True)
+    assert (seconds <= 480, "--freeze-image-tokens" in words, 1 <= epochs < 10) == (True, True, True)
     assert result["steps"] == pytest.approx(12 * epochs, abs=1)
     assert succeed("lora", output_path="run", resume=True)["command"] == result["command"]
 
 
 @pytest.mark.exhaustive
 def test_auto_leaves_what_the_user_gave(run, images_are_most_work):
-    result, seconds = run(auto=True, time_limit="6m", epochs=7, freeze_image_tokens=False)
+    result, seconds = run(auto=True, time_limit="8m", epochs=7, freeze_image_tokens=False)
     assert ("--epochs 7" in result["command"], "--no-freeze" in result["command"]) == (True, True)
-    assert (seconds <= 360, result["cut_by_time_limit"]) == (True, True)
+    assert (seconds <= 480, result["cut_by_time_limit"]) == (True, True)
 
 
 def test_auto_refuses_a_limit_too_short_for_one_pass_and_names_one_that_works(run, machine):

@@ -8,7 +8,6 @@ import numpy as np
 from mlx_stable.core import clock, events
 from mlx_stable.processing.loader import Loader
 from mlx_stable.processing.split import Split
-from mlx_stable.session.answer_cache import AnswerCache
 from mlx_stable.session.answering import Request
 from mlx_stable.session.session import Session
 from mlx_stable.training.objectives.base import Objective
@@ -92,7 +91,6 @@ def time_answering(session: Session, split: Split, request: Request, rates: Rate
 def known_base_share(session: Session, split: Split, rows: Sequence[int], request: Request) -> float:
     """The share of these rows whose answers by the base model are in the cache."""
     adapter = session.require_adapter()
-    answerer = adapter.digest(adapter.base), session.folder.settings_digest
-    cache = AnswerCache(session.results, split, request, answerer)
+    cache = session.answer_cache(split, request, adapter.digest(adapter.base))
     sample = rows[:: len(rows) // _LOOKED_UP_ROWS + 1]
     return sum(cache.get(index) is not None for index in sample) / max(len(sample), 1)
