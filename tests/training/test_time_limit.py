@@ -184,8 +184,9 @@ def test_the_first_estimate_is_close(run, machine, costs, options):
 
 def test_answers_that_the_cache_has_are_not_counted(run, machine):
     machine.prompt = 20
-    run(steps=6, output_path="first")
-    _, seconds = run(steps=6, seed=1, early_stopping=2)
+    # The forecast takes a trained adapter's answers to be unforced, which six updates do not reach.
+    run(steps=6, output_path="first", unconstrained=True)
+    _, seconds = run(steps=6, seed=1, early_stopping=2, unconstrained=True)
     (estimate,) = events("run", "estimate")
     assert estimate["total_seconds"] == pytest.approx(seconds, rel=0.15)
     assert (estimate["is_upper_bound"], "may end it sooner" in estimate["message"]) == (True, True)
