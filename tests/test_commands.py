@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2
@@ -130,7 +131,7 @@ def test_the_manuals_tables_of_refused_combinations_are_the_codes():
 
 @pytest.mark.install
 @pytest.mark.parametrize("source", [exhaustive("wheel"), "git"])
-def test_an_install_outside_the_checkout_trains_without_torch(source, usual, tmp_path):
+def test_an_install_outside_the_checkout_trains_and_serves_without_torch(source, usual, tmp_path):
     def run(*arguments, **how):
         return subprocess.run(
             list(map(str, arguments)), check=True, stdout=subprocess.PIPE, text=True, **how
@@ -178,6 +179,27 @@ def test_an_install_outside_the_checkout_trains_without_torch(source, usual, tmp
         )["steps"]
         == 2
     )
+
+    @contextmanager
+    def listening(*arguments):
+        """Yields the address that ends the command's first line."""
+        words = [sys.executable, "site/bin/mlx-stable", *map(str, arguments), "--port", "0"]
+        with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=environment) as process:
+            try:
+                yield process.stdout.readline().split()[-1]
+            finally:
+                process.terminate()
+
+    with httpx2.Client(follow_redirects=True, timeout=60, trust_env=False) as http:
+        with listening("serve", "--adapter-path", usual["output_path"]) as address:
+            photo = usual["dataset"].with_name("0.png").read_bytes()
+            row = http.post(f"{address}/predict", files={"image": photo}).json()
+            assert row["answer"] in ("red", "green", "blue")
+        with listening(
+            "studio", usual["dataset"], "--model-path", usual["model_path"], "--no-browser"
+        ) as address:
+            assert "<title>" in (page := http.get(address)).text
+            assert "import" in http.get(page.url.join("/page/main.js")).text
 
 
 @pytest.mark.parametrize("name", COMMANDS)
