@@ -48,8 +48,7 @@ def prepare(candidates: Sequence[Candidate], given: dict[str, Any]) -> list[Base
         opened = Session.as_trained(own, truncates=True)
         # The `classes` of an older adapter would leave out the rows of a new class.
         options = replace(opened.options, classes=classes, all_rows=True)
-        quantization = candidate.saved.record.base_quantization or options.quantize
-        session, entries = bases.setdefault(repr((opened.folder.path.resolve(), quantization)), (opened, []))
+        session, entries = bases.setdefault(repr(opened.base_identity), (opened, []))
         data = validate(options, session.folder, session.today, "score", supervision_of(options))
         entries.append(Entry(candidate, options, data.splits["train"], data.history))
     splits = {entry.name: entry.split for _, entries in bases.values() for entry in entries}

@@ -1,6 +1,6 @@
 """Continuing after a prefill: a frozen prefix in training, or a prompt in generation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -28,8 +28,7 @@ class Past:
 
     @property
     def can_be_cut(self) -> bool:
-        """A recurrent layer's state holds only for the very last token."""
-        return not any(name.endswith("/state") for name in self.arrays)
+        return not has_recurrent_state(self.arrays)
 
     @property
     def least_branch_tokens(self) -> int:
@@ -40,6 +39,11 @@ class Past:
         """The past of the first `length` tokens. The dropped tokens must be text."""
         arrays = {name: a[:, :, :length] if is_by_token(name) else a for name, a in self.arrays.items()}
         return Past(arrays, length, self.position - (self.length - length))
+
+
+def has_recurrent_state(names: Iterable[str]) -> bool:
+    """A recurrent layer's state holds only for the very last token, so no token can be dropped."""
+    return any(name.endswith("/state") for name in names)
 
 
 def is_by_token(name: str) -> bool:

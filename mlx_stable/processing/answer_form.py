@@ -22,10 +22,11 @@ _SHOWN_CHARACTERS = 40
 
 def fit_form(task: Task, split: Split, has_own_schema: bool) -> AnswerForm | None:
     """None if answers stay free. A reason that the user could mend joins the split's warnings."""
-    sample, row_format = sampled_rows(split), split.examples.row_format
+    row_format = split.examples.row_format
     # The user's reward may look for the right answer inside any text.
     if not (grammar := task.grammar()) or (row_format.supervision.other_columns and not has_own_schema):
         return None
+    sample = sampled_rows(split)
     prompts = list(dict.fromkeys(UsualPrompt(row.question).as_option for row in sample))
     if template := row_format.prompt or row_format.saved.get("prompt"):
         of_template = AnswerForm(task, [template])

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -71,6 +72,7 @@ def fit_task(split: Split, name: str, is_training: bool) -> Task:
     counts = _answer_counts(split, np.inf if are_sets or name in ("label", "multilabel") else _MOST_LABELS)
     sample = sample_answers(split)
 
+    @cache
     def everything() -> list[str]:
         return [text.strip() for text in counts or _answer_counts(split, np.inf)]
 

@@ -71,7 +71,7 @@ class Batcher:
                 first.emit(Refusal(503, _STOPPING))
             else:
                 self._take_turn(first)
-        mx.clear_cache()
+        mx.clear_cache()  # An idle server would otherwise hold its last batch's buffers.
 
     def _oldest(self) -> Job | None:
         with self._lock:

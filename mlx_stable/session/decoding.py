@@ -10,7 +10,7 @@ import numpy as np
 
 from mlx_stable.models import autograd
 from mlx_stable.models.base import EncodedSequence, Model
-from mlx_stable.models.past import Past
+from mlx_stable.models.past import Past, has_recurrent_state
 from mlx_stable.models.prefill import Continuations, log_probs_after, most_branches, prefill
 from mlx_stable.processing.batch import Batch, common_length, identities
 from mlx_stable.processing.tokens import resized_extras
@@ -155,7 +155,7 @@ class _Cached:
 
     @property
     def can_take_back(self) -> bool:
-        return Past(self._cache.arrays, 0, 0).can_be_cut
+        return not has_recurrent_state(self._cache.arrays)
 
     def take_back(self, slots: list[int]) -> None:
         self._cache.take_back(slots)

@@ -161,15 +161,12 @@ class _Picker:
         """Runs each row's token with those that its grammar forces next, and any guess after them."""
         self.give(rows, picks)
         runs, guesses = [], {}
+        may_guess = decoding.can_take_back
         for slot, row in enumerate(rows):
             runs.append(run := row.all_token_ids[-1:])
             if row.guide and row.room:
                 run += row.guide.advance(run[0], row.room)
-                if (
-                    decoding.can_take_back
-                    and len(run) <= row.room
-                    and (guess := row.guide.guess()) is not None
-                ):
+                if may_guess and len(run) <= row.room and (guess := row.guide.guess()) is not None:
                     guesses[slot] = guess
         if not any(row.room for row in rows):
             return _Picks.blank(len(rows))

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import date
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -114,6 +115,11 @@ class Session:
         self.record = record_of(options, self.folder)
         self._quantization = quantization
         self.hold_to(self.record.form)
+
+    @property
+    def base_identity(self) -> tuple[Path, Any]:
+        """The model's folder and its quantization. Sessions that agree in these can share a loaded model."""
+        return self.folder.path.resolve(), self._quantization
 
     def share_base_of(self, other: "Session") -> None:
         """Use the base model that `other` loads. `SharedBase` sees that one adapter is on it at a time."""

@@ -174,6 +174,7 @@ class Model:
             self.free()
 
     def free(self) -> None:
+        """Return the model's memory to the system, since a run in another process needs it."""
         self._session = None
         self._current = None
         gc.collect()
@@ -198,7 +199,7 @@ class Model:
     def _attach(self, wanted: Session) -> Session:
         """`wanted` has read no weight yet. The loaded model takes on its options, if it is the same one."""
         self._current = None
-        if self._session and _weights_of(self._session) == _weights_of(wanted):
+        if self._session and self._session.base_identity == wanted.base_identity:
             self._session.attach(wanted.options)
         else:
             self.free()
@@ -226,8 +227,3 @@ class Model:
             self._warned.add(event.text)
             for listener in events.default_listeners:
                 listener(event)
-
-
-def _weights_of(session: Session) -> object:
-    quantization = session.record.base_quantization or session.options.quantize
-    return session.folder.path.resolve(), quantization
